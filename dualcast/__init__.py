@@ -1,0 +1,34 @@
+"""Calibrated price forecasts from a frozen language model.
+
+Names are imported on first use, so that `dualcast --help` does not wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dualcast.data import read_news, read_prices
+    from dualcast.errors import DualcastError
+    from dualcast.evaluate import backtest
+    from dualcast.forecast import Forecast
+    from dualcast.pipeline import DualCast
+    from dualcast.tokenizer import Tokenizer
+
+__version__ = "0.1.0"
+__all__ = ["DualCast", "DualcastError", "Forecast", "Tokenizer", "backtest", "read_news", "read_prices"]
+
+_HOMES = {
+    "DualCast": "pipeline",
+    "DualcastError": "errors",
+    "Forecast": "forecast",
+    "Tokenizer": "tokenizer",
+    "backtest": "evaluate",
+    "read_news": "data",
+    "read_prices": "data",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dualcast' has no attribute {name!r}")
+    return getattr(import_module(f"dualcast.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from dualcast.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,63 @@
+"""The `dualcast` command.
+
+Each subcommand is a module with `add_arguments(parser)` and `run(args) -> int`. Those modules import
+torch and pandas inside `run`, so that `--help` answers at once.
+"""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from dualcast import __version__
+from dualcast.errors import DualcastError
+
+COMMANDS = {
+    "forecast": "forecast prices from a file",
+    "backtest": "test whether a model beats doing nothing on your data",
+    "train": "train a model from a recipe",
+    "inspect": "show what is read from a file, and what is dropped",
+    "info": "show versions, the device and each operator's back end",
+    "demo": "forecast the S&P 500, NASDAQ and WTI, and save a fan chart",
+}
+
+
+def build_parser(command: str | None) -> argparse.ArgumentParser:
+    """The parser, with the options of `command` alone."""
+    parser = argparse.ArgumentParser(
+        prog="dualcast", description="Calibrated price forecasts from a frozen language model."
+    )
+    parser.add_argument("--version", action="version", version=f"dualcast {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=summary.capitalize()[0] + summary[1:])
+        if name == command:
+            module = import_module(f"dualcast.cli.{name}")
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    args = build_parser(words[0] if words else None).parse_args(words)
+    notes = logging.StreamHandler(sys.stderr)
+    logger = logging.getLogger("dualcast")
+    logger.addHandler(notes)
+    logger.setLevel(logging.INFO)
+    try:
+        return int(args.run(args))
+    except DualcastError as error:
+        print("dualcast: error:", " ".join(str(error).split()), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("dualcast: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader (`| head`) has gone; keep Python's last flush from complaining.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    finally:
+        logger.removeHandler(notes)

@@ -1,0 +1,29 @@
+"""Writes that either finish or leave the target as it was."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dualcast.errors import InputError
+
+
+@contextmanager
+def atomic_path(target: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a scratch path with the target's name, and move it into place if the block succeeds.
+
+    The block may make a file or a folder there. A folder replaces only a missing or empty one.
+    """
+    final = Path(target).expanduser().resolve()
+    try:
+        final.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".dualcast-", dir=final.parent))
+        try:
+            yield scratch / final.name
+            os.replace(scratch / final.name, final)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror or error}") from error

@@ -1,0 +1,20 @@
+"""The financial language: every patch of returns is the four tokens [S, L0, L1, L2].
+
+A token is an index into the vocabulary of its own type, and its position alone gives that type.
+"""
+
+PATCH = 16
+"""Returns in a patch."""
+
+TOKEN_TYPES = ("S", "L0", "L1", "L2")
+TOKENS_PER_PATCH = len(TOKEN_TYPES)
+SHAPE_LEVELS = TOKENS_PER_PATCH - 1
+
+MIN_PRICES = PATCH + 1
+MAX_HORIZON = 256
+DECILES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+
+
+def patches_for(horizon: int) -> int:
+    """Patches needed to cover `horizon` steps."""
+    return -(-horizon // PATCH)
