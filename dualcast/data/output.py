@@ -1,0 +1,89 @@
+"""Tables and labels in which a user's text stays text."""
+
+import os
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
+
+import pandas as pd
+
+from dualcast.data.stamps import stamp_text
+from dualcast.errors import InputError
+from dualcast.files import atomic_path
+
+PathLike = str | os.PathLike[str]
+TABLE_SUFFIXES = (".csv", ".parquet", ".json")
+
+_FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
+
+
+def check_output(path: PathLike, suffixes: Iterable[str] = TABLE_SUFFIXES) -> str:
+    """The path's extension, once it is known that a file of that kind can be written there."""
+    target = Path(path).expanduser()
+    suffix = target.suffix.lower()
+    if suffix not in suffixes:
+        raise InputError(f"cannot write {path}: its name must end in one of {', '.join(suffixes)}")
+    if os.path.isdir(target):
+        raise InputError(f"cannot write {path}: it is a folder")
+    parent = next(folder for folder in target.absolute().parents if os.path.exists(folder))
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"cannot write {path}: {parent} is not a folder that you can write to")
+    return suffix
+
+
+def write_table(frame: pd.DataFrame, path: PathLike) -> None:
+    """Write CSV, Parquet or JSON records, by extension. A failure leaves the target as it was."""
+    suffix = check_output(path)
+    with atomic_path(path) as scratch:
+        if suffix == ".csv":
+            write_csv(frame, scratch)
+        elif suffix == ".parquet":
+            frame.to_parquet(scratch, index=False)
+        else:
+            _write_json(frame, scratch)
+
+
+def write_csv(frame: pd.DataFrame, target: Path | IO[str]) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe, which the readers remove."""
+    text = frame.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz", "timedelta"])
+    safe = frame.copy(deep=False)
+    for name in text:
+        safe[name] = _defused(text[name])
+    header = _defused(pd.Series(frame.columns)).tolist()
+    safe.to_csv(target, index=False, header=header, lineterminator="\n")
+
+
+def _defused(text: pd.Series) -> pd.Series:
+    return text.astype("string").str.replace(_FORMULA_START, r"'\1", regex=True)
+
+
+def _write_json(frame: pd.DataFrame, path: Path) -> None:
+    # pandas' own writer rounds to 15 decimal places, which ruins a price of 1e-12.
+    import json
+
+    cells = frame.astype(object).where(frame.notna() & ~frame.isin([float("inf"), float("-inf")]), None)
+    for name in frame.select_dtypes(["datetime", "datetimetz"]):
+        cells[name] = stamp_text(pd.Index(frame[name]))
+    with path.open("w", encoding="utf-8") as file:
+        json.dump(cells.to_dict("records"), file, ensure_ascii=False, default=str)
+        file.write("\n")
+
+
+def terminal_text(text: object, width: int = 60) -> str:
+    """One line of at most `width` characters, with control characters spelled out."""
+    shown = "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cf", "Cs", "Zl", "Zp") else char
+        for char in str(text)[: width + 1]
+    )
+    return shown if len(shown) <= width else shown[: width - 3] + "..."
+
+
+def chart_text(text: object, width: int = 40) -> str:
+    """A matplotlib label: `$` starts no formula, and characters that the font lacks are spelled out."""
+    from matplotlib import font_manager
+
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    shown = terminal_text(text, width)
+    drawable = "".join(char if font.get_char_index(ord(char)) else ascii(char)[1:-1] for char in shown)
+    return drawable.replace("$", r"\$")
