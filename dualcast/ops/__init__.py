@@ -1,0 +1,10 @@
+"""Operators. Each has a torch reference, which is its specification, and faster back ends."""
+
+from dualcast.ops import backends
+from dualcast.ops.afe import afe_rebalance
+from dualcast.ops.loss import IGNORE, head_loss
+from dualcast.ops.rvq import rvq_encode
+from dualcast.ops.sample import head_sample
+from dualcast.ops.stats import codebook_stats
+
+__all__ = ["IGNORE", "afe_rebalance", "backends", "codebook_stats", "head_loss", "head_sample", "rvq_encode"]

@@ -1,0 +1,93 @@
+"""The one place that picks an operator's back end."""
+
+import os
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+import torch
+
+from dualcast.errors import BackendError
+
+NAMES = ("torch", "cpp", "triton")
+
+OPERATORS: dict[str, tuple[str, ...]] = {
+    "rvq_encode": ("torch",),
+    "codebook_stats": ("torch",),
+    "afe_rebalance": ("torch",),
+    "head_loss": ("torch",),
+    "head_sample": ("torch",),
+    "decoder": ("torch", "cpp", "triton"),
+}
+
+_FASTEST = {"cpu": "cpp", "cuda": "triton"}
+
+
+def choose(operator: str, device: torch.device | str, backend: str | None = None) -> str:
+    """The back end that runs `operator` on `device`.
+
+    In order: `backend`; DUALCAST_BACKEND, if the operator has it; the fastest one installed.
+    """
+    offered = OPERATORS[operator]
+    kind = torch.device(device).type
+    if backend is None and (preferred := os.environ.get("DUALCAST_BACKEND", "").strip().lower()):
+        if preferred not in NAMES:
+            raise BackendError(f"DUALCAST_BACKEND is {preferred!r}; choose from {', '.join(NAMES)}")
+        backend = preferred if preferred in offered else None
+    if backend is None:
+        fastest = _FASTEST.get(kind, "torch")
+        return fastest if fastest in offered and _obstacle(fastest, kind) is None else "torch"
+    if backend not in offered:
+        raise BackendError(f"{operator} has no {backend!r} back end; choose from {', '.join(offered)}")
+    if obstacle := _obstacle(backend, kind):
+        raise BackendError(f"the {backend} back end cannot run {operator}: {obstacle}")
+    return backend
+
+
+def describe(device: torch.device | str) -> dict[str, str]:
+    """The back end that each operator will use on `device`; C++ comes with its instruction set."""
+    chosen = {operator: choose(operator, device) for operator in OPERATORS}
+    return {op: f"cpp ({native().isa()})" if name == "cpp" else name for op, name in chosen.items()}
+
+
+def native() -> ModuleType:
+    """The C++ extension."""
+    loaded = _load_native()
+    if isinstance(loaded, str):
+        raise BackendError(loaded)
+    return loaded
+
+
+@cache
+def _load_native() -> ModuleType | str:
+    """The extension, or why it is missing."""
+    try:
+        module = import_module("dualcast._C")
+    except ImportError as error:
+        return f"the C++ extension did not load ({error}); reinstall dualcast to build it"
+    if isa := os.environ.get("DUALCAST_ISA", "").strip().lower():
+        if isa not in module.supported_isas():
+            raise BackendError(f"DUALCAST_ISA is {isa!r}; this CPU has {', '.join(module.supported_isas())}")
+        module.set_isa(isa)
+    return module
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+def _obstacle(backend: str, device_type: str) -> str | None:
+    """Why `backend` cannot run on this kind of device, or None if it can."""
+    if backend == "cpp":
+        if device_type != "cpu":
+            return f"it runs on the CPU, and the tensors are on {device_type}"
+        loaded = _load_native()
+        return loaded if isinstance(loaded, str) else None
+    if backend == "triton":
+        if not _has_triton():
+            return "triton is not installed"
+        if device_type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+            return f"it needs a CUDA device, and the tensors are on {device_type}"
+    return None
