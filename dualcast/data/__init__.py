@@ -6,12 +6,14 @@ from dualcast.data.news import as_news, read_news
 from dualcast.data.output import chart_text, terminal_text, write_table
 from dualcast.data.prices import as_prices, read_prices
 from dualcast.data.schedule import future_timestamps, known_at
+from dualcast.data.sources import files_in
 
 __all__ = [
     "NewsIndex",
     "as_news",
     "as_prices",
     "chart_text",
+    "files_in",
     "future_timestamps",
     "histories_at",
     "known_at",

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dualcast.data.news import as_news
+from dualcast.data.news import as_news, localise_late
 from dualcast.errors import InputError
 
-_REST_OF_DAY = pd.Timedelta(days=1) - pd.Timedelta(microseconds=1)
+_REST_OF_DAY = np.timedelta64(1, "D") - np.timedelta64(1, "us")
 
 
 class NewsIndex:
@@ -21,6 +21,9 @@ class NewsIndex:
         self._rows = ids.groupby(ids.str.upper()).indices
         self._general = np.flatnonzero(ids.isna())
         self._timelines: dict[tuple[str, str], tuple[pd.DataFrame, np.ndarray]] = {}
+
+    def concerns(self, item_id: str) -> bool:
+        return item_id.upper() in self._rows or len(self._general) > 0
 
     def timeline(self, item_id: str, zone: tzinfo) -> tuple[pd.DataFrame, np.ndarray]:
         """A series' items in the order in which they became known, and those moments in UTC."""
@@ -49,9 +52,6 @@ def known_news(news: NewsIndex | pd.DataFrame, item_id: str, moment: pd.Timestam
 def _latest_reading(items: pd.DataFrame, zone: tzinfo) -> np.ndarray:
     """A date counts from its end, and a time with no zone as UTC or the market's, whichever is later."""
     clock = items["clock"].to_numpy()
-    stated = pd.DatetimeIndex(items["timestamp"]).tz_convert(None).as_unit("us")
-    as_utc = stated.where(clock != "date", stated + _REST_OF_DAY)
-    standard_time = np.zeros(len(items), dtype=bool)  # the second pass of an hour that repeats
-    as_local = as_utc.tz_localize(zone, ambiguous=standard_time, nonexistent=pd.Timedelta(hours=1))
-    later = np.maximum(as_utc.to_numpy(), as_local.tz_convert(None).to_numpy())
-    return np.where(clock == "exact", as_utc.to_numpy(), later)
+    stated = items["timestamp"].dt.tz_convert(None).to_numpy("M8[us]")
+    as_utc = np.where(clock == "date", stated + _REST_OF_DAY, stated)
+    return np.where(clock == "exact", as_utc, np.maximum(as_utc, localise_late(as_utc, zone)))

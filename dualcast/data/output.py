@@ -1,5 +1,6 @@
 """Tables and labels in which a user's text stays text."""
 
+import json
 import os
 import unicodedata
 from collections.abc import Iterable
@@ -8,11 +9,11 @@ from typing import IO
 
 import pandas as pd
 
+from dualcast.data.sources import PathLike
 from dualcast.data.stamps import stamp_text
 from dualcast.errors import InputError
 from dualcast.files import atomic_path
 
-PathLike = str | os.PathLike[str]
 TABLE_SUFFIXES = (".csv", ".parquet", ".json")
 
 _FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
@@ -60,8 +61,6 @@ def _defused(text: pd.Series) -> pd.Series:
 
 def _write_json(frame: pd.DataFrame, path: Path) -> None:
     # pandas' own writer rounds to 15 decimal places, which ruins a price of 1e-12.
-    import json
-
     cells = frame.astype(object).where(frame.notna() & ~frame.isin([float("inf"), float("-inf")]), None)
     for name in frame.select_dtypes(["datetime", "datetimetz"]):
         cells[name] = stamp_text(pd.Index(frame[name]))

@@ -1,0 +1,85 @@
+"""The options and checks shared by the commands that read price and news files."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dualcast.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_COMMON: dict[str, dict[str, Any]] = {
+    "time_column": {"metavar": "NAME", "help": "the column of dates or times"},
+    "id_column": {"metavar": "NAME", "help": "the column that tells series apart; '' for none"},
+    "date_order": {"choices": ["dmy", "mdy", "ymd"], "help": "how to read a date like 01/02/2024"},
+    "timezone": {"metavar": "ZONE", "help": "the zone of times that state none, such as Asia/Tokyo"},
+    "delimiter": {"metavar": "CHAR", "type": lambda text: "\t" if text in ("tab", r"\t") else text},
+    "encoding": {"metavar": "NAME", "help": "such as gbk or shift_jis"},
+    "sheet": {"metavar": "NAME", "help": "the sheet of a workbook"},
+}
+_PRICES: dict[str, dict[str, Any]] = {
+    "price_column": {"metavar": "NAME", "help": "the column of prices"},
+    "wide": {"action": "store_true", "default": None, "help": "every column of numbers is a series"},
+    **_COMMON,
+    "decimal": {"choices": [".", ","], "metavar": "MARK", "help": "the decimal mark, '.' or ','"},
+    "stamped": {"choices": ["start", "end"], "help": "which end of a bar its stamp marks"},
+    "duplicates": {"choices": ["first", "last"], "help": "which of two prices at one time to keep"},
+}
+_NEWS: dict[str, dict[str, Any]] = {
+    "text_column": {"metavar": "NAME", "help": "the column of text"},
+    **_COMMON,
+}
+
+
+def add_reading_arguments(parser: argparse.ArgumentParser, *, news: bool = True) -> None:
+    """Add --calendar and the options for prices, and with `news` those for the file of --news."""
+    group = parser.add_argument_group("reading prices (each is otherwise worked out from the file)")
+    group.add_argument("--calendar", metavar="NAME", help="the market, such as XNYS, XSHG, 24/5 or 24/7")
+    for name, settings in _PRICES.items():
+        group.add_argument(_flag(name), **settings)
+    if news:
+        group = parser.add_argument_group("reading news")
+        for name, settings in _NEWS.items():
+            group.add_argument(_flag(f"news_{name}"), **settings)
+
+
+def price_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Keywords for `read_prices`."""
+    return {name: value for name in _PRICES if (value := getattr(args, name)) is not None}
+
+
+def news_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Keywords for `read_news`."""
+    return {name: value for name in _NEWS if (value := getattr(args, f"news_{name}")) is not None}
+
+
+def load_news(args: argparse.Namespace) -> pd.DataFrame | None:
+    """The file of --news, if any. Its errors name the options for news."""
+    from dualcast.data import read_news
+
+    try:
+        return None if args.news is None else read_news(args.news, **news_options(args))
+    except InputError as error:
+        flags = "|".join(name.replace("_", "-") for name in _NEWS)
+        raise InputError(re.sub(rf" --({flags})\b", r" --news-\1", str(error))) from None
+
+
+def refuse_overwrite(outputs: Iterable[str | Path | None], inputs: Iterable[str | Path | None]) -> None:
+    """An output may not be an input under any name, nor a file in a folder of inputs."""
+    from dualcast.data import files_in
+
+    files = files_in([source for source in inputs if source is not None])
+    for output in outputs:
+        target = os.path.expanduser(output or "")
+        if os.path.exists(target) and any(file.samefile(target) for file in files):
+            raise InputError(f"cannot write {output}: it is one of the input files")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
