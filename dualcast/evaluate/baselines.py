@@ -1,4 +1,4 @@
-"""The simple forecasters that any model must beat. Each works on log returns, so it is blind to the price level."""
+"""The simple forecasters that any model must beat. They work on log returns, blind to the price level."""
 
 import warnings
 import zlib
@@ -81,6 +81,10 @@ class GarchT(Baseline):
     paths = 4096
     fewest_moves = 48
 
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.paths} paths"
+
     def log_quantiles(self, returns: np.ndarray, horizon: int, levels: np.ndarray) -> np.ndarray:
         if np.count_nonzero(returns) < self.fewest_moves:
             return NoChange().log_quantiles(returns[1 - SHORT_CONTEXT :], horizon, levels)
@@ -108,7 +112,7 @@ class GarchT(Baseline):
 
 
 def _fit_garch(returns: np.ndarray) -> tuple[float, float, float, float, float]:
-    """Omega, alpha, beta, the degrees of freedom and the next bar's variance, for returns of unit variance."""
+    """Omega, alpha, beta, the degrees of freedom and the next bar's variance, for unit-variance returns."""
     try:
         from arch import arch_model
     except ImportError as error:

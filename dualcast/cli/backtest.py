@@ -1,0 +1,69 @@
+"""`dualcast backtest`: test whether a model beats doing nothing."""
+
+import argparse
+import logging
+import os
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+from dualcast.cli.reading import add_reading_arguments, load_news, price_options, refuse_overwrite
+
+
+def horizons(text: str) -> list[int]:
+    return [int(part) for part in text.replace(",", " ").split()]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prices", nargs="+", metavar="PRICES", help="price files, or folders of them")
+    add("--output", required=True, metavar="DIR", help="where results go; an interrupted run there resumes")
+    add("--news", metavar="FILE", help="news, passed to each model as it became known")
+    add(
+        "--model",
+        action="append",
+        metavar="SPEC",
+        help="dualcast, a checkpoint folder, garch-t, chronos-2, timesfm-2.5 or module:attribute, with any "
+        "options after commas, as in dualcast,decode=greedy,name=greedy. Repeat it for more models. "
+        "no-change, drift and ewma always run (default: dualcast and garch-t)",
+    )
+    add("--device", help="such as cpu or cuda")
+
+    add = parser.add_argument_group("windows").add_argument
+    add("--horizons", type=horizons, metavar="N,N", help="bars ahead (default: 16,32,64)")
+    add("--start", metavar="TIME", help="the earliest origin")
+    add("--end", metavar="TIME", help="the last bar that a target may use")
+    add("--windows", type=int, metavar="N", help="the most windows to forecast (default: 1000)")
+    add("--min-history", type=int, metavar="N", help="prices needed up to an origin (default: 97)")
+    add("--seed", type=int, help="for the choice of series and for sampling (default: 0)")
+    add("--allow-in-sample", action="store_true", help="keep dates that a model learned from, and say so")
+
+    add = parser.add_argument_group("portfolios").add_argument
+    add("--rebalance", type=int, metavar="BARS", help="bars between trades (default: the shortest horizon)")
+    add("--cost", type=float, metavar="BPS", help="basis points of the value traded (default: 5)")
+    add("--risk-free", type=float, metavar="PERCENT", help="the yearly rate on cash (default: 0)")
+    add_reading_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from dualcast.data import read_prices
+    from dualcast.evaluate import backtest
+    from dualcast.evaluate.models import DEFAULT
+    from dualcast.evaluate.result import FILES
+    from dualcast.evaluate.settings import Settings
+
+    options = {f.name: value for f in fields(Settings) if (value := getattr(args, f.name)) is not None}
+    outputs = [Path(args.output, name) for name in FILES]
+    refuse_overwrite(outputs, [*args.prices, args.news])
+    sys.path.append(os.getcwd())  # for module:attribute
+    result = backtest(
+        read_prices(args.prices, **price_options(args)),
+        args.model or DEFAULT,
+        news=load_news(args),
+        output=args.output,
+        device=args.device,
+        **options,
+    )
+    print(result)
+    logging.getLogger("dualcast").info("Wrote %s", ", ".join(map(str, outputs)))
+    return 0

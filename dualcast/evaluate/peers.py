@@ -1,0 +1,97 @@
+"""Published time-series foundation models, for comparison. They need the `peers` extra."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+from dualcast.errors import BackendError, CheckpointError, InputError
+from dualcast.forecaster import History
+from dualcast.grammar import DECILES
+
+CONTEXT = 512
+
+
+class Peer(ABC):
+    """Prices go in as multiples of the last one, so that float32 serves a price of any size."""
+
+    name: str
+    package: str
+    repository: str
+
+    def __init__(self, context: int = CONTEXT, device: str | None = None) -> None:
+        self.context = context
+        try:
+            version = metadata.version(self.package)
+        except metadata.PackageNotFoundError as error:
+            raise BackendError(f"{self.name} needs {self.package}: pip install 'dualcast[peers]'") from error
+        self.fingerprint = f"{self.repository} on {self.package} {version}"
+        try:
+            self._model = self._load(device)
+        except OSError as error:
+            raise CheckpointError(f"cannot load {self.repository}: {error}") from error
+
+    @abstractmethod
+    def _load(self, device: str | None) -> Any: ...
+
+    @abstractmethod
+    def _forecast(self, inputs: list[np.ndarray], horizon: int, quantiles: list[float]) -> np.ndarray: ...
+
+    def predict(self, histories: Sequence[History], horizon: int, quantiles: Sequence[float]) -> np.ndarray:
+        """Price quantiles, [series, step, quantile]."""
+        inputs = [(h.close[-self.context :] / h.close[-1]).astype(np.float32) for h in histories]
+        last = np.array([history.close[-1] for history in histories])
+        return last[:, None, None] * self._forecast(inputs, horizon, list(quantiles))
+
+
+class Chronos2(Peer):
+    name = "chronos-2"
+    package = "chronos-forecasting"
+    repository = "amazon/chronos-2"
+
+    def _load(self, device: str | None) -> Any:
+        import torch
+        from chronos import Chronos2Pipeline
+
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        return Chronos2Pipeline.from_pretrained(self.repository, device_map=device)
+
+    def _forecast(self, inputs: list[np.ndarray], horizon: int, quantiles: list[float]) -> np.ndarray:
+        forecasts, _ = self._model.predict_quantiles(inputs, horizon, quantiles)
+        return np.concatenate([forecast.numpy() for forecast in forecasts])
+
+
+class TimesFM(Peer):
+    """With the settings that its makers recommend. It chooses its own device."""
+
+    name = "timesfm-2.5"
+    package = "timesfm"
+    repository = "google/timesfm-2.5-200m-pytorch"
+
+    def _load(self, device: str | None) -> Any:
+        import timesfm
+
+        return timesfm.TimesFM_2p5_200M_torch.from_pretrained(self.repository, torch_compile=False)
+
+    def _forecast(self, inputs: list[np.ndarray], horizon: int, quantiles: list[float]) -> np.ndarray:
+        import timesfm
+
+        if not set(quantiles) <= set(DECILES):
+            raise InputError(f"{self.name} forecasts only the nine deciles")
+        # This only binds the settings. It is redone for each batch, which would otherwise be padded.
+        self._model.compile(
+            timesfm.ForecastConfig(
+                max_context=self.context,
+                max_horizon=horizon,
+                per_core_batch_size=len(inputs),
+                normalize_inputs=True,
+                use_continuous_quantile_head=True,
+                force_flip_invariance=True,
+                infer_is_positive=True,
+                fix_quantile_crossing=True,
+            )
+        )
+        _, mean_and_deciles = self._model.forecast(horizon, inputs)
+        return mean_and_deciles[..., [1 + DECILES.index(level) for level in quantiles]]

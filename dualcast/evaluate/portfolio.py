@@ -1,0 +1,111 @@
+"""Portfolios from the forecasts, beside equal weight on the same series, dates and costs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from dualcast.evaluate import scores
+from dualcast.evaluate.inference import compare
+from dualcast.evaluate.settings import Settings
+from dualcast.evaluate.trading import trade
+from dualcast.evaluate.windows import Windows
+
+EQUAL_WEIGHT = ("", "equal weight")
+
+
+def long_positive(predicted: np.ndarray) -> np.ndarray:
+    """Equal weights on the series forecast to rise; all cash if there are none."""
+    return (predicted > 0) / max(np.count_nonzero(predicted > 0), 1)
+
+
+def long_short(predicted: np.ndarray) -> np.ndarray:
+    """Weights in proportion to centred rank: half of equity long, half short."""
+    ranks = stats.rankdata(predicted) - (len(predicted) + 1) / 2
+    return ranks / max(np.abs(ranks).sum(), 1)
+
+
+RULES: dict[str, Callable[[np.ndarray], np.ndarray]] = {"long": long_positive, "long-short": long_short}
+
+
+def portfolios(
+    windows: Windows, forecasts: Mapping[str, np.ndarray], settings: Settings
+) -> tuple[list[dict[str, Any]], pd.DataFrame]:
+    """Each strategy's statistics, and equity curves with a column for each (model, strategy)."""
+    market, rows = windows.market, np.flatnonzero(windows.traded)
+    if not len(rows):
+        return [], pd.DataFrame()
+    origins = windows.origin[rows]
+    first, stop = origins[0], min(origins[-1] + windows.rebalance + 2, len(market.stamps))
+    numbers, column = np.unique(windows.series[rows], return_inverse=True)
+    prices = np.full((len(market.stamps), len(numbers)), np.nan)
+    for index, number in enumerate(numbers):
+        prices[market.series[number].bars, index] = market.series[number].close
+    # Only a series with no later price has ended: one that is halted across the last bar has not.
+    ended = np.isnan(prices[stop - 1 :]).all(axis=0)
+
+    dates = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(origins)) + 1)
+    weights = {EQUAL_WEIGHT: np.concatenate([np.full(len(date), 1 / len(date)) for date in dates])}
+    for name, quantiles in forecasts.items():
+        median = quantiles[rows, : windows.rebalance, scores.MEDIAN]
+        predicted = scores.forecast_return(windows.prices[rows, 0], median)
+        for strategy, rule in RULES.items():
+            if (held := np.concatenate([rule(predicted[date]) for date in dates])).any():
+                weights[name, strategy] = held
+    stacked = np.stack(list(weights.values()))
+    orders = {}
+    for date in dates:
+        orders[origins[date[0]] - first] = targets = np.zeros((len(weights), len(numbers)))
+        targets[:, column[date]] = stacked[:, date]
+
+    per_year = market.bars_per_year
+    interest = (1 + settings.risk_free / 100) ** (1 / per_year) - 1
+    ledger = trade(prices[first:stop], orders, settings.cost / 10_000, interest, ended)
+    years = (stop - first - 1) / per_year
+    sharpes = [sharpe_terms(equity, interest, per_year) for equity in ledger.equity.T]
+
+    def judged(terms: np.ndarray) -> dict[str, Any]:
+        return asdict(compare(terms, np.arange(len(terms)), windows.rebalance))
+
+    table = []
+    for (name, strategy), equity, traded, terms in zip(
+        weights, ledger.equity.T, ledger.traded.T, sharpes, strict=True
+    ):
+        benchmark = sharpes[0] if name else None
+        table.append(
+            {
+                "model": name or None,
+                "strategy": strategy,
+                "total_return": 100 * float(equity[-1] - 1),
+                "annual_return": 100 * float(equity[-1] ** (1 / years) - 1) if years >= 1 else None,
+                "max_drawdown": 100 * max_drawdown(equity),
+                "turnover": float(traded.sum() / 2 / years),
+                "sharpe": None if terms is None else judged(terms),
+                "sharpe_against_equal_weight": (
+                    None if terms is None or benchmark is None else judged(terms - benchmark)
+                ),
+            }
+        )
+    columns = pd.MultiIndex.from_tuples(list(weights), names=["model", "strategy"])
+    return table, pd.DataFrame(ledger.equity, market.stamps[first:stop], columns)
+
+
+def max_drawdown(equity: np.ndarray) -> float:
+    return float(np.max(1 - equity / np.maximum.accumulate(equity)))
+
+
+def sharpe_terms(equity: np.ndarray, interest: float, bars_per_year: float) -> np.ndarray | None:
+    """A series whose mean is the annual Sharpe ratio and whose mean varies as that ratio does.
+
+    This is the delta method: the second term carries the uncertainty of the standard deviation.
+    None if the returns do not vary.
+    """
+    returns = np.divide(equity[1:], equity[:-1], out=np.ones(len(equity) - 1), where=equity[:-1] > 0) - 1
+    excess = returns - interest
+    if excess.std() < 1e-12:
+        return None
+    ratio, standard = excess.mean() / excess.std(), stats.zscore(excess)
+    return np.sqrt(bars_per_year) * (ratio + standard - ratio / 2 * (standard**2 - 1))

@@ -1,0 +1,166 @@
+"""Which (series, origin) pairs a backtest forecasts.
+
+Origins lie on an even grid over the whole period. A cap on windows first thins the series of each date, and
+only then the dates, because an interval's width depends on the dates far more than on the series.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dualcast.errors import InputError
+from dualcast.evaluate.market import Market
+from dualcast.evaluate.settings import Settings
+
+CROSS_SECTION = 10
+"""Series kept on each date before dates are thinned."""
+DATES_FIRST = 40
+"""Under a very small cap, this many dates come before the cross-section."""
+MAX_STEPS = 5_000_000
+"""Windows times the horizon. At the limit one model's forecasts take 360 MB."""
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Windows in order of origin. Each array has one entry per window."""
+
+    market: Market
+    horizon: int
+    stride: int
+    """Bars between origins."""
+    rebalance: int
+    """Bars between the origins on which portfolios trade."""
+    available: int
+    """The windows that there were to choose from."""
+    series: np.ndarray
+    position: np.ndarray
+    """The origin's index in its own series."""
+    origin: np.ndarray
+    """The origin's bar on the market's axis."""
+    traded: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.series)
+
+    @cached_property
+    def bars(self) -> np.ndarray:
+        """The market's bar at the origin and at each step, [window, 1 + step]; -1 once a series has ended."""
+        return self._ahead([series.bars for series in self.market.series], -1)
+
+    @cached_property
+    def prices(self) -> np.ndarray:
+        """The price at the origin and at each step, [window, 1 + step]; NaN once a series has ended."""
+        return self._ahead([series.close for series in self.market.series], np.nan)
+
+    @property
+    def scored(self) -> np.ndarray:
+        return self.bars[:, -1] >= 0
+
+    def overlap(self, horizon: int) -> float:
+        """How many successive origins a window covers. Series that skip bars of the market cover more."""
+        lengths = (self.bars[:, horizon] - self.origin)[self.scored]
+        return max(float(np.quantile(lengths, 0.75)) / self.stride, 1.0)
+
+    def _ahead(self, values: list[np.ndarray], missing: float) -> np.ndarray:
+        table = np.full((len(self), 1 + self.horizon), missing)
+        for row, (series, position) in enumerate(zip(self.series, self.position, strict=True)):
+            ahead = values[series][position : position + 1 + self.horizon]
+            table[row, : len(ahead)] = ahead
+        return table
+
+
+def origin_range(market: Market, settings: Settings) -> range:
+    """The bars from the first at which a series has enough history to the last with a whole target."""
+    needed = settings.min_history + settings.horizon
+    long_enough = [series.bars for series in market.series if len(series.bars) >= needed]
+    if not long_enough:
+        longest = max((len(series.bars) for series in market.series), default=0)
+        until = "" if settings.end is None else f" up to {settings.end}"
+        raise InputError(
+            f"a backtest needs a series of {needed} prices ({settings.min_history} of history and "
+            f"{settings.horizon} to forecast), and the longest has {longest}{until}: "
+            "lower --horizons or --min-history"
+        )
+    first = min(bars[settings.min_history - 1] for bars in long_enough)
+    last = max(bars[-1 - settings.horizon] for bars in long_enough)
+    if settings.start is not None and (first := max(first, market.first_bar_from(settings.start))) > last:
+        raise InputError(
+            f"the last origin with {settings.horizon} bars after it is {market.when(last)}, before the start "
+            f"{settings.start}: set an earlier --start, a later --end or shorter --horizons"
+        )
+    return range(first, last + 1)
+
+
+def spacing(origins: int, series: int, cap: int, bars_per_day: int = 1) -> tuple[int, int]:
+    """The bars between origins, and the series to take at each, that fit under the cap."""
+    wanted = min(series, CROSS_SECTION, max(cap // DATES_FIRST, 1))
+    stride = math.ceil(origins / (cap // wanted))
+    while math.gcd(stride, bars_per_day) > 1:  # or intraday origins would favour some times of day
+        stride += 1
+    return stride, min(series, cap // math.ceil(origins / stride))
+
+
+def sample_windows(market: Market, origins: range, settings: Settings) -> Windows:
+    """Choose windows without looking at any price.
+
+    Trading dates take the first series of one shuffled order, so that sampling causes no turnover, and take
+    them whether or not they are about to end. The dates between take the series that have been used least.
+    """
+    candidates = [series.bars[settings.min_history - 1 :] for series in market.series]
+    counts = np.array([np.diff(bars.searchsorted([origins.start, origins.stop]))[0] for bars in candidates])
+    listed = np.count_nonzero(counts)
+    stride, width = spacing(len(origins), listed, settings.windows, market.bars_per_day)
+    if min(settings.windows, counts.sum()) * settings.horizon > MAX_STEPS:
+        raise InputError(
+            f"at horizon {settings.horizon}, --windows is at most {MAX_STEPS // settings.horizon}"
+        )
+    fewest = 2 if width < listed and settings.rebalance is None else 1
+    dates_per_trade = max(round((settings.rebalance or settings.horizons[0]) / stride), fewest)
+
+    grid = np.array(origins[::stride])
+    position = np.stack([series.bars.searchsorted(grid) for series in market.series], axis=1)
+    quoted = np.stack([np.isin(grid, bars) for bars in candidates], axis=1)
+    complete = position + settings.horizon < [len(series.bars) for series in market.series]
+
+    rng = np.random.default_rng(settings.seed)
+    priority = rng.permutation(len(market.series))
+    uses = np.zeros(len(market.series))
+    chosen = np.zeros_like(quoted)
+    for date in range(len(grid)):
+        trading = date % dates_per_trade == 0
+        eligible = np.flatnonzero(quoted[date] & (trading | complete[date]))
+        order = priority if trading else uses + rng.random(len(uses))
+        picked = eligible[np.argsort(order[eligible])[:width]]
+        chosen[date, picked] = True
+        uses[picked] += 1
+    if not (chosen & complete).any():
+        raise InputError("no sampled origin has a whole target after it: raise --windows or widen the dates")
+
+    dates, series = np.nonzero(chosen)
+    return Windows(
+        market=market,
+        horizon=settings.horizon,
+        stride=stride,
+        rebalance=stride * dates_per_trade,
+        available=int(counts.sum()),
+        series=series,
+        position=position[dates, series],
+        origin=grid[dates],
+        traded=dates % dates_per_trade == 0,
+    )
+
+
+def require_positive(windows: Windows, context: int) -> None:
+    """Refuse a price of zero or less in any series from the first history that it is used for."""
+    numbers, first = np.unique(windows.series, return_index=True)
+    for number, position in zip(numbers, windows.position[first], strict=True):
+        series = windows.market.series[number]
+        start = max(position + 1 - context, 0)
+        if len(bad := start + np.flatnonzero(series.close[start:] <= 0)):
+            raise InputError(
+                f"{series.item_id!r} has a price of {series.close[bad[0]]:g} on "
+                f"{windows.market.when(series.bars[bad[0]])}, and returns need positive prices: remove that "
+                f"row, set --end before it, or set --start {context} bars after it"
+            )
