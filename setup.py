@@ -16,6 +16,7 @@ setup(
             cxx_std=17,
             extra_compile_args=["-O3", "-pthread"],
             extra_link_args=["-pthread"],
+            libraries=["dl"],
         )
     ]
 )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dualcast.errors import InputError
-from dualcast.ops.arguments import check_indices, check_shapes, dense
+from dualcast.ops.arguments import check_finite, check_indices, check_shapes, dense
 from dualcast.ops.backends import choose
 from dualcast.ops.split import split_entries
 
@@ -43,6 +43,8 @@ def afe_rebalance(
         ema_sum=(ema_sum, "KD"),
     )
     check_indices("codes", codes, len(codebook))
+    residuals = dense(residuals)
+    check_finite(residuals=residuals)
     if not 0 <= low <= 1 <= high:
         raise InputError(f"the thresholds must satisfy 0 <= low <= 1 <= high; got {low} and {high}")
     backend = choose("afe_rebalance", residuals.device, backend)
@@ -59,7 +61,7 @@ def afe_rebalance(
     while len(overloaded) and relocated < len(starved):
         parts = _parts(counts[overloaded] / uniform, len(starved) - relocated)
         parents, overloaded = np.split(overloaded, [len(parts)])
-        centres, sizes = split_entries(dense(residuals), codes, counts, parents, parts, random, backend)
+        centres, sizes = split_entries(residuals, codes, counts, parents, parts, random, backend)
         relocated += _relocate(
             centres, sizes, np.repeat(parents, parts), starved[relocated:], codebook, ema_count, ema_sum
         )

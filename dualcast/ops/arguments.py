@@ -1,5 +1,7 @@
 """Checks and conversions that keep native code inside its buffers."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -35,6 +37,19 @@ def check_indices(name: str, indices: Tensor, size: int) -> None:
         lowest, highest = torch.stack(torch.aminmax(indices)).tolist()
         if lowest < 0 or highest >= size:
             raise InputError(f"{name} must lie in 0..{size - 1}; got {lowest}..{highest}")
+
+
+def check_finite(**arguments: Tensor) -> None:
+    """Check that no value is NaN or infinite. On a GPU this waits for the device."""
+    for name, tensor in arguments.items():
+        if not math.isfinite(tensor.sum().item()):
+            raise InputError(f"{name} must be finite in float32")
+
+
+def product_dtype(left: Tensor, right: Tensor) -> torch.dtype:
+    """What a Triton matrix product reads. Triton's interpreter gets bfloat16 arithmetic wrong."""
+    narrow = left.is_cuda and left.dtype == right.dtype and left.dtype in (torch.bfloat16, torch.float16)
+    return left.dtype if narrow else torch.float32
 
 
 def dense(tensor: Tensor) -> Tensor:

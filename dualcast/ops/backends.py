@@ -13,12 +13,12 @@ from dualcast.errors import BackendError
 NAMES = ("torch", "cpp", "triton")
 
 OPERATORS: dict[str, tuple[str, ...]] = {
-    "rvq_encode": ("torch",),
-    "codebook_stats": ("torch",),
-    "afe_rebalance": ("torch",),
-    "head_loss": ("torch",),
-    "head_sample": ("torch",),
-    "decoder": ("torch", "cpp", "triton"),
+    "rvq_encode": NAMES,
+    "codebook_stats": NAMES,
+    "afe_rebalance": NAMES,
+    "head_loss": NAMES,
+    "head_sample": NAMES,
+    "decoder": NAMES,
 }
 
 _FASTEST = {"cpu": "cpp", "cuda": "triton"}

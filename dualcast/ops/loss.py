@@ -1,11 +1,17 @@
 """Cross-entropy of the restricted head: each row's softmax covers only its own token type."""
 
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from dualcast.ops.arguments import check_shapes
-from dualcast.ops.backends import choose
+from dualcast.errors import InputError
+from dualcast.ops.arguments import buffer, check_indices, check_shapes, product_dtype
+from dualcast.ops.backends import choose, native
 
 IGNORE = -100
 """The target of a row that is not scored."""
@@ -22,7 +28,8 @@ def head_loss(
 ) -> Tensor:
     """Nats [N] (float32) of targets [N], differentiable in hidden [N, H], weight [T, K, H] and bias [T, K].
 
-    Row n uses only `weight[types[n]]`. A target of `IGNORE` gives 0 and no gradient.
+    Row n uses only `weight[types[n]]`. A target of `IGNORE` gives 0 and no gradient. A type or target out
+    of range is an error; Triton gives NaN for it instead, so as not to wait for the device.
     """
     check_shapes(
         hidden=(hidden, "NH"),
@@ -31,9 +38,15 @@ def head_loss(
         types=(types, "N"),
         targets=(targets, "N"),
     )
-    choose("head_loss", hidden.device, backend)
+    if types.dtype != torch.int64 or targets.dtype != torch.int64:
+        raise InputError(f"types and targets must be int64; got {types.dtype} and {targets.dtype}")
+    backend = choose("head_loss", hidden.device, backend)
+    if backend != "triton":
+        scored = targets != IGNORE
+        check_indices("types", types[scored], weight.shape[0])
+        check_indices("targets", targets[scored], weight.shape[1])
     with torch.autocast(hidden.device.type, enabled=False):
-        return _reference(hidden, weight, bias, types, targets)
+        return _BACKENDS[backend](hidden, weight, bias, types, targets)
 
 
 def _reference(hidden: Tensor, weight: Tensor, bias: Tensor, types: Tensor, targets: Tensor) -> Tensor:
@@ -43,3 +56,93 @@ def _reference(hidden: Tensor, weight: Tensor, bias: Tensor, types: Tensor, targ
         logits = F.linear(hidden[rows].float(), rows_of_kind, offsets)
         nats = nats.index_copy(0, rows, F.cross_entropy(logits, targets[rows], reduction="none"))
     return nats
+
+
+def _group_rows(types: Tensor, targets: Tensor, kinds: int) -> tuple[Tensor, Tensor]:
+    """Rows sorted by type, and bounds [T + 1]: type t scores `order[bounds[t] : bounds[t + 1]]`."""
+    keys, order = types.masked_fill(targets == IGNORE, kinds).sort(stable=True)
+    return order, torch.searchsorted(keys, torch.arange(kinds + 1, device=keys.device))
+
+
+class _CppLoss(torch.autograd.Function):
+    """torch's matrix products around one C++ pass that turns the logits into their own gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, types: Tensor, targets: Tensor
+    ) -> Tensor:
+        order, bounds = _group_rows(types, targets, len(weight))
+        ctx.spans = [slice(*span) for span in pairwise(bounds.tolist())]
+        rows = order[: ctx.spans[-1].stop]
+        inputs, weight, bias = hidden.index_select(0, rows).float(), weight.float(), bias.float()
+        logits = inputs.new_empty(len(rows), weight.shape[1])
+        for kind, span in enumerate(ctx.spans):
+            torch.addmm(bias[kind], inputs[span], weight[kind].T, out=logits[span])
+        nats = native().cross_entropy(buffer(logits), buffer(targets[rows]), torch.get_num_threads())
+        ctx.save_for_backward(inputs, weight, logits, rows)
+        return inputs.new_zeros(len(hidden)).index_copy_(0, rows, torch.from_numpy(nats))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight, slopes, rows = ctx.saved_tensors
+        slopes = slopes * upstream[rows, None]
+        to_hidden = to_weight = to_bias = None
+        if ctx.needs_input_grad[0]:
+            to_hidden = inputs.new_zeros(len(upstream), inputs.shape[1])
+            for kind, span in enumerate(ctx.spans):
+                to_hidden.index_copy_(0, rows[span], torch.mm(slopes[span], weight[kind]).float())
+        if ctx.needs_input_grad[1]:
+            to_weight = weight.new_empty(weight.shape)
+            for kind, span in enumerate(ctx.spans):
+                torch.mm(slopes[span].T, inputs[span], out=to_weight[kind])
+        if ctx.needs_input_grad[2]:
+            to_bias = torch.stack([slopes[span].sum(0) for span in ctx.spans])
+        return to_hidden, to_weight, to_bias, None, None
+
+
+class _TritonLoss(torch.autograd.Function):
+    """One launch per step for all the types together. Rows are gathered inside the kernels."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, types: Tensor, targets: Tensor
+    ) -> Tensor:
+        from dualcast.kernels.head_grouped import head_grouped
+        from dualcast.kernels.head_nats import head_nats
+
+        dtype = product_dtype(hidden, weight)
+        hidden, weight = hidden.to(dtype).contiguous(), weight.to(dtype).contiguous()
+        types, targets = types.contiguous(), targets.contiguous()
+        groups = _group_rows(types, targets, len(weight))
+        logits = hidden.new_empty(len(hidden), weight.shape[1], dtype=torch.float32)
+        with torch.cuda.device_of(hidden):
+            head_grouped(hidden, weight.mT, *groups, logits)
+            nats = head_nats(logits, bias.contiguous(), types, targets, IGNORE)
+        ctx.save_for_backward(hidden, weight, logits, *groups)
+        return nats
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        from dualcast.kernels.head_grouped import head_grouped
+        from dualcast.kernels.head_outer import head_outer
+
+        hidden, weight, slopes, order, bounds = ctx.saved_tensors
+        slopes = torch.mul(slopes, upstream[:, None], out=torch.empty_like(slopes, dtype=hidden.dtype))
+        to_hidden = to_weight = to_bias = None
+        if ctx.needs_input_grad[0]:
+            to_hidden = torch.zeros_like(hidden)
+            head_grouped(slopes, weight, order, bounds, to_hidden)
+        if ctx.needs_input_grad[1]:
+            to_weight = head_outer(slopes, hidden, order, bounds)
+        if ctx.needs_input_grad[2]:  # A bias is the weight of an input that is always 1.
+            to_bias = head_outer(slopes, hidden.new_ones(len(hidden), 1), order, bounds).squeeze(2)
+        return to_hidden, to_weight, to_bias, None, None
+
+
+_BACKENDS: dict[str, Callable[..., Tensor]] = {
+    "torch": _reference,
+    "cpp": _CppLoss.apply,
+    "triton": _TritonLoss.apply,
+}

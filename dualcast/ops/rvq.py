@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from dualcast.errors import InputError
-from dualcast.ops.arguments import check_shapes, dense
-from dualcast.ops.backends import choose
+from dualcast.ops.arguments import buffer, check_finite, check_shapes, dense
+from dualcast.ops.backends import choose, native
 
 _REFERENCE_ROWS = 4096
 
@@ -31,8 +31,8 @@ def rvq_encode(
     if not isinstance(codebooks, Tensor):
         books = books.to(points.device)
     check_shapes(latents=(points, "ND"), codebooks=(books, "LKD"))
-    choose("rvq_encode", points.device, backend)
-    codes = _reference(points, books)
+    check_finite(latents=points, codebooks=books)
+    codes = _BACKENDS[choose("rvq_encode", points.device, backend)](points, books)
     return codes if isinstance(latents, Tensor) else codes.numpy()
 
 
@@ -56,3 +56,19 @@ def _reference(latents: Tensor, codebooks: Tensor) -> Tensor:
                 residuals = residuals - codebook[codes[-1]]
             blocks.append(torch.stack(codes, 1))
     return torch.cat(blocks)
+
+
+def _cpp(latents: Tensor, codebooks: Tensor) -> Tensor:
+    return torch.from_numpy(native().rvq_encode(buffer(latents), buffer(codebooks), torch.get_num_threads()))
+
+
+def _triton(latents: Tensor, codebooks: Tensor) -> Tensor:
+    from dualcast.kernels.rvq_search import MAX_DIM, rvq_search
+
+    if latents.shape[1] > MAX_DIM:
+        raise InputError(f"the triton back end takes up to {MAX_DIM} dimensions; pass backend='torch'")
+    with torch.cuda.device_of(latents):
+        return rvq_search(latents, codebooks)
+
+
+_BACKENDS = {"torch": _reference, "cpp": _cpp, "triton": _triton}

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from dualcast.ops.arguments import check_shapes, dense
-from dualcast.ops.backends import choose
+from dualcast.ops.arguments import buffer, check_shapes, dense, product_dtype
+from dualcast.ops.backends import choose, native
 
 
 def head_sample(
@@ -21,13 +21,13 @@ def head_sample(
         shapes["uniforms"] = (uniforms, "N")
         uniforms = dense(uniforms)
     check_shapes(**shapes)
-    choose("head_sample", hidden.device, backend)
-    return _reference(dense(hidden), dense(weight), dense(bias), uniforms)
+    return _BACKENDS[choose("head_sample", hidden.device, backend)](hidden, weight, bias, uniforms)
 
 
 def _reference(
     hidden: Tensor, weight: Tensor, bias: Tensor, uniforms: Tensor | None
 ) -> tuple[Tensor, Tensor]:
+    hidden, weight, bias = dense(hidden), dense(weight), dense(bias)
     logits = hidden.new_empty(len(hidden), len(weight))
     # Row by row: a matrix product sums in an order that depends on how many rows it is given.
     for row, out in zip(hidden, logits, strict=True):
@@ -40,3 +40,23 @@ def _reference(
     last = torch.where(probs > 0, tokens, 0).amax(1, keepdim=True)
     passed = (cumulative > uniforms[:, None] * cumulative[:, -1:]) & (probs > 0)
     return torch.where(passed, tokens, last).amin(1), probs
+
+
+def _cpp(hidden: Tensor, weight: Tensor, bias: Tensor, uniforms: Tensor | None) -> tuple[Tensor, Tensor]:
+    operands = (buffer(tensor.float()) for tensor in (hidden, weight, bias))
+    draws = None if uniforms is None else buffer(uniforms)
+    tokens, probs = native().head_sample(*operands, draws, torch.get_num_threads())
+    return torch.from_numpy(tokens), torch.from_numpy(probs)
+
+
+def _triton(hidden: Tensor, weight: Tensor, bias: Tensor, uniforms: Tensor | None) -> tuple[Tensor, Tensor]:
+    from dualcast.kernels.head_draw import head_draw
+    from dualcast.kernels.head_logits import head_logits
+
+    dtype = product_dtype(hidden, weight)
+    with torch.cuda.device_of(hidden):
+        values = head_logits(hidden.to(dtype).contiguous(), weight.to(dtype).contiguous(), bias.contiguous())
+        return head_draw(values, uniforms), values
+
+
+_BACKENDS = {"torch": _reference, "cpp": _cpp, "triton": _triton}

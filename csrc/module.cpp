@@ -1,0 +1,94 @@
+// dualcast._C. It takes NumPy buffers and does not link libtorch, so one build serves every torch version.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <optional>
+#include <utility>
+
+#include "isa.h"
+#include "operators.h"
+
+namespace py = pybind11;
+
+namespace dualcast {
+namespace {
+
+using Floats = py::array_t<float, py::array::c_style>;
+using Indices = py::array_t<int64_t, py::array::c_style>;
+
+template <typename F>
+void without_gil(F fn) {
+  const py::gil_scoped_release released;
+  fn();
+}
+
+Codebooks view(const Floats& books) { return {books.data(), books.shape(0), books.shape(1), books.shape(2)}; }
+
+void bind_quantiser(py::module_& m) {
+  m.def("rvq_encode", [](const Floats& latents, const Floats& codebooks, int threads) {
+    Indices codes({latents.shape(0), codebooks.shape(0)});
+    without_gil([&] {
+      rvq_encode(latents.data(), latents.shape(0), view(codebooks), codes.mutable_data(), threads);
+    });
+    return codes;
+  });
+  m.def("codebook_stats",
+        [](const Floats& latents, const Floats& codebooks, const Indices& codes, int threads) {
+          Floats counts({codebooks.shape(0), codebooks.shape(1)});
+          Floats sums({codebooks.shape(0), codebooks.shape(1), codebooks.shape(2)});
+          without_gil([&] {
+            codebook_stats(latents.data(), latents.shape(0), view(codebooks), codes.data(),
+                           counts.mutable_data(), sums.mutable_data(), threads);
+          });
+          return std::pair(counts, sums);
+        });
+  m.def("split_families", [](const Floats& points, const Indices& point_starts, const Floats& seeds,
+                             const Indices& centre_starts, int iterations, int threads) {
+    const Families families{point_starts.data(), centre_starts.data(), point_starts.size() - 1,
+                            points.shape(1)};
+    Floats centres({seeds.shape(0), seeds.shape(1)}, seeds.data()), sizes(seeds.shape(0));
+    without_gil([&] {
+      split_families(points.data(), families, iterations, centres.mutable_data(), sizes.mutable_data(),
+                     threads);
+    });
+    return std::pair(centres, sizes);
+  });
+}
+
+void bind_head(py::module_& m) {
+  m.def("head_sample", [](const Floats& hidden, const Floats& weight, const Floats& bias,
+                          const std::optional<Floats>& uniforms, int threads) {
+    const Head head{weight.data(), bias.data(), weight.shape(0), weight.shape(1)};
+    Indices tokens(hidden.shape(0));
+    Floats probs({hidden.shape(0), weight.shape(0)});
+    without_gil([&] {
+      head_sample(hidden.data(), hidden.shape(0), head, uniforms ? uniforms->data() : nullptr,
+                  tokens.mutable_data(), probs.mutable_data(), threads);
+    });
+    return std::pair(tokens, probs);
+  });
+  m.def(
+      "cross_entropy",
+      [](Floats& logits, const Indices& targets, int threads) {
+        Floats nats(logits.shape(0));
+        without_gil([&] {
+          cross_entropy(logits.mutable_data(), logits.shape(0), logits.shape(1), targets.data(),
+                        nats.mutable_data(), threads);
+        });
+        return nats;
+      },
+      py::arg("logits").noconvert(), py::arg("targets"), py::arg("threads"));
+}
+
+}  // namespace
+}  // namespace dualcast
+
+PYBIND11_MODULE(_C, m) {
+  using namespace dualcast;
+  m.def("isa", &isa_name);
+  m.def("supported_isas", &supported_isas);
+  m.def("set_isa", &set_isa);
+  bind_quantiser(m);
+  bind_head(m);
+}

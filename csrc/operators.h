@@ -1,0 +1,45 @@
+// The native operators. Arrays are dense and row-major; dualcast.ops has checked their shapes and indices.
+#pragma once
+
+#include <cstdint>
+
+namespace dualcast {
+
+struct Codebooks {
+  const float* words;  // [levels, size, dim]
+  int64_t levels, size, dim;
+
+  const float* word(int64_t level, int64_t code) const { return words + (level * size + code) * dim; }
+};
+
+// latents [rows, dim] -> codes [rows, levels]. A row's codes do not depend on the other rows.
+void rvq_encode(const float* latents, int64_t rows, const Codebooks& books, int64_t* codes, int threads);
+
+// -> counts [levels, size], sums [levels, size, dim]
+void codebook_stats(const float* latents, int64_t rows, const Codebooks& books, const int64_t* codes,
+                    float* counts, float* sums, int threads);
+
+// One k-means per family: family f owns points [point_starts[f], point_starts[f + 1]), and centres likewise.
+struct Families {
+  const int64_t *point_starts, *centre_starts;
+  int64_t count, dim;
+};
+
+// Moves centres in place, and gives the number of points behind each in `sizes`.
+void split_families(const float* points, const Families& families, int iterations, float* centres,
+                    float* sizes, int threads);
+
+struct Head {
+  const float *weight, *bias;  // [tokens, width], [tokens]
+  int64_t tokens, width;
+};
+
+// hidden [rows, width] -> tokens [rows], probs [rows, head.tokens]. Null uniforms pick the likeliest token.
+void head_sample(const float* hidden, int64_t rows, const Head& head, const float* uniforms, int64_t* tokens,
+                 float* probs, int threads);
+
+// -> nats [rows]. Overwrites logits [rows, tokens] with the gradient of each row's nats.
+void cross_entropy(float* logits, int64_t rows, int64_t tokens, const int64_t* targets, float* nats,
+                   int threads);
+
+}  // namespace dualcast

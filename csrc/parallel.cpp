@@ -1,0 +1,175 @@
+// torch's OpenMP workers spin for milliseconds after each of its operators, and a second set of threads would
+// fight them for the cores. So jobs run on those workers where they exist, and on a pool of ours elsewhere.
+#include "parallel.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <thread>
+
+namespace dualcast {
+namespace {
+
+constexpr auto kSpin = std::chrono::microseconds(200);
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+template <typename Condition>
+bool spin_until(Condition holds) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpin;
+  while (!holds()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    relax();
+  }
+  return true;
+}
+
+// One job at a time, posted by one thread and claimed task by task by any.
+class Board {
+ public:
+  void post(const Job& job, int threads) {
+    job_ = job;
+    threads_ = threads;
+    unfinished_ = job.tasks;
+    unclaimed_ = job.tasks;
+  }
+
+  // Ranks count the workers from 1.
+  bool needs(int rank) const { return unclaimed_ > 0 && rank < threads_; }
+
+  // job_ is read only after a claim, and cannot change until every claimed task has finished.
+  void run_one() {
+    int64_t left = unclaimed_;
+    while (left > 0 && !unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+    if (left == 0) return;
+    job_.run(job_.context, job_.tasks - left);
+    --unfinished_;
+  }
+
+  void finish() {
+    while (unclaimed_ > 0) run_one();
+    while (!spin_until([&] { return unfinished_ == 0; })) std::this_thread::yield();
+  }
+
+ private:
+  Job job_{};
+  std::atomic<int> threads_{0};
+  std::atomic<int64_t> unclaimed_{0}, unfinished_{0};
+};
+
+class Pool {
+ public:
+  void run(const Job& job, int threads) {
+    const std::unique_lock turn(turn_, std::try_to_lock);
+    if (!turn) {  // The workers are serving another caller.
+      for (int64_t task = 0; task < job.tasks; ++task) job.run(job.context, task);
+      return;
+    }
+    while (workers_ + 1 < threads) std::thread(&Pool::serve, this, ++workers_).detach();
+    board_.post(job, threads);
+    if (sleepers_ > 0) {
+      const std::lock_guard lock(sleep_);
+      wake_.notify_all();
+    }
+    board_.finish();
+  }
+
+ private:
+  void serve(int rank) {
+    const auto needed = [&] { return board_.needs(rank); };
+    for (;;) {
+      if (!spin_until(needed)) {
+        std::unique_lock lock(sleep_);
+        ++sleepers_;
+        wake_.wait(lock, needed);
+        --sleepers_;
+      }
+      while (needed()) board_.run_one();
+    }
+  }
+
+  Board board_;
+  std::mutex turn_, sleep_;
+  std::condition_variable wake_;
+  int workers_ = 0;
+  std::atomic<int> sleepers_{0};
+};
+
+// The board of the with_workers call that this thread is inside, if any.
+thread_local Board* open_board = nullptr;
+
+// One OpenMP region, in which the caller runs `body` and the other threads serve its board.
+struct Team {
+  const std::function<void()>& body;
+  const std::thread::id caller = std::this_thread::get_id();
+  Board board{};
+  std::atomic<int> ranks{0};
+  std::atomic<bool> done{false};
+  std::exception_ptr failure{};
+
+  void lead() {
+    open_board = &board;
+    try {
+      body();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    open_board = nullptr;
+    done = true;
+  }
+
+  void serve(int rank) {
+    while (!done) {
+      if (!spin_until([&] { return done || board.needs(rank); })) std::this_thread::yield();
+      while (board.needs(rank)) board.run_one();
+    }
+  }
+
+  static void join(void* data) {
+    Team& team = *static_cast<Team*>(data);
+    std::this_thread::get_id() == team.caller ? team.lead() : team.serve(++team.ranks);
+  }
+};
+
+// Looked up, not linked, so that the build needs no OpenMP and the process never holds two runtimes.
+using OpenMpParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+OpenMpParallel openmp = reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+
+// Never freed: its workers outlive static destructors.
+Pool* pool = new Pool;
+
+// A forked child has none of its parent's threads, and OpenMP would wait for them for ever.
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
+  openmp = nullptr;
+  pool = new Pool;
+});
+
+}  // namespace
+
+void with_workers(int threads, const std::function<void()>& body) {
+  if (threads <= 1 || openmp == nullptr || open_board != nullptr) return body();
+  Team team{body};
+  openmp(&Team::join, &team, threads, 0);
+  if (team.failure) std::rethrow_exception(team.failure);
+}
+
+void run_job(const Job& job, int threads) {
+  if (openmp == nullptr) return pool->run(job, threads);
+  with_workers(threads, [&] {
+    open_board->post(job, threads);
+    open_board->finish();
+  });
+}
+
+}  // namespace dualcast

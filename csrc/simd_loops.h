@@ -1,0 +1,141 @@
+// The bodies of Loops, on the compiler's vector types. Each simd_<set>.cpp includes this file in its own
+// anonymous namespace, after defining Floats, kAccumulators, splat(), fmadd() and total().
+
+using Ints = decltype(Floats{} < Floats{});
+constexpr int kLanes = sizeof(Floats) / sizeof(float);
+
+// A register block is kHigh x kWide accumulators.
+constexpr int kWide = 4, kHigh = kAccumulators / kWide;
+
+inline Floats load(const float* source) {
+  Floats values;
+  std::memcpy(&values, source, sizeof values);
+  return values;
+}
+
+// The first `count` lanes from memory, and `fill` in the rest.
+inline Floats load(const float* source, int64_t count, float fill) {
+  if (count >= kLanes) return load(source);
+  Floats values = splat(fill);
+  std::memcpy(&values, source, count * sizeof(float));
+  return values;
+}
+
+inline void store(float* target, int64_t count, Floats values) {
+  if (count >= kLanes) {
+    std::memcpy(target, &values, sizeof values);
+  } else {
+    std::memcpy(target, &values, count * sizeof(float));
+  }
+}
+
+void nearest(const float* tile, const Level& level, int32_t* codes) {
+  for (int64_t row = 0; row < kTile; row += kHigh * kLanes) {
+    Floats least[kHigh];
+    Ints chosen[kHigh] = {};
+    for (Floats& score : least) score = splat(INFINITY);
+    for (int64_t first = 0; first < level.size; first += kWide) {
+      const float* words[kWide];
+      Floats scores[kWide][kHigh];
+      for (int w = 0; w < kWide; ++w) {
+        // Past the end the last codeword repeats, and a repeat never wins.
+        const int64_t code = std::min(first + w, level.size - 1);
+        words[w] = level.words + code * level.dim;
+        for (int h = 0; h < kHigh; ++h) scores[w][h] = splat(level.half_norms[code]);
+      }
+      int64_t d = 0;
+      do {
+        for (int h = 0; h < kHigh; ++h) {
+          const Floats rows = load(tile + d * kTile + row + h * kLanes);
+          for (int w = 0; w < kWide; ++w) scores[w][h] = fmadd(-rows, splat(words[w][d]), scores[w][h]);
+        }
+      } while (++d < level.dim);
+#pragma GCC unroll 4
+      for (int w = 0; w < kWide; ++w) {
+#pragma GCC unroll 4
+        for (int h = 0; h < kHigh; ++h) {
+          const Ints closer = scores[w][h] < least[h];
+          least[h] = closer ? scores[w][h] : least[h];
+          chosen[h] = closer ? Ints{} + static_cast<int32_t>(first + w) : chosen[h];
+        }
+      }
+    }
+    std::memcpy(codes + row, chosen, sizeof chosen);
+  }
+}
+
+// Logits of kRows rows for the tokens [first, first + kWide) that lie below `last`.
+template <int kRows>
+inline void logit_block(const float* hidden, const Head& head, int64_t first, int64_t last, float* logits) {
+  const float* weights[kWide];
+  for (int w = 0; w < kWide; ++w) weights[w] = head.weight + std::min(first + w, last - 1) * head.width;
+  Floats sums[kRows][kWide] = {};
+  const int64_t whole = head.width / kLanes * kLanes;
+  for (int64_t i = 0; i < whole; i += kLanes) {
+    for (int w = 0; w < kWide; ++w) {
+      const Floats weight = load(weights[w] + i);
+      for (int r = 0; r < kRows; ++r)
+        sums[r][w] = fmadd(load(hidden + r * head.width + i), weight, sums[r][w]);
+    }
+  }
+  float dots[kRows][kWide];
+#pragma GCC unroll 4
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+    for (int w = 0; w < kWide; ++w) dots[r][w] = total(sums[r][w]);
+  }
+  for (int r = 0; r < kRows; ++r) {
+    for (int w = 0; w < kWide && first + w < last; ++w) {
+      float dot = dots[r][w];
+      for (int64_t i = whole; i < head.width; ++i)
+        dot = std::fma(hidden[r * head.width + i], weights[w][i], dot);
+      logits[r * head.tokens + first + w] = dot + head.bias[first + w];
+    }
+  }
+}
+
+void logits(const float* hidden, int64_t rows, const Head& head, int64_t first, int64_t last, float* out) {
+  int64_t row = 0;
+  for (; row + kHigh <= rows; row += kHigh) {
+    for (int64_t token = first; token < last; token += kWide) {
+      logit_block<kHigh>(hidden + row * head.width, head, token, last, out + row * head.tokens);
+    }
+  }
+  for (; row < rows; ++row) {
+    for (int64_t token = first; token < last; token += kWide) {
+      logit_block<1>(hidden + row * head.width, head, token, last, out + row * head.tokens);
+    }
+  }
+}
+
+// e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2 and a Taylor series. Zero below e^-80, which keeps
+// probabilities clear of the slow subnormal range.
+inline Floats exp_nonpositive(Floats x) {
+  constexpr float kFloor = -80, kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  const Floats bounded = x > kFloor ? x : splat(kFloor);
+  const Ints exponent = __builtin_convertvector(fmadd(bounded, splat(kLog2E), splat(-0.5f)), Ints);
+  const Floats n = __builtin_convertvector(exponent, Floats);
+  const Floats r = fmadd(n, splat(-kLn2Low), fmadd(n, splat(-kLn2High), x));
+  constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+  Floats series = splat(1.f / 5040);
+  for (float term : kTaylor) series = fmadd(series, r, splat(term));
+  return x < kFloor ? Floats{} : series * reinterpret_cast<Floats>((exponent + 127) << 23);
+}
+
+float softmax(float* row, int64_t size) {
+  Floats tops = splat(-INFINITY), sums = {};
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const Floats values = load(row + i, size - i, -INFINITY);
+    tops = values > tops ? values : tops;
+  }
+  float top = -INFINITY;
+  for (int lane = 0; lane < kLanes; ++lane) top = tops[lane] > top ? tops[lane] : top;
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const Floats powers = exp_nonpositive(load(row + i, size - i, -INFINITY) - top);
+    store(row + i, size - i, powers);
+    sums += powers;
+  }
+  const float sum = total(sums), scale = 1 / sum;
+  for (int64_t i = 0; i < size; ++i) row[i] *= scale;
+  return top + std::log(sum);
+}

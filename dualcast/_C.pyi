@@ -1,0 +1,26 @@
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats = NDArray[np.float32]
+_Indices = NDArray[np.int64]
+
+def isa() -> str: ...
+def supported_isas() -> list[str]: ...
+def set_isa(name: str, /) -> None: ...
+def rvq_encode(latents: _Floats, codebooks: _Floats, threads: int, /) -> _Indices: ...
+def codebook_stats(
+    latents: _Floats, codebooks: _Floats, codes: _Indices, threads: int, /
+) -> tuple[_Floats, _Floats]: ...
+def split_families(
+    points: _Floats,
+    point_starts: _Indices,
+    seeds: _Floats,
+    centre_starts: _Indices,
+    iterations: int,
+    threads: int,
+    /,
+) -> tuple[_Floats, _Floats]: ...
+def head_sample(
+    hidden: _Floats, weight: _Floats, bias: _Floats, uniforms: _Floats | None, threads: int, /
+) -> tuple[_Indices, _Floats]: ...
+def cross_entropy(logits: _Floats, targets: _Indices, threads: int) -> _Floats: ...

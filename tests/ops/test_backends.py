@@ -1,0 +1,64 @@
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from dualcast.errors import BackendError
+from dualcast.ops import backends
+
+
+@pytest.fixture(autouse=True)
+def _fresh(monkeypatch):
+    for name in ("DUALCAST_BACKEND", "DUALCAST_ISA", "TRITON_INTERPRET"):
+        monkeypatch.delenv(name, raising=False)
+    backends._load_native.cache_clear()
+    yield
+    backends._load_native.cache_clear()
+
+
+def test_each_device_gets_its_fastest_back_end():
+    assert backends.choose("rvq_encode", "cpu") == "cpp"
+    assert backends.choose("rvq_encode", "cuda:1") == ("triton" if find_spec("triton") else "torch")
+    assert backends.choose("rvq_encode", "mps") == "torch"
+
+
+def test_the_argument_beats_the_environment(monkeypatch):
+    monkeypatch.setenv("DUALCAST_BACKEND", "Torch")
+    assert set(backends.describe("cpu").values()) == {"torch"}
+    assert backends.choose("head_loss", "cpu", "cpp") == "cpp"
+
+
+def test_the_environment_skips_an_operator_without_that_back_end(monkeypatch):
+    monkeypatch.setitem(backends.OPERATORS, "head_loss", ("torch", "cpp"))
+    monkeypatch.setenv("DUALCAST_BACKEND", "triton")
+    assert backends.choose("head_loss", "cpu") == "cpp"
+
+
+@pytest.mark.parametrize(("device", "backend"), [("cpu", "triton"), ("cuda", "cpp"), ("cpu", "fortran")])
+def test_a_back_end_that_cannot_run_is_an_error(monkeypatch, device, backend):
+    with pytest.raises(BackendError, match=backend):
+        backends.choose("rvq_encode", device, backend)
+    monkeypatch.setenv("DUALCAST_BACKEND", backend)
+    with pytest.raises(BackendError, match=backend):
+        backends.choose("rvq_encode", device)
+
+
+def test_a_missing_extension_is_an_error_only_when_asked_for(monkeypatch):
+    monkeypatch.setitem(sys.modules, "dualcast._C", None)
+    assert backends.choose("rvq_encode", "cpu") == "torch"
+    with pytest.raises(BackendError, match="did not load"):
+        backends.choose("rvq_encode", "cpu", "cpp")
+    with pytest.raises(BackendError, match="did not load"):
+        backends.native()
+
+
+def test_the_environment_picks_the_instruction_set(monkeypatch, select_isa):
+    monkeypatch.setenv("DUALCAST_ISA", "portable")
+    backends._load_native.cache_clear()
+    assert backends.describe("cpu")["rvq_encode"] == "cpp (portable)"
+
+
+def test_an_absent_instruction_set_is_an_error(monkeypatch):
+    monkeypatch.setenv("DUALCAST_ISA", "mmx")
+    with pytest.raises(BackendError, match="this CPU has portable"):
+        backends.choose("rvq_encode", "cpu")
