@@ -6,49 +6,120 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from dualcast.data import future_timestamps, write_table
+from dualcast.data import joined_future, stamp_text, terminal_table, terminal_text, write_table
+from dualcast.errors import InputError
 from dualcast.forecaster import History
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Forecast:
-    """Price forecasts for one or more series."""
+    """Price forecasts for one or more series. Arrays follow the order of `item_ids`."""
 
     histories: Sequence[History]
     levels: Sequence[float]
     quantiles: np.ndarray
+    """[series, step, level]"""
     median: np.ndarray
+    """[series, step]"""
     rise: np.ndarray | None
+    """[series]: the chance that the last step is above the last close. None for a single path."""
     band: np.ndarray | None
+    """[series, 2]: the 0.1 and 0.9 quantiles at the last step. None for a single path."""
     make_paths: Callable[[], np.ndarray]
     failures: dict[str, str] = field(default_factory=dict)
+    """The series that could not be forecast, each with the reason."""
     calendar: str | None = None
 
     @property
     def item_ids(self) -> list[str]:
         return [history.item_id for history in self.histories]
 
+    @property
+    def horizon(self) -> int:
+        return self.median.shape[1]
+
     @cached_property
     def paths(self) -> np.ndarray:
+        """The price paths behind the quantiles, [series, path, step]. They are made on first use."""
         return self.make_paths()
 
+    @cached_property
+    def _timestamps(self) -> pd.Index:
+        return joined_future(self.histories, self.horizon, self.calendar)
+
     def to_frame(self) -> pd.DataFrame:
-        horizon = self.median.shape[1]
-        stamps = [future_timestamps(history, horizon, self.calendar) for history in self.histories]
-        columns = {str(level): self.quantiles[:, :, i].ravel() for i, level in enumerate(self.levels)}
-        ids = np.repeat(self.item_ids, horizon)
-        return pd.DataFrame(
-            {
-                "item_id": ids,
-                "timestamp": stamps[0].append(stamps[1:]),
-                "predictions": self.median.ravel(),
-                **columns,
-            }
-        )
+        """A row for each series and step: item_id, timestamp, predictions (the median), and each quantile."""
+        columns = {
+            "item_id": pd.Index(self.item_ids).array.repeat(self.horizon),
+            "timestamp": self._timestamps,
+            "predictions": self.median.ravel(),
+        }
+        quantiles = {
+            str(float(level)): self.quantiles[..., at].ravel() for at, level in enumerate(self.levels)
+        }
+        return pd.DataFrame(columns | quantiles)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_frame()` as CSV, Parquet or JSON, by the path's extension."""
         write_table(self.to_frame(), path)
+
+    def summary(self, most: int = 40) -> str:
+        """A line for each of the first `most` series, on where it may be at the last step."""
+        shown = self.histories[:most]
+        ends = stamp_text(self._timestamps[self.horizon - 1 :: self.horizon][:most])
+        outlook = (
+            ["path", "return"] if self.band is None else ["median", "return", "80% range", "chance of a rise"]
+        )
+        rows = [["series", "origin", "last close", f"step {self.horizon}", *outlook]]
+        for at, history in enumerate(shown):
+            close, median = history.close[-1], self.median[at, -1]
+            row = [terminal_text(history.item_id, 30), stamp_text(history.timestamps[-1:])[0], _price(close)]
+            row += [ends[at], _price(median, close), f"{median / close - 1:+.1%}"]
+            if self.band is not None and self.rise is not None:
+                row += [" to ".join(_price(edge, close) for edge in self.band[at]), f"{self.rise[at]:.0%}"]
+            rows.append(row)
+        lines = terminal_table(rows)
+        if len(self.histories) > most:
+            lines.append(f"... and {len(self.histories) - most:,} more series")
+        if self.failures:
+            lines.append(f"{len(self.failures):,} series could not be forecast")
+        return "\n".join(lines)
+
+    def plot(
+        self, path: str | os.PathLike[str] | None = None, *, item_ids: str | Sequence[str] | None = None
+    ) -> Figure:
+        """A fan chart for each of `item_ids`, by default the first nine series. With a path, it is saved too."""
+        from dualcast.chart import MOST_PANELS, Fan, fan_chart, save_chart
+
+        position = {item_id: at for at, item_id in enumerate(self.item_ids)}
+        wanted = self.item_ids[:MOST_PANELS] if item_ids is None else item_ids
+        wanted = [wanted] if isinstance(wanted, str) else wanted
+        if not wanted or any(item_id not in position for item_id in wanted):
+            raise InputError(f"cannot plot {wanted!r}: the forecast's series are in its `item_ids`")
+        fans = []
+        for at in map(position.__getitem__, wanted):
+            future = self._timestamps[at * self.horizon : (at + 1) * self.horizon]
+            quantiles = {} if self.band is None else dict(zip(self.levels, self.quantiles[at].T, strict=True))
+            fans.append(Fan(self.histories[at], future, self.median[at], quantiles))
+        cut = item_ids is None and len(position) > len(fans)
+        figure = fan_chart(fans, f"The first {len(fans)} of {len(position):,} series" if cut else None)
+        if path is not None:
+            save_chart(figure, path)
+        return figure
+
+    def __repr__(self) -> str:
+        return self.summary(most=10)
+
+
+def _price(value: float, like: float | None = None) -> str:
+    """With the decimals that show five digits of `like`, and cents where it is in the hundreds."""
+    size = int(np.floor(np.log10(value if like is None else like)))
+    return f"{value:,.{max(4 - size, 0 if size > 4 else 2)}f}" if -5 < size < 12 else f"{value:.4e}"

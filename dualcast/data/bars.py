@@ -1,6 +1,7 @@
 """One time axis for a table of prices: dates, local times, moments in a zone, or numbered steps."""
 
 from datetime import UTC, timezone, tzinfo
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -69,7 +70,7 @@ def _zone(stamps: Stamps) -> tzinfo:
     return UTC
 
 
-def usual_gap(values: np.ndarray) -> np.generic:
+def usual_gap(values: np.ndarray) -> Any:
     """The commonest distance between neighbours, of at least two sorted and distinct values."""
     gaps, counts = np.unique(np.diff(values), return_counts=True)
     return gaps[counts.argmax()]

@@ -1,27 +1,91 @@
 """What a forecaster may see of each series at an origin."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from dualcast.data.checks import failure, suspects
 from dualcast.data.clock import NewsIndex, known_news
-from dualcast.data.schedule import known_at
+from dualcast.data.frames import runs
+from dualcast.data.labels import terminal_text
+from dualcast.data.markets import market_named
+from dualcast.data.origin import Cutter
+from dualcast.data.report import log
+from dualcast.data.schedule import DatedHistory, moments_of, schedule_of
+from dualcast.errors import InputError
 from dualcast.forecaster import History
 from dualcast.grammar import MIN_PRICES
+
+_MOST_WARNINGS = 20
 
 
 def histories_at(
     prices: pd.DataFrame, origin: Any, context: int, *, news: Any = None, calendar: str | None = None
 ) -> tuple[list[History], dict[str, str]]:
-    """Each series' last `context` prices known at the origin, and why the other series have none."""
-    index = None if news is None else NewsIndex(news)
-    histories, failures = [], {}
-    for item_id, rows in prices.groupby("item_id"):
-        rows = (rows if origin is None else rows[rows["timestamp"] <= origin]).tail(context)
-        stamps, close = pd.Index(rows["timestamp"]), rows["close"].to_numpy()
-        if len(close) < MIN_PRICES or (close <= 0).any():
-            failures[item_id] = f"needs {MIN_PRICES} positive prices"
+    """Each series' last `context` prices known at the origin, and why the other series have none.
+
+    `prices` is a frame from `as_prices`. `origin` is the last bar that may be seen; a bare date means that
+    day's close, and None each series' newest bar. `news` is a path, a frame or a `NewsIndex`.
+    """
+    if calendar is not None:
+        market_named(calendar)
+    index = news if news is None or isinstance(news, NewsIndex) else NewsIndex(news)
+    if index is not None and prices["timestamp"].dtype.kind != "M":
+        raise InputError("news can be matched only to prices that have dates")
+
+    histories: list[History] = []
+    failures, warnings = {}, []
+    for item_id, seen, all_close in _seen(prices, origin, calendar):
+        stamps, close = seen[-context:], all_close[-context:].copy()
+        if reason := failure(close, stamps, at_origin=origin is not None):
+            failures[item_id] = reason
             continue
-        items = None if index is None else known_news(index, item_id, known_at(stamps, calendar, item_id)[-1])
-        histories.append(History(item_id, close, stamps, items))
+        items = None
+        if index is not None:
+            items = known_news(index, item_id, moments_of(seen[-1:], schedule_of(seen, calendar, item_id))[0])
+        warnings += [f"{terminal_text(item_id)}: {doubt}" for doubt in suspects(close, stamps)]
+        histories.append(DatedHistory(item_id, close, stamps, items, seen))
+
+    for warning in warnings[:_MOST_WARNINGS]:
+        log.warning(warning)
+    if len(warnings) > _MOST_WARNINGS:
+        log.warning("and %d more such jumps; `dualcast inspect` lists them", len(warnings) - _MOST_WARNINGS)
+    if index is not None and len(index.frame) and not any(index.concerns(h.item_id) for h in histories):
+        example = terminal_text(index.frame["item_id"].iloc[0])
+        log.warning("no news is used: its ids, such as %s, match none of the series", example)
     return histories, failures
+
+
+def check_forecastable(prices: pd.DataFrame, origin: Any, calendar: str | None = None) -> None:
+    """Raise if no model could forecast any series, whatever its context. This needs no model."""
+    if calendar is not None:
+        market_named(calendar)
+    failures = {}
+    for item_id, seen, close in _seen(prices, origin, calendar, quiet=True):
+        reason = failure(close[-MIN_PRICES:], seen[-MIN_PRICES:], at_origin=origin is not None)
+        if reason is None:
+            return
+        failures[item_id] = reason
+    item_id, reason = next(iter(failures.items()))
+    others = f" (nor can the other {len(failures) - 1:,} series)" if len(failures) > 1 else ""
+    raise InputError(f"cannot forecast {terminal_text(item_id)}: {reason}{others}")
+
+
+def _seen(
+    prices: pd.DataFrame, origin: Any, calendar: str | None, quiet: bool = False
+) -> Iterator[tuple[str, pd.Index, np.ndarray]]:
+    """Each series' id, and its stamps and prices up to the origin."""
+    stamps, close = pd.Index(prices["timestamp"].array), prices["close"].to_numpy(dtype=np.float64)
+    cutter = Cutter(origin, stamps, calendar)
+    ids, bounds = runs(prices)
+    for item_id, start, stop in zip(ids, bounds[:-1].tolist(), bounds[1:].tolist(), strict=True):
+        if origin is not None:
+            stop = start + cutter.count(stamps[start:stop], item_id)
+        yield item_id, stamps[start:stop], close[start:stop]
+    if cutter.unfinished is not None and not quiet:
+        log.info(
+            "the bar stamped %s may end after the origin and is not used; name it to use it",
+            cutter.unfinished,
+        )

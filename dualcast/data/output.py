@@ -1,8 +1,7 @@
-"""Tables and labels in which a user's text stays text."""
+"""Tables in which a user's text stays text."""
 
 import json
 import os
-import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
@@ -15,6 +14,7 @@ from dualcast.errors import InputError
 from dualcast.files import atomic_path
 
 TABLE_SUFFIXES = (".csv", ".parquet", ".json")
+CHART_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
 _FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 
@@ -45,7 +45,7 @@ def write_table(frame: pd.DataFrame, path: PathLike) -> None:
             _write_json(frame, scratch)
 
 
-def write_csv(frame: pd.DataFrame, target: Path | IO[str]) -> None:
+def write_csv(frame: pd.DataFrame, target: Path | IO[bytes]) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe, which the readers remove."""
     text = frame.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz", "timedelta"])
     safe = frame.copy(deep=False)
@@ -67,22 +67,3 @@ def _write_json(frame: pd.DataFrame, path: Path) -> None:
     with path.open("w", encoding="utf-8") as file:
         json.dump(cells.to_dict("records"), file, ensure_ascii=False, default=str)
         file.write("\n")
-
-
-def terminal_text(text: object, width: int = 60) -> str:
-    """One line of at most `width` characters, with control characters spelled out."""
-    shown = "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cf", "Cs", "Zl", "Zp") else char
-        for char in str(text)[: width + 1]
-    )
-    return shown if len(shown) <= width else shown[: width - 3] + "..."
-
-
-def chart_text(text: object, width: int = 40) -> str:
-    """A matplotlib label: `$` starts no formula, and characters that the font lacks are spelled out."""
-    from matplotlib import font_manager
-
-    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
-    shown = terminal_text(text, width)
-    drawable = "".join(char if font.get_char_index(ord(char)) else ascii(char)[1:-1] for char in shown)
-    return drawable.replace("$", r"\$")

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data.cells import as_text, matches
-from dualcast.data.output import terminal_text
+from dualcast.data.labels import terminal_text
 
 log = logging.getLogger("dualcast")
 

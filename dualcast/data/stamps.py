@@ -104,7 +104,7 @@ def _from_numbers(numbers: np.ndarray) -> Stamps:
             text = pd.Series(numbers.astype(np.int64)).astype(str)
             parsed = pd.to_datetime(text.where(text.str.len() == digits), format=layout, errors="coerce")
             return _naive(parsed.to_numpy("M8[us]"))
-    if 10_000 < numbers.min() and numbers.max() < 100_000:
+    if numbers.min() > 10_000 and numbers.max() < 100_000:
         return _naive(_EXCEL_EPOCH + np.round(numbers * 86_400).astype("m8[s]"))
     size = np.abs(numbers)
     per_unit = np.select([size < 1e11, size < 1e14, size < 1e17], [1e6, 1e3, 1.0], 1e-3)

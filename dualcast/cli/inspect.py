@@ -1,0 +1,31 @@
+"""`dualcast inspect`: what is read from a file, and what is dropped."""
+
+import argparse
+
+from dualcast.cli.reading import add_reading_arguments, price_options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help="files of prices or of news, or a folder")
+    parser.add_argument(
+        "--kind", choices=["prices", "news"], help="what the files hold (default: by their columns)"
+    )
+    parser.add_argument("--text-column", metavar="NAME", help="the column of text, in news")
+    parser.add_argument("--all", action="store_true", help="list every file and series, not only the first")
+    add_reading_arguments(parser, news=False)
+
+
+def run(args: argparse.Namespace) -> int:
+    from dualcast.data import scan_news, scan_prices
+    from dualcast.data.describe import describe_news, describe_prices, kinds_in
+
+    options = price_options(args) | {"text_column": args.text_column}
+    told = args.kind or ("news" if args.text_column else "prices" if args.price_column else None)
+    kinds = [told] if told else kinds_in(args.files, **options)
+    most = None if args.all else 20
+    if "prices" in kinds:
+        print(describe_prices(scan_prices(args.files, **options), args.calendar, most))
+    if "news" in kinds:
+        # Beside prices, the options are theirs.
+        print(describe_news(scan_news(args.files, **({} if "prices" in kinds else options)), most))
+    return 0

@@ -1,0 +1,167 @@
+"""Exchanges' sessions and hours, from exchange-calendars, and which exchange a series trades on."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import time, tzinfo
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dualcast.errors import BackendError, InputError
+
+LIKELY = (
+    *("XNYS", "XSHG", "XLON", "XHKG", "XTKS", "XETR", "XPAR", "XTSE", "XBOM", "XASX", "XSWX", "XTAI"),
+    *("BVMF", "XSTO", "XSES", "XJSE", "XMEX", "XSAU", "XKRX"),
+)
+"""Tried in this order when nothing names the market."""
+
+_SUFFIXES = {
+    "XNYS": "US", "XSHG": "SS SH SZ BJ XSHG XSHE", "XLON": "L UK", "XHKG": "HK", "XTKS": "T JP", "XETR": "DE",
+    "XFRA": "F", "XPAR": "PA", "XAMS": "AS", "XBRU": "BR", "XLIS": "LS", "XMIL": "MI", "XMAD": "MC",
+    "XSWX": "SW", "XWBO": "VI", "XSTO": "ST", "XOSL": "OL", "XCSE": "CO", "XHEL": "HE", "XWAR": "WA",
+    "XIST": "IS", "XTSE": "TO", "BVMF": "SA", "XMEX": "MX", "XBOM": "NS BO", "XASX": "AX", "XNZE": "NZ",
+    "XTAI": "TW", "XKRX": "KS KQ", "XSES": "SI", "XIDX": "JK", "XBKK": "BK", "XKLS": "KL", "XJSE": "JO",
+    "XTAE": "TA", "XSAU": "SR",
+}  # fmt: skip
+_BY_SUFFIX = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+_COIN = re.compile(r"CRYPTO|^(BTC|ETH)|USD[TC]$|-USD$")
+
+
+@dataclass(frozen=True)
+class Market:
+    """Days are datetime64[D]. Beyond the years that its calendar knows, it keeps its usual week and hours."""
+
+    name: str
+
+    @property
+    def zone(self) -> tzinfo:
+        return _rules(self.name).tz
+
+    @property
+    def last_known_day(self) -> np.datetime64:
+        return np.datetime64(_rules(self.name).bound_max() or "9999-12-31", "D")
+
+    @property
+    def usual_hours(self) -> tuple[np.timedelta64, np.timedelta64]:
+        """The earliest open and the latest close in its history, from a session's local midnight."""
+        rules = _rules(self.name)
+        opens = min(_since_midnight(at, rules.open_offset) for _, at in rules.open_times)
+        return opens, max(_since_midnight(at, rules.close_offset) for _, at in rules.close_times)
+
+    def sessions(self, first: np.datetime64, last: np.datetime64) -> np.ndarray:
+        days = np.concatenate([_sessions(self.name, block) for block in _blocks(first, last)])
+        return days[days.searchsorted(first) : days.searchsorted(last, side="right")]
+
+    def hours(self, sessions: np.ndarray) -> np.ndarray:
+        """[session, 4]: open, start and end of any break (else NaT) and close, from local midnight."""
+        blocks = _blocks(sessions.min(), sessions.max())
+        days = np.concatenate([_sessions(self.name, block) for block in blocks])
+        return np.concatenate([_hours(self.name, block) for block in blocks])[days.searchsorted(sessions)]
+
+    def closes(self, days: np.ndarray) -> pd.DatetimeIndex:
+        """The close of each day's session, or of the last session before it."""
+        sessions = self.sessions(days.min() - np.timedelta64(60, "D"), days.max())
+        latest = sessions[np.maximum(sessions.searchsorted(days, side="right") - 1, 0)]
+        wall = pd.DatetimeIndex(latest + self.hours(latest)[:, 3])
+        return wall.tz_localize(self.zone, ambiguous=True, nonexistent="shift_backward")
+
+
+@cache
+def market_named(name: str) -> Market:
+    if not _calendars():
+        raise BackendError("a calendar needs the package exchange-calendars")
+    import exchange_calendars
+
+    spellings = {known.upper(): known for known in exchange_calendars.get_calendar_names()}
+    resolved = (
+        exchange_calendars.resolve_alias(spellings[name.upper()]) if name.upper() in spellings else None
+    )
+    if resolved not in _calendars():
+        raise InputError(
+            f"unknown calendar {name!r}; use a market's code, such as XNYS or XSHG, or 24/5 or 24/7"
+        )
+    return Market(str(resolved))
+
+
+def hinted_market(item_id: str) -> str | None:
+    """The market that an id like 600519.SH or BTC-USD suggests."""
+    _, dot, suffix = item_id.upper().rpartition(".")
+    return _BY_SUFFIX.get(suffix) if dot else "24/7" if _COIN.search(suffix) else None
+
+
+def candidates(hint: str | None, zone: tzinfo | None) -> Iterator[tuple[Market, bool]]:
+    """Markets to try, likeliest first, and whether the series' id or time zone points to each."""
+    calendars = _calendars()
+    in_zone = [] if zone is None or str(zone) == "UTC" else _in_zone(str(zone))[:1]
+    for name in dict.fromkeys([hint, *in_zone, *LIKELY]):
+        if name is not None and name in calendars:
+            yield Market(name), name == hint or name in in_zone
+
+
+def _in_zone(zone: str) -> list[str]:
+    return [name for name in (*LIKELY, *_SUFFIXES) if name in _calendars() and str(Market(name).zone) == zone]
+
+
+@cache
+def _calendars() -> dict[str, Any]:
+    if find_spec("exchange_calendars") is None:
+        return {}
+    from exchange_calendars import ExchangeCalendar, calendar_utils
+
+    classes = [value for value in vars(calendar_utils).values() if isinstance(value, type)]
+    return {
+        cls.name: cls for cls in classes if issubclass(cls, ExchangeCalendar) and isinstance(cls.name, str)
+    }
+
+
+@cache
+def _rules(name: str) -> Any:
+    """A calendar's rules alone. Its constructor would work them out for 230 years, at 0.1 to 1.5 s each."""
+    return object.__new__(_calendars()[name])
+
+
+def _since_midnight(at: time, days: int) -> np.timedelta64:
+    return np.timedelta64(1440 * days + 60 * at.hour + at.minute, "m")
+
+
+def _blocks(first: np.datetime64, last: np.datetime64) -> range:
+    """Calendars are worked out a decade at a time."""
+    return range(first.item().year // 10, last.item().year // 10 + 1)
+
+
+def _known_span(name: str, block: int) -> tuple[pd.Timestamp, pd.Timestamp]:
+    rules, first, last = _rules(name), pd.Timestamp(10 * block, 1, 1), pd.Timestamp(10 * block + 9, 12, 31)
+    return max(first, rules.bound_min() or first), min(last, rules.bound_max() or last)
+
+
+@cache
+def _sessions(name: str, block: int) -> np.ndarray:
+    rules = _rules(name)
+    days = np.arange(f"{10 * block}", f"{10 * block + 10}", dtype="M8[D]")
+    trading = np.is_busday(days, weekmask=rules.weekmask)
+    for first, last, weekmask in getattr(rules, "special_weekmasks", None) or ():
+        span = (days >= np.datetime64(first or days[0], "D")) & (days <= np.datetime64(last or days[-1], "D"))
+        trading[span] = np.is_busday(days[span], weekmask=weekmask)
+    holidays = list(rules.adhoc_holidays)
+    first, last = _known_span(name, block)
+    if first < last and (regular := rules.regular_holidays) is not None:
+        holidays += list(regular.holidays(first, last))
+    return days[trading & ~np.isin(days, pd.DatetimeIndex(holidays).to_numpy("M8[D]"))]
+
+
+@cache
+def _hours(name: str, block: int) -> np.ndarray:
+    known, (first, last) = block, _known_span(name, block)
+    while first >= last:
+        known += -1 if first.year == 10 * known else 1
+        first, last = _known_span(name, known)
+    calendar = _calendars()[name](start=first, end=last)
+    table = calendar.schedule[["open", "break_start", "break_end", "close"]]
+    offsets = table.apply(lambda times: times.dt.tz_convert(calendar.tz).dt.tz_localize(None) - table.index)
+    usual = offsets.tail(20).median().to_numpy("m8[us]")
+    found = table.index.get_indexer(pd.DatetimeIndex(_sessions(name, block)))
+    return np.where(found[:, None] >= 0, offsets.to_numpy("m8[us]")[found], usual)

@@ -1,0 +1,131 @@
+"""Which bars of a series an origin lets a forecast see."""
+
+import datetime
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dualcast.data.bars import usual_gap
+from dualcast.data.schedule import schedule_of
+from dualcast.data.stamps import DAY, parse_stamps
+from dualcast.errors import InputError
+
+
+@dataclass(frozen=True)
+class Origin:
+    moment: pd.Timestamp
+    whole_day: bool
+    """A bare date, which means that day's close."""
+
+
+def parse_origin(origin: Any, stamps: pd.Index) -> Origin | int:
+    """An origin for prices with these stamps: a step if they are numbered."""
+    if not isinstance(stamps, pd.DatetimeIndex):
+        if not re.fullmatch(r"-?\d+", str(origin).strip()):
+            raise InputError(
+                f"the prices have no dates, so the origin must be a step's number, not {origin!r}"
+            )
+        return int(origin)
+    if isinstance(origin, datetime.date | np.datetime64) and not pd.isna(origin):
+        moment = pd.Timestamp(origin)
+        # pandas holds a day's bar as its midnight.
+        names_a_day = moment == moment.normalize() and stamps.tz is None and stamps[-50:].is_normalized
+        bare = type(origin) is datetime.date or getattr(origin, "dtype", None) == "M8[D]"
+        return Origin(moment.tz_localize(None), True) if names_a_day or bare else Origin(moment, False)
+    try:
+        parsed = parse_stamps(pd.Series([str(origin)]))
+    except InputError:
+        raise InputError(
+            f"cannot read the origin {origin!r}; write it like 2024-07-03 or 2024-07-03T15:30"
+        ) from None
+    moment = pd.Timestamp(parsed.wall[0])
+    if not np.isnat(parsed.offset[0]):
+        return Origin(moment.tz_localize(datetime.timezone(parsed.offset[0].item())), False)
+    return Origin(moment, moment == moment.normalize() and not re.search(r":|\dT\d", str(origin)))
+
+
+class Cutter:
+    """Counts each series' bars up to one origin. A bar is known at its end, or when its own stamp is named."""
+
+    def __init__(self, origin: Any, stamps: pd.Index, calendar: str | None) -> None:
+        self._origin = None if origin is None else parse_origin(origin, stamps)
+        self._calendar = calendar
+        self.unfinished: datetime.date | None = None
+        """The stamp of a week or month that was left out because it may not have ended."""
+
+    def count(self, stamps: pd.Index, item_id: str) -> int:
+        origin = self._origin
+        if origin is None:
+            return len(stamps)
+        if isinstance(origin, int):
+            return int(stamps.searchsorted(origin, side="right"))
+        if stamps.tz is None and not (stamps.values[-50:].view(np.int64) % 86_400_000_000).any():
+            count = self._days(stamps, origin, item_id)
+        elif origin.whole_day:
+            count = self._until_midnight(stamps, origin.moment, item_id)
+        else:
+            count = self._until_moment(stamps, origin.moment, item_id)
+        return count - self._period_is_open(stamps[:count], origin.moment)
+
+    def _days(self, dates: pd.DatetimeIndex, origin: Origin, item_id: str) -> int:
+        day = origin.moment.tz_localize(None).to_datetime64().astype("M8[D]")
+        if origin.whole_day:
+            return int(dates.values.searchsorted(day, side="right"))
+        # Zones differ by up to a day, so the bars of three dates are in question.
+        settled, possible = dates.values.searchsorted([day - DAY, day + 2 * DAY])
+        if settled == possible or settled < 2:
+            return int(settled)
+        schedule, days = schedule_of(dates[:settled], self._calendar, item_id), dates[settled:possible]
+        if schedule.market and schedule.is_certain():
+            closes = schedule.market.closes(days.to_numpy("M8[D]"))
+            closes = closes if origin.moment.tz else closes.tz_localize(None)
+        else:
+            closes = (days + DAY).tz_localize("UTC" if origin.moment.tz else None)
+        return int(settled + (closes <= origin.moment).sum())
+
+    def _until_midnight(self, stamps: pd.DatetimeIndex, day: pd.Timestamp, item_id: str) -> int:
+        """The day is the market's: Sydney's next session opens before midnight in UTC."""
+        zone = stamps.tz
+        if zone and (earlier := stamps.searchsorted(day.tz_localize("UTC"))) > 1:
+            market = schedule_of(stamps[:earlier], self._calendar, item_id).market
+            zone = market.zone if market else zone
+        return int(stamps.searchsorted(_localised(day + DAY, zone)))
+
+    def _until_moment(self, stamps: pd.DatetimeIndex, moment: pd.Timestamp, item_id: str) -> int:
+        if moment.tz and not stamps.tz:
+            earlier = stamps[: stamps.searchsorted(moment.tz_convert(None) - pd.Timedelta(hours=12))]
+            schedule = schedule_of(earlier, self._calendar, item_id) if len(earlier) > 1 else None
+            if not (schedule and schedule.market and schedule.is_certain()):
+                raise InputError(
+                    "the origin has a time zone and the prices have none; give theirs with --timezone"
+                )
+            moment = moment.tz_convert(schedule.market.zone).tz_localize(None)
+        moment = (moment if moment.tz else _localised(moment, stamps.tz)).as_unit("us")
+        count = int(stamps.searchsorted(moment, side="right"))
+        if count > 1 and stamps[count - 1] != moment:
+            lag = schedule_of(stamps[:count], self._calendar, item_id).lag
+            return count - int(stamps[count - 1] + lag > moment)
+        return count
+
+    def _period_is_open(self, stamps: pd.DatetimeIndex, moment: pd.Timestamp) -> bool:
+        """Vendors stamp weeks and months at their start, so such a bar may hold a price from after the origin."""
+        recent = stamps.values[-8:]
+        if len(recent) < 8 or recent[-1] - recent[0] < 45 * DAY or (gap := usual_gap(recent) // DAY) < 6:
+            return False
+        last, day = stamps[-1].tz_localize(None).normalize(), moment.tz_localize(None).normalize()
+        if gap >= 28 and last.day <= 4:
+            end = last + pd.offsets.MonthEnd(round(gap / 30.4))
+        elif last.dayofweek in (6, 0) or stamps[-2].dayofweek in (6, 0):
+            end = last + (gap - 1) * DAY if gap < 28 else last
+        else:
+            return False
+        if last < day < end:
+            self.unfinished = last.date()
+        return last < day < end
+
+
+def _localised(wall: pd.Timestamp, zone: datetime.tzinfo | None) -> pd.Timestamp:
+    return wall.tz_localize(zone, ambiguous=True, nonexistent="shift_forward")
