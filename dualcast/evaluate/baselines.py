@@ -120,11 +120,10 @@ def _fit_garch(returns: np.ndarray) -> tuple[float, float, float, float, float]:
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        model = arch_model(returns, mean="Zero", dist="t", rescale=False)
-        fit = model.fit(disp="off", show_warning=False)
-        if fit.convergence_flag:
-            # Where the optimiser gave up may be absurd; values typical of asset returns are not.
-            fit = model.fix([0.05, 0.05, 0.9, 5.0])
+        model = arch_model(returns, mean="zero", dist="t", rescale=False)
+        estimate = model.fit(disp="off", show_warning=False)
+        # Where the optimiser gave up may be absurd; values typical of asset returns are not.
+        fit = model.fix([0.05, 0.05, 0.9, 5.0]) if estimate.convergence_flag else estimate
     omega, alpha, beta, freedom = fit.params
     variance = omega + alpha * returns[-1] ** 2 + beta * np.asarray(fit.conditional_volatility)[-1] ** 2
     return omega, alpha, beta, freedom, variance

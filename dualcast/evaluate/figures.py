@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Mapping
+from typing import cast
 
 import matplotlib as mpl
 import numpy as np
@@ -77,5 +78,5 @@ def _axes(xlabel: str, ylabel: str, width: float = 3.7) -> Axes:
 def _image(axes: Axes) -> str:
     svg = io.BytesIO()
     with mpl.rc_context({"svg.hashsalt": "dualcast"}):
-        axes.get_figure(root=True).savefig(svg, format="svg", metadata={"Date": None})
+        cast(Figure, axes.figure).savefig(svg, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

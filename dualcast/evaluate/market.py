@@ -6,7 +6,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from dualcast.data.stamps import parse_stamps, stamp_text
+from dualcast.data import stamp_text
+from dualcast.data.origin import Cutter, parse_origin
 from dualcast.errors import InputError
 
 YEAR = pd.Timedelta(days=365.25)
@@ -28,15 +29,20 @@ class Market:
     series: list[Series]
 
     @classmethod
-    def of(cls, prices: pd.DataFrame, end: Any = None) -> Self:
-        """From the frame that `read_prices` gives, without the bars after `end`."""
-        if end is not None:
-            stamps = pd.Index(prices["timestamp"])
-            prices = prices[stamps <= _bounds(end, stamps, "end")[1]]
+    def of(cls, prices: pd.DataFrame, end: Any = None, calendar: str | None = None) -> Self:
+        """From the frame that `read_prices` gives, without the bars that are not known by `end`."""
         bars, stamps = pd.factorize(prices["timestamp"], sort=True)
+        try:
+            stop = Cutter(end, stamps, calendar).count(stamps, item_id="")
+        except InputError as error:
+            raise InputError(f"--end: {error}") from None
         close = prices["close"].to_numpy(np.float64)
-        groups = sorted(prices.groupby("item_id").indices.items())
-        return cls(pd.Index(stamps), [Series(str(name), close[rows], bars[rows]) for name, rows in groups])
+        series = [
+            Series(str(item_id), close[kept], bars[kept])
+            for item_id, rows in sorted(prices.groupby("item_id").indices.items())
+            if len(kept := rows[bars[rows] < stop])
+        ]
+        return cls(stamps[:stop], series)
 
     @property
     def dated(self) -> bool:
@@ -58,14 +64,17 @@ class Market:
         return float((len(self.stamps) - 1) / ((self.stamps[-1] - self.stamps[0]) / YEAR))
 
     def first_bar_from(self, start: Any) -> int:
-        return int(np.count_nonzero(self.stamps < _bounds(start, self.stamps, "start")[0]))
+        """A time with no zone is read on the clock of the stamps."""
+        try:
+            origin = parse_origin(start, self.stamps)
+        except InputError as error:
+            raise InputError(f"--start: {error}") from None
+        if isinstance(origin, int):
+            return int(self.stamps.searchsorted(origin))
+        stamps, moment = pd.DatetimeIndex(self.stamps), origin.moment
+        if stamps.tz is None or moment.tz is None:
+            stamps, moment = stamps.tz_localize(None), moment.tz_localize(None)
+        return int(np.count_nonzero(stamps < moment))
 
     def when(self, bar: int | np.integer) -> str:
         return str(stamp_text(self.stamps[[bar]])[0])
-
-
-def _bounds(moment, stamps, option):
-    if not isinstance(stamps, pd.DatetimeIndex):
-        return int(moment), int(moment)
-    t = pd.Timestamp(moment).tz_localize(stamps.tz)
-    return t, t + pd.Timedelta(days=1) - pd.Timedelta(microseconds=1)

@@ -1,5 +1,6 @@
 """From what a user names to forecasters. This is the only module here that knows models by name."""
 
+import inspect
 import pkgutil
 import re
 from collections.abc import Iterable
@@ -48,7 +49,7 @@ def load_models(
             raise InputError(f"two models are called {name!r}: rename one, as in --model SPEC,name=other")
         models[name] = model
     for name, baseline in SIMPLE.items():
-        models[name] = models.pop(name, None) or baseline()
+        models[name] = models.pop(name, baseline())
 
     longest = max(model.context for model in models.values())
     for model in models.values():
@@ -79,8 +80,15 @@ def _load(source: str, options: dict[str, str], seed: int, device: str | None) -
         found = pkgutil.resolve_name(source)
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"cannot import {source}: {error}") from error
-    is_factory = isinstance(found, type) or (callable(found) and not hasattr(found, "predict"))
-    return found() if is_factory else found
+    if not callable(found) or (hasattr(found, "predict") and not isinstance(found, type)):
+        return found
+    try:
+        inspect.signature(found).bind()
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"{source} needs arguments: name a forecaster, or something that makes one"
+        ) from error
+    return found()
 
 
 def _checkpoint(source: str, options: dict[str, str], seed: int, device: str | None) -> Forecaster:
@@ -99,7 +107,7 @@ def _checkpoint(source: str, options: dict[str, str], seed: int, device: str | N
 
 
 def _check(model: Any, spec: Any) -> None:
-    context = getattr(model, "context", None)
+    context = getattr(model, "context", 0)
     if not (
         isinstance(getattr(model, "name", None), str)
         and callable(getattr(model, "predict", None))

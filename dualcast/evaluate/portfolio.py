@@ -19,7 +19,7 @@ EQUAL_WEIGHT = ("", "equal weight")
 
 def long_positive(predicted: np.ndarray) -> np.ndarray:
     """Equal weights on the series forecast to rise; all cash if there are none."""
-    return (predicted > 0) / max(np.count_nonzero(predicted > 0), 1)
+    return (predicted > 0) / max(int((predicted > 0).sum()), 1)
 
 
 def long_short(predicted: np.ndarray) -> np.ndarray:

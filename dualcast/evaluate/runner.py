@@ -11,7 +11,8 @@ import pandas as pd
 from tqdm import tqdm
 
 from dualcast import __version__
-from dualcast.data import NewsIndex, known_at, known_news
+from dualcast.data import NewsIndex, known_news, schedule_of
+from dualcast.data.schedule import moments_of
 from dualcast.errors import InputError
 from dualcast.evaluate.store import Store
 from dualcast.evaluate.windows import Windows
@@ -19,8 +20,6 @@ from dualcast.forecaster import Forecaster, History
 from dualcast.grammar import DECILES
 
 BATCH = 64
-CLOCK_BARS = 512
-"""Bars from which the market's clock is read, so that every model is given the same news."""
 
 log = logging.getLogger("dualcast")
 
@@ -33,9 +32,27 @@ class Run:
     """Wall-clock time per window: the median over batches, which leaves out warming up."""
 
 
+def news_at_origins(windows: Windows, news: NewsIndex, calendar: str | None) -> list[pd.DataFrame]:
+    """The items known at each window's origin."""
+    market = windows.market
+    if not market.dated:
+        raise InputError("news can be matched only to prices that have dates")
+    known = []
+    for number, position in zip(windows.series, windows.position, strict=True):
+        series = market.series[number]
+        seen = market.stamps[series.bars[: position + 1]]
+        moment = moments_of(seen[-1:], schedule_of(seen, calendar, series.item_id))[0]
+        known.append(known_news(news, series.item_id, moment))
+    if all(items.empty for items in known):
+        log.warning("no news is used: none of it matches a series and precedes an origin")
+    return known
+
+
+@dataclass(frozen=True)
 class Runner:
-    def __init__(self, windows: Windows, store: Store, news: NewsIndex | None, calendar: str | None) -> None:
-        self.windows, self.store, self.news, self.calendar = windows, store, news, calendar
+    windows: Windows
+    store: Store
+    news: list[pd.DataFrame] | None
 
     def run(self, name: str, model: Forecaster) -> Run:
         """Forecast every window, reusing stored batches.
@@ -83,11 +100,7 @@ class Runner:
         stop = self.windows.position[row] + 1
         seen = slice(max(stop - context, 0), stop)
         stamps = market.stamps.take(series.bars[seen])
-        news = None
-        if self.news is not None:
-            recent = market.stamps.take(series.bars[max(stop - CLOCK_BARS, 0) : stop])
-            moment = known_at(recent, self.calendar, series.item_id)[-1]
-            news = known_news(self.news, series.item_id, moment).copy()
+        news = None if self.news is None else self.news[row].copy()
         return History(series.item_id, series.close[seen].copy(), stamps, news)
 
 
@@ -116,7 +129,7 @@ def _digest(identity: str, histories: Sequence[History]) -> str:
     digest = hashlib.sha256(identity.encode())
     for history in histories:
         digest.update(repr((history.item_id, history.timestamps.dtype, history.news is None)).encode())
-        digest.update(history.close.tobytes() + history.timestamps.values.tobytes())
+        digest.update(history.close.tobytes() + history.timestamps.astype("int64").to_numpy().tobytes())
         if history.news is not None:
             digest.update(pd.util.hash_pandas_object(history.news, index=False).to_numpy().tobytes())
     return digest.hexdigest()

@@ -1,10 +1,11 @@
 """The choices that define a backtest."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from dualcast.data import market_named
 from dualcast.errors import InputError
 from dualcast.grammar import MAX_HORIZON, MIN_PRICES
 
@@ -34,7 +35,7 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        horizons = [self.horizons] if isinstance(self.horizons, Integral) else list(self.horizons)
+        horizons = list(self.horizons) if isinstance(self.horizons, Iterable) else [self.horizons]
         if not horizons or not all(isinstance(h, Integral) and 1 <= int(h) <= MAX_HORIZON for h in horizons):
             raise InputError(f"horizons must be whole numbers from 1 to {MAX_HORIZON}, not {self.horizons!r}")
         object.__setattr__(self, "horizons", tuple(sorted({int(h) for h in horizons})))
@@ -45,6 +46,8 @@ class Settings:
             if not isinstance(value, Integral) or int(value) < least:
                 raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
             object.__setattr__(self, name, int(value))
+        if self.calendar is not None:
+            market_named(self.calendar)
         if not 0 <= self.cost <= 1000:
             raise InputError(f"cost must be from 0 to 1000 basis points, not {self.cost}")
         if not -100 < self.risk_free <= 100:

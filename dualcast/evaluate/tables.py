@@ -6,6 +6,7 @@ from typing import Any
 
 from dualcast.data import terminal_text
 from dualcast.evaluate import provenance
+from dualcast.evaluate.inference import CONFIDENCE
 from dualcast.evaluate.scorecard import BANDS
 
 Scores = Mapping[str, Any]
@@ -55,8 +56,10 @@ def loss_comparison(cards: Scores, name: str, against: str, score: str) -> Cell:
     result = cards[name][against][score]
     if result is None:
         return Cell()
+    if result["low"] == result["high"] == 0:
+        return Cell("identical")
     rival = cards[result["model"]][score]
-    return comparison(result, ".1f", 100 / rival, "%") if rival else comparison(result, ".3f")
+    return comparison(result, ".2f", 100 / rival, "%") if rival else comparison(result, ".3f")
 
 
 def losses(scores: Scores, horizon: str) -> Table:
@@ -174,7 +177,7 @@ def summary(scores: Scores) -> str:
     notes = [
         sample_text(scores["protocol"]),
         trading_text(scores["protocol"]),
-        f"MAPE and pinball loss are in percent of the price. ± gives a {scores['protocol']['confidence']:.0%} interval.",
+        f"MAPE and pinball loss are in percent of the price. ± gives a {CONFIDENCE:.0%} interval.",
     ]
     return "\n\n".join([*warnings(scores), *(str(table) for table in tables if table.rows), "\n".join(notes)])
 

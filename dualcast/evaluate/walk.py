@@ -17,12 +17,12 @@ from dualcast.evaluate.market import Market
 from dualcast.evaluate.models import DEFAULT, REFERENCE, load_models
 from dualcast.evaluate.portfolio import portfolios
 from dualcast.evaluate.result import Backtest
-from dualcast.evaluate.runner import Run, Runner
+from dualcast.evaluate.runner import Run, Runner, news_at_origins
 from dualcast.evaluate.scorecard import scorecard
 from dualcast.evaluate.settings import Settings
 from dualcast.evaluate.store import Store
 from dualcast.evaluate.tables import sample_text
-from dualcast.evaluate.windows import Windows, origin_range, require_positive, sample_windows
+from dualcast.evaluate.windows import Windows, check_prices, origin_range, sample_windows
 from dualcast.forecaster import Forecaster
 
 RESUME_FILE = "resume.sqlite"
@@ -45,14 +45,12 @@ def backtest(
     them. `options` are the fields of `Settings`. With `output`, the results are written to that folder, and
     a run that was interrupted there resumes.
     """
-    known = [field.name for field in fields(Settings)]
-    if unknown := options.keys() - known:
-        raise InputError(f"backtest has no option {', '.join(sorted(unknown))}; it has {', '.join(known)}")
+    names = [field.name for field in fields(Settings)]
+    if unknown := options.keys() - names:
+        raise InputError(f"backtest has no option {', '.join(sorted(unknown))}; it has {', '.join(names)}")
     settings = Settings(**options)
-    market = Market.of(as_prices(prices), settings.end)
+    market = Market.of(as_prices(prices), settings.end, settings.calendar)
     origins = origin_range(market, settings)
-    if news is not None and not market.dated:
-        raise InputError("news needs prices with dates")
     index = None if news is None else NewsIndex(news)
 
     specs = models if isinstance(models, Iterable) and not isinstance(models, str) else [models]
@@ -60,13 +58,14 @@ def backtest(
     if not settings.allow_in_sample:
         origins = provenance.unseen_origins(market, origins, forecasters)
     windows = sample_windows(market, origins, settings)
-    require_positive(windows, max(model.context for model in forecasters.values()))
+    check_prices(windows, max(model.context for model in forecasters.values()))
     protocol = _protocol(windows, settings, with_news=news is not None)
     log.info("%s", sample_text(protocol))
 
+    known = None if index is None else news_at_origins(windows, index, settings.calendar)
     folder = None if output is None else Path(output).expanduser()
     with closing(Store(None if folder is None else folder / RESUME_FILE)) as store:
-        runner = Runner(windows, store, index, settings.calendar)
+        runner = Runner(windows, store, known)
         runs = {name: runner.run(name, model) for name, model in forecasters.items()}
         result = _result(windows, settings, protocol, forecasters, runs)
         if folder is not None:

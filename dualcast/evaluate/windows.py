@@ -4,12 +4,15 @@ Origins lie on an even grid over the whole period. A cap on windows first thins 
 only then the dates, because an interval's width depends on the dates far more than on the series.
 """
 
+import logging
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from dualcast.data import terminal_text
+from dualcast.data.checks import suspects
 from dualcast.errors import InputError
 from dualcast.evaluate.market import Market
 from dualcast.evaluate.settings import Settings
@@ -20,6 +23,9 @@ DATES_FIRST = 40
 """Under a very small cap, this many dates come before the cross-section."""
 MAX_STEPS = 5_000_000
 """Windows times the horizon. At the limit one model's forecasts take 360 MB."""
+MOST_WARNINGS = 5
+
+log = logging.getLogger("dualcast")
 
 
 @dataclass(frozen=True)
@@ -110,16 +116,19 @@ def sample_windows(market: Market, origins: range, settings: Settings) -> Window
     """
     candidates = [series.bars[settings.min_history - 1 :] for series in market.series]
     counts = np.array([np.diff(bars.searchsorted([origins.start, origins.stop]))[0] for bars in candidates])
-    listed = np.count_nonzero(counts)
+    listed = int(np.count_nonzero(counts))
     stride, width = spacing(len(origins), listed, settings.windows, market.bars_per_day)
     if min(settings.windows, counts.sum()) * settings.horizon > MAX_STEPS:
         raise InputError(
             f"at horizon {settings.horizon}, --windows is at most {MAX_STEPS // settings.horizon}"
         )
     fewest = 2 if width < listed and settings.rebalance is None else 1
-    dates_per_trade = max(round((settings.rebalance or settings.horizons[0]) / stride), fewest)
+    interval = min(settings.rebalance or settings.horizons[0], len(market.stamps))
+    dates_per_trade = max(round(interval / stride), fewest)
 
-    grid = np.array(origins[::stride])
+    open_series = np.bincount(np.concatenate(candidates), minlength=origins.stop)
+    grid = origins.start + _first_busy(open_series[origins.start : origins.stop], stride)
+    trading = np.isin(np.arange(len(grid)), _first_busy(open_series[grid], dates_per_trade))
     position = np.stack([series.bars.searchsorted(grid) for series in market.series], axis=1)
     quoted = np.stack([np.isin(grid, bars) for bars in candidates], axis=1)
     complete = position + settings.horizon < [len(series.bars) for series in market.series]
@@ -129,9 +138,8 @@ def sample_windows(market: Market, origins: range, settings: Settings) -> Window
     uses = np.zeros(len(market.series))
     chosen = np.zeros_like(quoted)
     for date in range(len(grid)):
-        trading = date % dates_per_trade == 0
-        eligible = np.flatnonzero(quoted[date] & (trading | complete[date]))
-        order = priority if trading else uses + rng.random(len(uses))
+        eligible = np.flatnonzero(quoted[date] & (trading[date] | complete[date]))
+        order = priority if trading[date] else uses + rng.random(len(uses))
         picked = eligible[np.argsort(order[eligible])[:width]]
         chosen[date, picked] = True
         uses[picked] += 1
@@ -148,19 +156,35 @@ def sample_windows(market: Market, origins: range, settings: Settings) -> Window
         series=series,
         position=position[dates, series],
         origin=grid[dates],
-        traded=dates % dates_per_trade == 0,
+        traded=trading[dates],
     )
 
 
-def require_positive(windows: Windows, context: int) -> None:
-    """Refuse a price of zero or less in any series from the first history that it is used for."""
+def _first_busy(open_series: np.ndarray, period: int) -> np.ndarray:
+    """In each period, the first index at which nearly as many series are open as at any in that period.
+
+    That is the period's start, unless calendars differ: coins trade on a Saturday, and shares do not.
+    """
+    periods = np.pad(open_series, (0, -len(open_series) % period)).reshape(-1, period)
+    busy = periods >= 0.9 * periods.max(axis=1, keepdims=True)
+    return period * np.arange(len(periods)) + busy.argmax(axis=1)
+
+
+def check_prices(windows: Windows, context: int) -> None:
+    """Refuse prices of zero or less, and name suspected splits, in each series from its first history on."""
+    doubts = []
     numbers, first = np.unique(windows.series, return_index=True)
     for number, position in zip(numbers, windows.position[first], strict=True):
-        series = windows.market.series[number]
-        start = max(position + 1 - context, 0)
-        if len(bad := start + np.flatnonzero(series.close[start:] <= 0)):
+        series, used = windows.market.series[number], slice(max(position + 1 - context, 0), None)
+        name, close, bars = terminal_text(series.item_id), series.close[used], series.bars[used]
+        if len(bad := np.flatnonzero(close <= 0)):
             raise InputError(
-                f"{series.item_id!r} has a price of {series.close[bad[0]]:g} on "
-                f"{windows.market.when(series.bars[bad[0]])}, and returns need positive prices: remove that "
-                f"row, set --end before it, or set --start {context} bars after it"
+                f"{name} has a price of {close[bad[0]]:g} at {windows.market.when(bars[bad[0]])}, and "
+                "returns need positive prices: remove that row, set --end before it, or set --start "
+                f"{context} bars after it"
             )
+        doubts += [f"{name}: {doubt}" for doubt in suspects(close, windows.market.stamps[bars])]
+    for doubt in doubts[:MOST_WARNINGS]:
+        log.warning("%s", doubt)
+    if len(doubts) > MOST_WARNINGS:
+        log.warning("and %d more such jumps; `dualcast inspect` lists them", len(doubts) - MOST_WARNINGS)

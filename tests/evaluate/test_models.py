@@ -1,0 +1,73 @@
+import sys
+from importlib import metadata
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from dualcast.errors import BackendError, InputError
+from dualcast.evaluate import peers
+from dualcast.evaluate.models import load_models
+from dualcast.forecaster import History
+from tests.evaluate.markets import Spy
+
+
+def test_specs_name_models_and_the_simple_baselines_come_last():
+    models = load_models(["drift", "GARCH-t", "tests.evaluate.markets:Spy, name=mine", Spy()])
+    assert list(models) == ["garch-t", "mine", "spy", "no-change", "drift", "ewma"]
+
+
+@pytest.mark.parametrize(
+    ("specs", "message"),
+    [
+        (["garch"], "unknown model 'garch'.*garch-t"),
+        ([""], "unknown model"),
+        (["garch-t,decode=greedy"], "takes only name="),
+        (["dualcast,speed=11"], "not speed"),
+        (["no_such_module:Model"], "cannot import"),
+        (["math:pi"], "not a forecaster"),
+        (["tests.evaluate.markets:frame"], "needs arguments"),
+        ([Spy], "not a forecaster"),
+        ([Spy(context=0)], "not a forecaster"),
+        ([Spy(), Spy()], "two models are called 'spy'"),
+        ([Spy(name="no-change")], "two models"),
+        ([Spy(name="a\x1b[2J")], "printable"),
+    ],
+)
+def test_bad_specs_are_named(specs, message):
+    with pytest.raises(InputError, match=message):
+        load_models(specs)
+
+
+def test_checkpoint_options_reach_the_model(monkeypatch, tmp_path):
+    def from_pretrained(folder, **loading):
+        return SimpleNamespace(forecaster=lambda **asked: Spy(asked={"folder": folder, **loading, **asked}))
+
+    pipeline = SimpleNamespace(DualCast=SimpleNamespace(from_pretrained=from_pretrained))
+    monkeypatch.setitem(sys.modules, "dualcast.pipeline", pipeline)
+    folder = tmp_path / "a,b"
+    models = load_models(["dualcast", f"{folder},decode=greedy,name=other"], seed=3, device="cpu")
+    shared = {"device": "cpu", "precision": "auto", "seed": 3}
+    assert models["spy"].asked == {"folder": None, **shared}
+    assert models["other"].asked == {"folder": str(folder), "decode": "greedy", **shared}
+
+
+def test_a_missing_peer_package_names_the_extra(monkeypatch):
+    monkeypatch.setattr(peers.Chronos2, "package", "no-such-package")
+    with pytest.raises(BackendError, match=r"dualcast\[peers\]"):
+        load_models(["chronos-2"])
+
+
+def test_a_peer_reads_as_much_as_any_model_and_answers_in_prices(monkeypatch):
+    def predict_quantiles(inputs, horizon, quantiles):
+        return [torch.full((1, horizon, len(quantiles)), len(row) * row[-1]) for row in inputs], None
+
+    monkeypatch.setattr(metadata, "version", lambda package: "1")
+    monkeypatch.setattr(
+        peers.Chronos2, "_load", lambda *_: SimpleNamespace(predict_quantiles=predict_quantiles)
+    )
+    peer = load_models(["chronos-2", Spy(context=700)])["chronos-2"]
+    history = History("x", np.full(900, 1e-8), pd.RangeIndex(900))
+    np.testing.assert_allclose(peer.predict([history], 2, [0.5]), np.full((1, 2, 1), 700e-8))
