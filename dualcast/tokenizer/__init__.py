@@ -1,0 +1,8 @@
+"""Returns to tokens and back: patches, the summary codebook and AFE-RVQ."""
+
+from dualcast.config import TokenizerConfig
+from dualcast.tokenizer.patches import to_patches
+from dualcast.tokenizer.report import TokenizerReport
+from dualcast.tokenizer.tokenizer import Tokenizer
+
+__all__ = ["Tokenizer", "TokenizerConfig", "TokenizerReport", "to_patches"]

@@ -1,0 +1,62 @@
+"""The format of a saved part of a model: NAME.json for its settings and NAME.safetensors for its tensors."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor, nn
+
+from dualcast.config import parse
+from dualcast.errors import CheckpointError
+from dualcast.files import atomic_path
+
+FORMAT_VERSION = 1
+
+Config = TypeVar("Config")
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def serialise(tensors: Mapping[str, Tensor]) -> bytes:
+    return save({key: value.detach().cpu().contiguous() for key, value in tensors.items()})
+
+
+def save_part(folder: Path, name: str, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    data = serialise(tensors)
+    header = {"format_version": FORMAT_VERSION, "sha256": hashlib.sha256(data).hexdigest(), "config": config}
+    with (
+        atomic_path(folder / f"{name}.json") as settings,
+        atomic_path(folder / f"{name}.safetensors") as weights,
+    ):
+        settings.write_text(json.dumps(header, indent=1) + "\n", encoding="utf-8")
+        weights.write_bytes(data)
+
+
+def load_part(folder: Path, name: str, kind: type[Config]) -> tuple[Config, dict[str, Tensor]]:
+    folder = folder.expanduser()
+    try:
+        header = json.loads((folder / f"{name}.json").read_bytes())
+        if header["format_version"] > FORMAT_VERSION:
+            raise CheckpointError(
+                f"{folder} has format {header['format_version']} and this dualcast reads up to "
+                f"{FORMAT_VERSION}: upgrade dualcast"
+            )
+        data = (folder / f"{name}.safetensors").read_bytes()
+        if hashlib.sha256(data).hexdigest() != header["sha256"]:
+            raise CheckpointError(f"{folder} is damaged: {name}.safetensors does not match its checksum")
+        return parse(kind, header["config"]), load(data)
+    except OSError as error:
+        raise CheckpointError(f"cannot read the saved {name} {error.filename}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError, SafetensorError) as error:
+        raise CheckpointError(f"{folder} is damaged: {name}.json is not valid ({error})") from error
+
+
+def fill(module: Module, tensors: Mapping[str, Tensor], folder: Path) -> Module:
+    try:
+        module.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise CheckpointError(f"{folder} is damaged: its tensors do not fit its settings") from error
+    return module
