@@ -82,6 +82,9 @@ void bind_head(py::module_& m) {
 }
 
 }  // namespace
+
+void bind_decoder(py::module_& m);
+
 }  // namespace dualcast
 
 PYBIND11_MODULE(_C, m) {
@@ -91,4 +94,5 @@ PYBIND11_MODULE(_C, m) {
   m.def("set_isa", &set_isa);
   bind_quantiser(m);
   bind_head(m);
+  bind_decoder(m);
 }

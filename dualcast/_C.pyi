@@ -24,3 +24,15 @@ def head_sample(
     hidden: _Floats, weight: _Floats, bias: _Floats, uniforms: _Floats | None, threads: int, /
 ) -> tuple[_Indices, _Floats]: ...
 def cross_entropy(logits: _Floats, targets: _Indices, threads: int) -> _Floats: ...
+def decoder_layers(
+    states: _Floats,
+    rows: NDArray[np.int32],
+    keys: _Floats,
+    values: _Floats,
+    projections: list[tuple[NDArray[np.int8], _Floats, NDArray[np.int32]]],
+    norms: list[_Floats | None],
+    cos: _Floats,
+    sin: _Floats,
+    epsilon: float,
+    threads: int,
+) -> None: ...

@@ -1,0 +1,137 @@
+#include "decoder.h"
+
+#include <memory>
+
+#include "parallel.h"
+
+namespace dualcast {
+namespace {
+
+constexpr int64_t kMostRows = 144;  // More would push a layer's activations out of the L2 cache.
+constexpr int64_t kRowsPerTask = 4;
+
+const DecoderLoops& decoder_loops() {
+#ifdef DUALCAST_X86
+  if (active_isa() == Isa::avx512) return kAvx512Decoder;
+  if (active_isa() == Isa::avx2) return kAvx2Decoder;
+#endif
+  return kPortableDecoder;
+}
+
+// Uninitialised memory that starts on a cache line.
+template <typename T>
+class Scratch {
+ public:
+  explicit Scratch(int64_t count) : lines_(new Line[ceil_div(count * sizeof(T), sizeof(Line))]) {}
+  T* at(int64_t index) const { return reinterpret_cast<T*>(lines_.get()) + index; }
+
+ private:
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  std::unique_ptr<Line[]> lines_;
+};
+
+class Pass {
+ public:
+  Pass(const Layer& layer, const Geometry& g, int64_t rows, int64_t longest, int threads)
+      : g_(g),
+        threads_(threads),
+        row_size_(std::max({g.width, g.inner, g.heads * g.head_dim})),
+        scores_size_(kMostHeads * (longest + 2 * kKeyBlock)),
+        products_(rows * std::max({layer.qkv.outputs, layer.gate_up.outputs, layer.out.outputs})),
+        mixed_(rows * row_size_),
+        scores_(rows * scores_size_),
+        scales_(rows),
+        quantised_(rows * row_size_) {}
+
+  void run(const Layer& layer, const Row* rows, int64_t count, const Cache& cache, float* states) {
+    count_ = count;
+    each_row([&](int64_t r) { normalise(r, states, layer.attention_norm); });
+    multiply(layer.qkv);
+    each_row([&](int64_t r) { loops_.remember(product(r, layer.qkv), rows[r], layer, g_, cache); });
+    each_row([&](int64_t r) {
+      float* mixed = mixed_.at(r * row_size_);
+      loops_.attend(product(r, layer.qkv), rows[r], g_, cache, scores_.at(r * scores_size_), mixed);
+      quantise(r, mixed, layer.out.inputs);
+    });
+    multiply(layer.out);
+    each_row([&](int64_t r) {
+      add(r, layer.out, states);
+      normalise(r, states, layer.mlp_norm);
+    });
+    multiply(layer.gate_up);
+    each_row([&](int64_t r) {
+      float* gate = product(r, layer.gate_up);
+      loops_.swiglu(gate, gate + g_.inner, g_.inner);
+      quantise(r, gate, g_.inner);
+    });
+    multiply(layer.down);
+    each_row([&](int64_t r) { add(r, layer.down, states); });
+  }
+
+ private:
+  template <typename F>
+  void each_row(F fn) const {
+    parallel_for(ceil_div(count_, kRowsPerTask), threads_, [&](int64_t task) {
+      for (int64_t r = task * kRowsPerTask; r < std::min(count_, (task + 1) * kRowsPerTask); ++r) fn(r);
+    });
+  }
+
+  // One run of panels a thread: within a run, each panel fetches the next.
+  void multiply(const Matrix& matrix) const {
+    const Activations x{quantised_.at(0), scales_.at(0), count_};
+    const int64_t panels = matrix.outputs / kPanel, tasks = std::min<int64_t>(panels, threads_);
+    parallel_for(tasks, threads_, [&](int64_t task) {
+      loops_.multiply(x, matrix, panels * task / tasks, panels * (task + 1) / tasks, products_.at(0));
+    });
+  }
+
+  float* product(int64_t r, const Matrix& matrix) const { return products_.at(r * matrix.outputs); }
+
+  void quantise(int64_t r, float* row, int64_t size) const {
+    *scales_.at(r) = loops_.quantise(row, size, quantised_.at(r * size));
+  }
+
+  void normalise(int64_t r, const float* states, const float* weight) const {
+    loops_.rms_norm(states + r * g_.width, weight, g_.width, g_.epsilon, mixed_.at(r * row_size_));
+    quantise(r, mixed_.at(r * row_size_), g_.width);
+  }
+
+  void add(int64_t r, const Matrix& matrix, float* states) const {
+    const float* update = product(r, matrix);
+    for (int64_t i = 0; i < g_.width; ++i) states[r * g_.width + i] += update[i];
+  }
+
+  const DecoderLoops& loops_ = decoder_loops();
+  const Geometry& g_;
+  const int threads_;
+  const int64_t row_size_, scores_size_;
+  const Scratch<float> products_, mixed_, scores_, scales_;
+  const Scratch<int8_t> quantised_;
+  int64_t count_ = 0;
+};
+
+}  // namespace
+
+void run_layers(const Layer* layers, int64_t depth, const Geometry& g, const Row* rows, int64_t count,
+                Cache cache, float* states, int threads) {
+  if (count == 0) return;
+  int64_t longest = 0;
+  for (int64_t r = 0; r < count; ++r) {
+    longest = std::max<int64_t>(longest, rows[r].prefix_length + rows[r].own_length + 1);
+  }
+  // Rows attend only to earlier ones, so a long run can be cut anywhere.
+  const int64_t most = ceil_div(ceil_div(count, ceil_div(count, kMostRows)), 8) * 8;
+  const int64_t layer_size = g.kv_heads * cache.cells * g.head_dim;
+  Pass pass(layers[0], g, most, longest, threads);
+  with_workers(threads, [&] {
+    for (int64_t i = 0; i < depth; ++i, cache.keys += layer_size, cache.values += layer_size) {
+      for (int64_t first = 0; first < count; first += most) {
+        pass.run(layers[i], rows + first, std::min(most, count - first), cache, states + first * g.width);
+      }
+    }
+  });
+}
+
+}  // namespace dualcast

@@ -1,0 +1,34 @@
+#include "decoder.h"
+#include "simd.h"
+
+#ifdef DUALCAST_X86
+namespace dualcast {
+namespace {
+DUALCAST_BEGIN_TARGET(DUALCAST_AVX2)
+
+using Floats = float __attribute__((vector_size(32)));
+constexpr int kAccumulators = 8;
+inline Floats splat(float x) { return _mm256_set1_ps(x); }
+inline Floats fmadd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline float total(Floats x) { return x[0] + x[1] + x[2] + x[3] + x[4] + x[5] + x[6] + x[7]; }
+#include "simd_loops.h"
+
+constexpr int kTileRows = 3;
+constexpr int kZeroPoint = 0;
+
+// Moving the activations' signs to the weights keeps both within 127, so the 16-bit pairs never saturate.
+inline Ints dot4(Ints sums, Ints activations, Ints weights) {
+  const auto x = reinterpret_cast<__m256i>(activations), w = reinterpret_cast<__m256i>(weights);
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(x), _mm256_sign_epi8(w, x));
+  return sums + reinterpret_cast<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
+#include "decoder_loops.h"
+
+DUALCAST_END_TARGET
+}  // namespace
+
+const DecoderLoops kAvx2Decoder = kDecoderLoops;
+
+}  // namespace dualcast
+#endif

@@ -1,0 +1,142 @@
+"""Llama and Qwen3 layers over a static cache: the torch reference, and the same steps on Triton kernels.
+
+The cache is a flat run of cells, one per token. A call takes any mixture of tokens, each described by a row
+of four int32: (prefix_start, prefix_length, own_start, own_length). The token attends to the prefix's cells,
+to `own_length` earlier cells from `own_start`, and to itself, and is stored in the cell after those. So a
+history is stored once however many trajectories follow it, and series of unequal lengths need no padding.
+Segments start at multiples of SEGMENT, and a token comes after the tokens that it attends to.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dualcast.ops.backends import choose
+
+SEGMENT = 16
+
+
+class Layer(NamedTuple):
+    attention_norm: Tensor
+    qkv: Tensor
+    query_norm: Tensor | None
+    key_norm: Tensor | None
+    out: Tensor
+    mlp_norm: Tensor
+    gate_up: Tensor
+    down: Tensor
+
+
+@dataclass(frozen=True)
+class Weights:
+    layers: list[Layer]
+    final_norm: Tensor
+    cos: Tensor
+    """[position, head_dim] in float32, as is `sin`."""
+    sin: Tensor
+    kv_heads: int
+    epsilon: float
+
+    def cache_shape(self, cells: int) -> tuple[int, ...]:
+        """Keys and values: [2, layer, kv_head, cell, head_dim]."""
+        return 2, len(self.layers), self.kv_heads, cells, self.cos.shape[1]
+
+
+def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return (F.rms_norm(states.float(), weight.shape, eps=epsilon) * weight).to(weight.dtype)
+
+
+def linear(inputs: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
+    """inputs [N, in] times weight [out, in], added in place to `onto` if that is given."""
+    product = F.linear(inputs, weight)
+    return product if onto is None else onto.add_(product)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def remember(
+    qkv: Tensor, rows: Tensor, layer: Layer, weights: Weights, keys: Tensor, values: Tensor
+) -> Tensor:
+    """Normalise and rotate, store the keys and values, and return the queries [N, head, head_dim]."""
+    heads = qkv.unflatten(1, (-1, keys.shape[-1]))
+    query, key, value = heads.split([heads.shape[1] - 2 * len(keys), len(keys), len(keys)], 1)
+    if layer.query_norm is not None and layer.key_norm is not None:
+        query = rms_norm(query, layer.query_norm, weights.epsilon)
+        key = rms_norm(key, layer.key_norm, weights.epsilon)
+    position, cell = rows[:, 1] + rows[:, 3], rows[:, 2] + rows[:, 3]
+    cos, sin = weights.cos[position, None], weights.sin[position, None]
+
+    def rotate(x: Tensor) -> Tensor:
+        low, high = x.chunk(2, -1)
+        return (x * cos + torch.cat([-high, low], -1) * sin).to(x.dtype)
+
+    keys[:, cell] = rotate(key).transpose(0, 1)
+    values[:, cell] = value.transpose(0, 1)
+    return rotate(query)
+
+
+def attend(queries: Tensor, rows: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """[N, head * head_dim]. The reference scores every cell and masks, so give it a small cache."""
+    prefix_start, prefix_length, own_start, own_length = rows.T[..., None]
+    cell = torch.arange(keys.shape[1], device=keys.device)
+    seen = (cell >= prefix_start) & (cell < prefix_start + prefix_length)
+    seen |= (cell >= own_start) & (cell <= own_start + own_length)
+    mixed = F.scaled_dot_product_attention(
+        queries.transpose(0, 1)[None], keys[None], values[None], seen, enable_gqa=True
+    )
+    return mixed[0].transpose(0, 1).flatten(1)
+
+
+class Steps(NamedTuple):
+    rms_norm: Callable[..., Tensor]
+    linear: Callable[..., Tensor]
+    swiglu: Callable[..., Tensor]
+    remember: Callable[..., Tensor]
+    attend: Callable[..., Tensor]
+
+
+def steps_for(backend: str) -> Steps:
+    if backend != "triton":
+        return Steps(rms_norm, linear, swiglu, remember, attend)
+    from dualcast.kernels import (
+        decoder_attention,
+        decoder_linear,
+        decoder_norm,
+        decoder_rotary,
+        decoder_swiglu,
+    )
+
+    def fused(qkv: Tensor, rows: Tensor, layer: Layer, weights: Weights, *cache: Tensor) -> Tensor:
+        norms = layer.query_norm, layer.key_norm, weights.epsilon
+        return decoder_rotary.remember(qkv, rows, *norms, weights.cos, weights.sin, *cache)
+
+    return Steps(
+        decoder_norm.rms_norm, decoder_linear.linear, decoder_swiglu.swiglu, fused, decoder_attention.attend
+    )
+
+
+def run_layers(embeddings: Tensor, rows: Tensor, weights: Weights, cache: Tensor, steps: Steps) -> Tensor:
+    """The final states [N, width] of embeddings [N, width]. The residual stream stays in float32."""
+    states = embeddings.to(torch.float32, copy=True)
+    for layer, keys, values in zip(weights.layers, *cache, strict=True):
+        qkv = steps.linear(steps.rms_norm(states, layer.attention_norm, weights.epsilon), layer.qkv)
+        queries = steps.remember(qkv, rows, layer, weights, keys, values)
+        steps.linear(steps.attend(queries, rows, keys, values), layer.out, states)
+        gate_up = steps.linear(steps.rms_norm(states, layer.mlp_norm, weights.epsilon), layer.gate_up)
+        steps.linear(steps.swiglu(gate_up), layer.down, states)
+    return steps.rms_norm(states, weights.final_norm, weights.epsilon)
+
+
+def project(inputs: Tensor, weight: Tensor) -> Tensor:
+    """A small float32 product, inputs [N, in] by weight [out, in], whose rows do not affect each other."""
+    if inputs.is_cuda and choose("decoder", inputs.device) == "triton":
+        return steps_for("triton").linear(inputs.float().contiguous(), weight)
+    # A matrix product sums in an order that depends on N; a sum over the last axis does not.
+    return (inputs[:, None] * weight).sum(-1)

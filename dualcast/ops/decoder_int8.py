@@ -1,0 +1,95 @@
+"""The decoder's layers in C++ with int8 weights and activations.
+
+Inputs are first mixed in blocks by a Hadamard matrix, and the weights by its inverse. The product is
+unchanged, but a few huge channels no longer use up the range of a row's scale.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dualcast.ops.arguments import buffer, dense
+from dualcast.ops.backends import choose, native
+from dualcast.ops.decoder import SEGMENT, Weights, rms_norm
+
+PANEL, ROTATION = 48, 64  # As in csrc/decoder.h.
+
+
+def gains_from_int8(device: torch.device) -> bool:
+    """The portable loops are there to check the others; torch's own kernels beat them."""
+    return choose("decoder", device) == "cpp" and native().isa() != "portable"
+
+
+class Int8Layers:
+    def __init__(self, weights: Weights) -> None:
+        layers = weights.layers
+        self._weights = weights
+        self._final_norm = dense(weights.final_norm)
+        self._projections = [
+            _pack([getattr(layer, name) for layer in layers]) for name in ("qkv", "out", "gate_up", "down")
+        ]
+        self._norms = [
+            None if norms[0] is None else buffer(torch.stack(norms).float())
+            for name in ("attention_norm", "mlp_norm", "query_norm", "key_norm")
+            for norms in [[getattr(layer, name) for layer in layers]]
+        ]
+
+    def new_cache(self, cells: int) -> Tensor:
+        return torch.from_numpy(_aligned(self._weights.cache_shape(cells), np.float32))
+
+    def __call__(self, embeddings: Tensor, rows: Tensor, cache: Tensor) -> Tensor:
+        """As `run_layers`, except that the order of the keys inside the cache is the kernel's own."""
+        weights, table = self._weights, buffer(rows)
+        self._check(embeddings, table, cache)
+        states = embeddings.to(torch.float32, copy=True).contiguous()
+        keys, values = cache.numpy()
+        angles = buffer(weights.cos), buffer(weights.sin)
+        settings = weights.epsilon, torch.get_num_threads()
+        native().decoder_layers(
+            states.numpy(), table, keys, values, self._projections, self._norms, *angles, *settings
+        )
+        return rms_norm(states, self._final_norm, weights.epsilon)
+
+    def _check(self, embeddings: Tensor, rows: np.ndarray, cache: Tensor) -> None:
+        cells = cache.shape[3]
+        starts, lengths = rows[:, ::2], rows[:, 1::2]
+        if not (
+            cache.shape == self._weights.cache_shape(cells - cells % SEGMENT)
+            and embeddings.shape == (len(rows), len(self._final_norm))
+            and rows.shape[1] == 4
+            and (rows >= 0).all()
+            and not (starts % SEGMENT).any()
+            and (starts + lengths + (0, 1) <= cells).all()
+            and (lengths.sum(1) < len(self._weights.cos)).all()
+        ):
+            raise ValueError("the rows do not fit the cache")
+
+
+def _aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """Zeros that start on a cache line. NumPy, unlike torch, asks the kernel for huge pages."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def _pack(matrices: list[Tensor]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """One projection of every layer as panels, a scale per output, and each output's sum."""
+    outputs, inputs = matrices[0].shape
+    count = -(-outputs // PANEL)
+    panels = _aligned((len(matrices), count, inputs // 4, PANEL, 4), np.int8)
+    scales = torch.empty(len(matrices), count * PANEL)
+    sums = torch.empty(len(matrices), count * PANEL, dtype=torch.int32)
+    hadamard = torch.ones(1, 1)
+    while len(hadamard) < ROTATION:
+        hadamard = torch.kron(hadamard, torch.tensor([[0.5, 0.5], [0.5, -0.5]]))
+    for index, matrix in enumerate(matrices):
+        padded = F.pad(matrix, (0, 0, 0, count * PANEL - outputs)).float()
+        mixed = (padded.view(-1, ROTATION) @ hadamard).view(-1, inputs)
+        scales[index] = torch.maximum(mixed.amax(1), -mixed.amin(1)).clamp_min(1e-30) / 127
+        sums[index] = mixed.div_(scales[index, :, None]).round_().sum(1)
+        fours = mixed.to(torch.int8).view(torch.int32).view(count, PANEL, -1)
+        torch.from_numpy(panels[index]).view(torch.int32)[..., 0] = fours.mT
+    return panels, scales.numpy(), sums.numpy()
