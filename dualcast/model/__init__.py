@@ -1,0 +1,1 @@
+"""The frozen backbone, the financial vocabulary, and the checkpoint that holds it."""

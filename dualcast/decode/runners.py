@@ -1,0 +1,121 @@
+"""Ways to run the backbone on tokens described by rows (see dualcast.ops.decoder), and the choice of one."""
+
+from functools import partial
+from itertools import groupby
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from dualcast.decode.graphs import Graphs
+from dualcast.decode.weights import has_own_layers, shared_weights
+from dualcast.errors import BackendError
+from dualcast.model.backbone import Backbone
+from dualcast.ops import backends
+from dualcast.ops.decoder import Weights, run_layers, steps_for
+from dualcast.ops.decoder_int8 import ROTATION, Int8Layers
+
+
+class Runner(Protocol):
+    name: str
+    series_at_once: int
+    """1 where a token's result would depend, in its last bits, on the other tokens of the call."""
+
+    def reserve(self, cells: int) -> None:
+        """Start afresh with room for `cells` tokens."""
+
+    def __call__(self, embeddings: Tensor, rows: Tensor) -> Tensor:
+        """Final states [N, width] for embeddings [N, width] and rows [N, 4]."""
+
+
+class Int8Runner:
+    series_at_once = 4
+
+    def __init__(self, weights: Weights) -> None:
+        self.name = f"int8 ({backends.native().isa()})"
+        self._layers = Int8Layers(weights)
+        self._cache = self._layers.new_cache(0)
+
+    def reserve(self, cells: int) -> None:
+        if cells > self._cache.shape[3]:
+            self._cache = self._layers.new_cache(cells)
+
+    def __call__(self, embeddings: Tensor, rows: Tensor) -> Tensor:
+        return self._layers(embeddings, rows, self._cache)
+
+
+class LayerRunner:
+    """Our layers in the weights' own precision, on torch or on Triton kernels inside CUDA graphs."""
+
+    def __init__(self, weights: Weights, backend: str) -> None:
+        self.name = backend
+        self.series_at_once = 16 if backend == "triton" else 1
+        self._weights, self._steps = weights, steps_for(backend)
+        self._cells = -1
+
+    def reserve(self, cells: int) -> None:
+        # Graphs hold the cache's address, so theirs only grows. The reference reads all of its cache.
+        if self.name == "triton" and cells <= self._cells:
+            return
+        self._cells = cells
+        cache = self._weights.final_norm.new_zeros(self._weights.cache_shape(cells))
+        run = partial(run_layers, weights=self._weights, cache=cache, steps=self._steps)
+        self._run = Graphs(run) if cache.is_cuda and self.name == "triton" else run
+
+    def __call__(self, embeddings: Tensor, rows: Tensor) -> Tensor:
+        return self._run(embeddings, rows)
+
+
+class TransformersRunner:
+    """Any causal LM. It keeps embeddings, not keys and values, and runs each sequence from its start."""
+
+    name = "transformers"
+    series_at_once = 1
+
+    def __init__(self, backbone: Backbone) -> None:
+        self._backbone = backbone
+
+    def reserve(self, cells: int) -> None:
+        table = self._backbone.get_input_embeddings().weight
+        self._cells = table.new_zeros(cells, table.shape[1])
+
+    def __call__(self, embeddings: Tensor, rows: Tensor) -> Tensor:
+        self._cells[rows[:, 2] + rows[:, 3]] = embeddings.to(self._cells.dtype)
+        sequences, owners = [], []
+        for (start, length, own), members in groupby(rows.tolist(), key=lambda row: row[:3]):
+            lengths = [row[3] for row in members]
+            owners += [len(sequences)] * len(lengths)
+            parts = self._cells[start : start + length], self._cells[own : own + max(lengths) + 1]
+            sequences.append(torch.cat(parts))
+        # Padding follows every real token, so a causal model needs no mask.
+        padded = nn.utils.rnn.pad_sequence(sequences, batch_first=True)
+        states = self._backbone(inputs_embeds=padded, use_cache=False).last_hidden_state
+        return states[torch.tensor(owners, device=rows.device), rows[:, 1] + rows[:, 3]]
+
+
+def takes_int8(backbone: Backbone) -> bool:
+    """Whether the native int8 layers can run this backbone on its device."""
+    config, device = backbone.config, next(backbone.parameters()).device
+    return (
+        has_own_layers(backbone)
+        and backends.choose("decoder", device) == "cpp"
+        and all(
+            size % ROTATION == 0 for size in (config.hidden_size, config.intermediate_size, config.head_dim)
+        )
+    )
+
+
+def make_runner(backbone: Backbone, positions: int, int8: bool) -> Runner:
+    """The fastest runner for sequences of up to `positions` tokens."""
+    if int8 and not takes_int8(backbone):
+        raise BackendError(
+            "int8 needs a CPU, the C++ extension, and a Llama or Qwen3 backbone whose widths are multiples of "
+            f"{ROTATION}"
+        )
+    if not has_own_layers(backbone):
+        return TransformersRunner(backbone)
+    weights = shared_weights(backbone, positions)
+    if int8:
+        return Int8Runner(weights)
+    on_triton = backends.choose("decoder", weights.final_norm.device) == "triton"
+    return LayerRunner(weights, "triton" if on_triton else "torch")

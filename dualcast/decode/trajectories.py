@@ -1,0 +1,192 @@
+"""Token trajectories through the backbone, with the distribution behind every token.
+
+A shape token is drawn by speculative sampling: a draft comes from a fixed distribution q, is kept with
+probability min(1, p / q), and is otherwise replaced by a draw from what p has beyond q. The result follows
+the model's p exactly. Every random number is fixed beforehand, so a token is a plain function of the tokens
+before it. One pass therefore tries a whole patch of drafts, and a patch that comes back unchanged is final.
+Decoding one token a pass evaluates the same function, and gives the same tokens.
+"""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dualcast.decode.runners import Runner
+from dualcast.grammar import TOKENS_PER_PATCH as TYPES
+from dualcast.model.vocabulary import Vocabulary, rectify
+from dualcast.ops import head_sample
+from dualcast.ops.decoder import SEGMENT, project
+
+PICK, ACCEPT, REPLACE = range(3)
+"""The three uniform numbers of each token. A summary token uses only the first."""
+
+
+class Trajectories(NamedTuple):
+    tokens: Tensor
+    """[series, trajectory, patch, type]"""
+    probabilities: Tensor
+    """[series, trajectory, patch, type, code]: what each token was drawn from."""
+    passes: int
+    """Through the backbone, with the one that reads the histories."""
+    acceptance: float | None
+    """The share of drafts that were kept; None for greedy decoding."""
+
+
+def inverse_cdf(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """Draws [..., n] from weights [..., code]. Integer sums are the same in any order, and so in any batch."""
+    cumulative = (weights * 2.0**40).long().cumsum(-1)
+    marks = (uniforms.double() * cumulative[..., -1:]).long()
+    return torch.searchsorted(cumulative, marks, right=True).clamp_max(weights.shape[-1] - 1)
+
+
+def correct_drafts(model: Tensor, draft: Tensor, drafts: Tensor, uniforms: Tensor) -> Tensor:
+    """Turn drafts [...] from `draft` [..., code] into draws from `model` [..., code]; uniforms [..., 3]."""
+    p, q = (probabilities.take_along_dim(drafts[..., None], -1)[..., 0] for probabilities in (model, draft))
+    # Rounding can leave p below q everywhere. The trace of p then keeps the replacement a draw from p.
+    excess = (model - draft).clamp_min(0) + 1e-7 * model
+    replacements = inverse_cdf(excess, uniforms[..., REPLACE, None])[..., 0]
+    return torch.where(uniforms[..., ACCEPT] * q < p, drafts, replacements)
+
+
+@dataclass(frozen=True)
+class _Work:
+    """One call's state. Its first axis runs over all trajectories of all series."""
+
+    tokens: Tensor
+    probabilities: Tensor
+    uniforms: Tensor | None
+    drafts: Tensor
+    origins: Tensor
+    """The row of each trajectory's first token."""
+
+
+class Decoder:
+    def __init__(self, runner: Runner, vocabulary: Vocabulary, start: Tensor) -> None:
+        self.runner = runner
+        with torch.no_grad():
+            self._embeddings = vocabulary.embeddings()
+            self._heads = vocabulary.heads()
+            self._readout = vocabulary.readout.folded() if vocabulary.readout else None
+        self.draft = vocabulary.log_frequency.softmax(-1)
+        """[type, code]: the unigram, from which shape tokens are drafted."""
+        self._start = start[None]
+        self._types = torch.arange(TYPES, device=start.device)
+        self._lock = threading.Lock()
+
+    @torch.no_grad()
+    def states(self, sequences: Sequence[Tensor]) -> list[Tensor]:
+        """For each sequence of tokens [patch, type], the states [1 + patch * type, width] from its start on."""
+        with self._lock:
+            states, rows = self._read(sequences, 0)
+        return list(states.split((rows[:, 1]).tolist()))
+
+    @torch.no_grad()
+    def generate(
+        self, histories: Sequence[Tensor], patches: int, uniforms: Tensor | None, speculate: bool = True
+    ) -> Trajectories:
+        """Continue each history [patch, type].
+
+        `uniforms` is [series, trajectory, patches, type, 3]; None asks for the one greedy trajectory.
+        """
+        count = 1 if uniforms is None else uniforms.shape[1]
+        with self._lock:
+            work = self._begin(histories, count, patches, uniforms)
+            by_patch = speculate and uniforms is not None
+            passes = 1 + (self._patch_by_patch(work) if by_patch else self._token_by_token(work))
+        kept = None if uniforms is None else (work.tokens == work.drafts)[..., 1:].float().mean().item()
+        tokens, probabilities = (x.unflatten(0, (-1, count)) for x in (work.tokens, work.probabilities))
+        return Trajectories(tokens, probabilities, passes, kept)
+
+    def _read(self, histories: Sequence[Tensor], extra_cells: int) -> tuple[Tensor, Tensor]:
+        """Run the histories. Returns all their states, and each one's (start, length, end of its cells)."""
+        device = self._start.device
+        lengths = torch.tensor([1 + tokens.numel() for tokens in histories])
+        ends = (_whole_segments(lengths) + extra_cells).cumsum(0)
+        starts = torch.cat([ends.new_zeros(1), ends[:-1]])
+        self.runner.reserve(int(ends[-1]))
+        rows = torch.zeros(int(lengths.sum()), 4, dtype=torch.int32)
+        rows[:, 2] = starts.repeat_interleave(lengths)
+        rows[:, 3] = torch.cat([torch.arange(length) for length in lengths.tolist()])
+        embedded = [self._embeddings[self._types, tokens.to(device)].flatten(0, 1) for tokens in histories]
+        states = self.runner(torch.cat([x for own in embedded for x in (self._start, own)]), rows.to(device))
+        return states, torch.stack([starts, lengths, ends], 1)
+
+    def _begin(self, histories: Sequence[Tensor], count: int, patches: int, uniforms: Tensor | None) -> _Work:
+        """Read each history once, draft every shape token, and draw the first summary tokens."""
+        device, total = self._start.device, len(histories) * count
+        span = int(_whole_segments(torch.tensor(patches * TYPES)))
+        states, layout = self._read(histories, count * span)
+        starts, lengths, ends = layout.repeat_interleave(count, 0).T
+        own_starts = ends - span * (count - torch.arange(total) % count)
+        origins = torch.stack([starts, lengths, own_starts, torch.zeros_like(starts)], 1).int().to(device)
+
+        drafts = torch.zeros(total, patches, TYPES, dtype=torch.int64, device=device)
+        if uniforms is not None:
+            uniforms = uniforms.flatten(0, 1).to(device)
+            picks = uniforms[..., PICK].flatten(0, 1).T.contiguous()
+            drafts = inverse_cdf(self.draft, picks).T.reshape(drafts.shape)
+        probabilities = torch.zeros(*drafts.shape, self.draft.shape[1], device=device)
+        work = _Work(drafts.clone(), probabilities, uniforms, drafts, origins)
+        last = (layout[:, 1].cumsum(0) - 1).repeat_interleave(count).to(device)
+        self._draw(work, states[last], torch.arange(total, device=device), 0, 0)
+        return work
+
+    def _draw(self, work: _Work, states: Tensor, which: Tensor, patch: Tensor | int, kind: int) -> None:
+        """Set the tokens of one type in the given trajectories and patches, from the states before them."""
+        if self._readout:
+            states = rectify(project(states, self._readout.weight[kind]) + self._readout.bias[kind])
+        uniforms = None if work.uniforms is None else work.uniforms[which, patch, kind]
+        picks = uniforms[:, PICK] if uniforms is not None and kind == 0 else None
+        tokens, model = head_sample(states, self._heads.weight[kind], self._heads.bias[kind], picks)
+        if uniforms is not None and kind > 0:
+            tokens = correct_drafts(model, self.draft[None, kind], work.drafts[which, patch, kind], uniforms)
+        work.tokens[which, patch, kind] = tokens
+        work.probabilities[which, patch, kind] = model
+
+    def _token_by_token(self, work: _Work) -> int:
+        everyone = torch.arange(len(work.tokens), device=work.tokens.device)
+        passes = work.tokens[0].numel() - 1
+        for position in range(passes):
+            patch, kind = divmod(position, TYPES)
+            rows = work.origins.clone()
+            rows[:, 3] = position
+            states = self.runner(self._embeddings[kind, work.tokens[:, patch, kind]], rows)
+            self._draw(work, states, everyone, *divmod(position + 1, TYPES))
+        return passes
+
+    def _patch_by_patch(self, work: _Work) -> int:
+        """Each trajectory moves at its own pace, so one that loses a draft does not hold back the others."""
+        total, patches = work.tokens.shape[:2]
+        live = torch.arange(total, device=work.tokens.device)
+        progress = torch.zeros_like(live)
+        passes = 0
+        while len(live):
+            patch = progress[live]
+            tried = work.tokens[live, patch]
+            rows = work.origins[live, None].repeat(1, TYPES, 1)
+            rows[..., 3] = patch[:, None] * TYPES + self._types
+            states = self.runner(self._embeddings[self._types, tried].flatten(0, 1), rows.flatten(0, 1))
+            states = states.unflatten(0, (-1, TYPES))
+            # The next summary token is drawn again if this patch changes. After the last patch there is
+            # none: the draw lands on that patch's own summary token, which is then put back.
+            is_last = patch == patches - 1
+            own_summary = work.probabilities[live, patch, 0]
+            self._draw(work, states[:, -1], live, torch.where(is_last, patch, patch + 1), 0)
+            work.tokens[live, patch, 0], work.probabilities[live, patch, 0] = tried[:, 0], own_summary
+            for kind in range(1, TYPES):
+                self._draw(work, states[:, kind - 1], live, patch, kind)
+            same = work.tokens[live, patch] == tried
+            progress[live] = patch + (same[:, :-1].all(1) & (same[:, -1] | is_last))
+            passes += 1
+            # No trajectory can finish sooner, so until then the host does not wait for the device.
+            if passes >= patches:
+                live = (progress < patches).nonzero()[:, 0]
+        return passes
+
+
+def _whole_segments(cells: Tensor) -> Tensor:
+    return (cells + SEGMENT - 1) // SEGMENT * SEGMENT

@@ -1,0 +1,45 @@
+"""Loading the frozen language model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dualcast.config import ModelConfig
+from dualcast.errors import CheckpointError, InputError
+
+Backbone = Any
+"""A transformers model without its text head. Its attributes depend on the architecture."""
+
+
+def pick_device(name: str | torch.device | None) -> torch.device:
+    """The named device, or a GPU if there is one."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if str(name) not in ["cpu", *gpus, *["cuda"] * bool(gpus)]:
+        raise InputError(f"there is no device {name}; this machine has {', '.join(['cpu', *gpus])}")
+    return torch.device(name)
+
+
+def load_backbone(config: ModelConfig, device: torch.device, dtype: torch.dtype | str) -> Backbone:
+    """The causal LM, frozen and in evaluation mode."""
+    from transformers import AutoModelForCausalLM
+
+    try:
+        model = AutoModelForCausalLM.from_pretrained(config.backbone, revision=config.revision, dtype=dtype)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise CheckpointError(f"cannot load or download the backbone {config.backbone}: {cause}") from error
+    return model.base_model.to(device).eval().requires_grad_(False)
+
+
+def text_embeddings(backbone: Backbone, ids: list[int]) -> Tensor:
+    table = backbone.get_input_embeddings()
+    return table(torch.tensor(ids, device=table.weight.device)).float()
+
+
+def start_embedding(backbone: Backbone) -> Tensor:
+    """The backbone's own first token, [width]. Attention leans on it, as it learned to in pretraining."""
+    token = getattr(backbone.config, "bos_token_id", None) or 0
+    return text_embeddings(backbone, [token if token < len(backbone.get_input_embeddings().weight) else 0])[0]

@@ -1,0 +1,125 @@
+"""The trained part of the fast path: embeddings and heads for the financial tokens.
+
+They live outside the backbone's own vocabulary, so no text can ever become a financial token.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dualcast.config import VocabularyConfig
+from dualcast.grammar import TOKENS_PER_PATCH as TYPES
+from dualcast.model.geometry import FEATURES, starting_emphasis
+
+_MAP_WIDTH = 32
+_BOTTLENECK = 32
+
+
+class Affine(NamedTuple):
+    """One linear layer for each token type: weight [type, out, in] and bias [type, out]."""
+
+    weight: Tensor
+    bias: Tensor
+
+
+class RowMap(nn.Module):
+    """Rows [type, code, width] from the tokens' features, so that near codewords get near rows.
+
+    With `by_type`, the rows of each type also share a vector that marks it.
+    """
+
+    def __init__(self, width: int, emphasis: Tensor, by_type: bool) -> None:
+        super().__init__()
+        self.shared = nn.Parameter(torch.randn(TYPES, 1, width)) if by_type else 0.0
+        self.direct = nn.Parameter(torch.randn(TYPES, FEATURES, width) * emphasis[..., None] * FEATURES**0.5)
+        self.up = nn.Parameter(torch.randn(TYPES, FEATURES, _MAP_WIDTH))
+        self.down = nn.Parameter(torch.zeros(TYPES, _MAP_WIDTH, width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        # Dividing by the fan-in here, not in the starting values, lets one learning rate suit every weight.
+        features = features / FEATURES**0.5
+        return self.shared + features @ self.direct + F.silu(features @ self.up) @ self.down / _MAP_WIDTH
+
+
+class Readout(nn.Module):
+    """A small network from the backbone's state to the head's input, one for each token type.
+
+    Its first outputs are linear in the state and the rest are rectified. With them a head can place a
+    narrow distribution anywhere on a wide range of volatility, which rows alone cannot.
+    """
+
+    mean: Tensor
+    whitening: Tensor
+
+    def __init__(self, width: int, rank: int) -> None:
+        super().__init__()
+        self.narrow = nn.Parameter(0.1 * torch.randn(TYPES, _BOTTLENECK, width))
+        self.widen = nn.Parameter(torch.randn(TYPES, rank, _BOTTLENECK))
+        self.offset = nn.Parameter(torch.zeros(TYPES, rank))
+        self.register_buffer("mean", torch.zeros(TYPES, width))
+        self.register_buffer("whitening", torch.ones(TYPES, width))
+
+    @torch.no_grad()
+    def calibrate(self, states: Tensor) -> None:
+        """Standardise the input by a sample of states [N, type, width]."""
+        self.mean.copy_(states.mean(0))
+        spread = states.std(0)
+        self.whitening.copy_(1 / (spread + 0.1 * spread.mean(-1, keepdim=True) + 1e-6))
+
+    def folded(self) -> Affine:
+        """Everything before the rectifier, as one layer."""
+        weight = self.widen @ (self.narrow * self.whitening[:, None]) / self.narrow[0].numel() ** 0.5
+        return Affine(weight, self.offset - (weight @ self.mean[..., None])[..., 0])
+
+    def forward(self, states: Tensor) -> Tensor:
+        """[N, type, width] to [N, type, rank]."""
+        inputs = ((states - self.mean) * self.whitening).transpose(0, 1)
+        outputs = inputs @ self.narrow.mT @ self.widen.mT / self.narrow[0].numel() ** 0.5
+        return rectify(outputs.transpose(0, 1) + self.offset)
+
+
+def rectify(values: Tensor) -> Tensor:
+    linear = values.shape[-1] // 4
+    return torch.cat([values[..., :linear], values[..., linear:].relu()], -1)
+
+
+class Vocabulary(nn.Module):
+    features: Tensor
+    log_frequency: Tensor
+    unit: Tensor
+    width: Tensor
+
+    def __init__(self, config: VocabularyConfig, features: Tensor, width: int, embedding_size: float) -> None:
+        """`features` is [type, code, FEATURES]; `embedding_size` is the RMS of the backbone's embeddings."""
+        super().__init__()
+        self.config = config
+        self.register_buffer("features", features)
+        self.register_buffer("log_frequency", torch.zeros(features.shape[:2]))
+        self.register_buffer("unit", torch.tensor(embedding_size * config.embedding_scale))
+        self.register_buffer("width", torch.tensor(width))
+        self.readout = Readout(width, config.head_rank) if config.head_rank else None
+        embedding = RowMap(width, starting_emphasis(), by_type=True)
+        head = RowMap(config.head_rank or width, torch.full((TYPES, FEATURES), 0.02), by_type=False)
+        self.embedding: RowMap | nn.Parameter = embedding
+        self.head: RowMap | nn.Parameter = head
+        if config.free_rows:
+            del self.embedding, self.head
+            self.embedding, self.head = (nn.Parameter(rows(features).detach()) for rows in (embedding, head))
+
+    def embeddings(self) -> Tensor:
+        """[type, code, width]"""
+        return self._rows(self.embedding) * self.unit
+
+    def heads(self) -> Affine:
+        """The head of each token type. Its bias is the log frequency, so it starts near the unigram."""
+        rows = self._rows(self.head)
+        return Affine(rows / rows.shape[-1] ** 0.5, self.log_frequency)
+
+    def head_inputs(self, states: Tensor) -> Tensor:
+        """From the backbone's states [N, type, width], each just before a token of that type."""
+        return self.readout(states) if self.readout else states
+
+    def _rows(self, source: RowMap | nn.Parameter) -> Tensor:
+        return source(self.features) if isinstance(source, RowMap) else source

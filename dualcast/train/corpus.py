@@ -1,0 +1,153 @@
+"""Price series split by time, and the windows drawn from each side of the split."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import numpy as np
+import pandas as pd
+
+from dualcast.errors import InputError
+from dualcast.forecaster import Provenance
+from dualcast.grammar import PATCH
+from dualcast.train.recipe import DataConfig
+from dualcast.train.simulate import simulate
+
+VALIDATION_PATCHES = 4
+VALIDATION_HORIZON = VALIDATION_PATCHES * PATCH
+MIN_TRAINING_PRICES = 2 * PATCH + 1
+_LONGEST_STRIDE = 5
+
+
+@dataclass(frozen=True)
+class Series:
+    item_id: str
+    log_close: np.ndarray
+    """Up to the end of validation. Later prices are never held."""
+    training_bars: int
+
+
+class Corpus:
+    """Named sets of series. Training windows end by `train_end`; validation targets follow it."""
+
+    def __init__(self, frames: Mapping[str, pd.DataFrame], config: DataConfig) -> None:
+        self.config = config
+        frames = {name: _without(frame, config.exclude) for name, frame in frames.items()}
+        days = {name: _days(frame["timestamp"]) for name, frame in frames.items()}
+        known = np.unique(np.concatenate(list(days.values())))
+        if not len(known):
+            raise InputError("every series is excluded")
+        last = min(np.datetime64(config.validation_end or known[-1], "D"), known[-1])
+        known = known[known <= last]
+        cut = np.datetime64(config.train_end, "D") if config.train_end else _cut(known, config)
+        self.sets = {name: _split(frame, days[name], cut, last) for name, frame in frames.items()}
+        self._check(str(cut), str(last))
+        ids = sorted({series.item_id for members in self.sets.values() for series in members})
+        self.provenance = Provenance(str(known[0]), str(cut), str(last), tuple(ids))
+
+        self._series = [series for members in self.sets.values() for series in members]
+        weights = np.concatenate([_weights(members) for members in self.sets.values()])
+        self._cumulative = np.cumsum(weights) / weights.sum()
+
+    def _check(self, cut: str, last: str) -> None:
+        everything = [series for members in self.sets.values() for series in members]
+        longest = max((series.training_bars for series in everything), default=0)
+        if longest < MIN_TRAINING_PRICES:
+            raise InputError(
+                f"training needs a series with {MIN_TRAINING_PRICES} rows up to {cut}; the longest has "
+                f"{longest}: give more data or a later --train-end"
+            )
+        if not any(len(_origins(series)) for series in everything):
+            longest = max(len(series.log_close) - series.training_bars for series in everything)
+            raise InputError(
+                f"validation needs a series with {VALIDATION_HORIZON + 1} rows after {cut} and up to {last}; "
+                f"the longest has {longest}: give more data or an earlier --train-end"
+            )
+
+    def training_window(self, random: np.random.Generator, patches: int) -> np.ndarray:
+        """Augmented log returns [up to `patches`, PATCH] from the training dates, or simulated."""
+        config = self.config
+        if random.random() < config.simulated:
+            low, high = np.log(config.simulated_volatility)
+            returns = simulate(random, patches * PATCH) * np.exp(random.uniform(low, high))
+        else:
+            series = self._series[int(np.searchsorted(self._cumulative, random.random(), side="right"))]
+            stride = int(random.integers(2, _LONGEST_STRIDE + 1)) if random.random() < config.resampled else 1
+            stride = min(stride, max(1, (series.training_bars - 1) // (patches * PATCH)))
+            span = min(patches, (series.training_bars - 1) // PATCH) * PATCH * stride
+            start = random.integers(series.training_bars - span)
+            returns = np.diff(series.log_close[start : start + span + 1 : stride]) / np.sqrt(stride)
+        sign = -1.0 if random.random() < config.flipped else 1.0
+        return (returns * sign * np.exp(config.rescale * random.standard_normal())).reshape(-1, PATCH)
+
+    def training_patches(self, count: int, seed: int) -> Iterator[np.ndarray]:
+        """A stream of `count` patches or a few more, from many windows."""
+        random = np.random.default_rng(seed)
+        while count > 0:
+            window = self.training_window(random, 32)
+            count -= len(window)
+            yield window
+
+    def validation_patches(self, most: int, seed: int = 0) -> np.ndarray:
+        """Up to `most` distinct patches, at any offset, that end in the validation dates."""
+        spans = [np.diff(s.log_close[max(0, s.training_bars - PATCH) :]) for s in self._series]
+        views = [np.lib.stride_tricks.sliding_window_view(s, PATCH) for s in spans if len(s) >= PATCH]
+        keep = most / sum(map(len, views))
+        random = np.random.default_rng(seed)
+        return np.concatenate([view[random.random(len(view)) < keep] for view in views])[:most]
+
+    def validation_windows(self, name: str, count: int, context: int, seed: int = 0) -> list[np.ndarray]:
+        """Up to `count` price windows of one set: at most `context` patches, the origin, then the targets."""
+        members = self.sets[name]
+        origins = [_origins(series) for series in members]
+        ends = np.cumsum([len(choices) for choices in origins], dtype=np.int64)
+        total = int(ends[-1]) if members else 0
+        windows = []
+        for pick in np.random.default_rng(seed).choice(total, min(count, total), replace=False):
+            which = int(np.searchsorted(ends, pick, side="right"))
+            origin = origins[which][pick - ends[which]]
+            start = max(0, origin - context * PATCH)
+            windows.append(np.exp(members[which].log_close[start : origin + VALIDATION_HORIZON + 1]))
+        return windows
+
+
+def _origins(series: Series) -> range:
+    return range(max(series.training_bars, PATCH), len(series.log_close) - VALIDATION_HORIZON)
+
+
+def _without(frame: pd.DataFrame, patterns: tuple[str, ...]) -> pd.DataFrame:
+    ids = [item for item in frame["item_id"].unique() if any(fnmatchcase(item, p) for p in patterns)]
+    return frame[~frame["item_id"].isin(ids)]
+
+
+def _days(timestamps: pd.Series) -> np.ndarray:
+    if timestamps.dtype.kind != "M":
+        raise InputError("training needs dated prices, to split them by time")
+    return timestamps.dt.tz_localize(None).to_numpy().astype("datetime64[D]")
+
+
+def _cut(days: np.ndarray, config: DataConfig) -> np.datetime64:
+    if not len(days):
+        raise InputError(f"there are no prices up to {config.validation_end}")
+    return days[int((len(days) - 1) * (1 - config.validation_share))]
+
+
+def _split(frame: pd.DataFrame, days: np.ndarray, cut: np.datetime64, last: np.datetime64) -> list[Series]:
+    members = []
+    close = frame["close"].to_numpy(np.float64)
+    for item_id, rows in frame.groupby("item_id", sort=False, observed=True).indices.items():
+        rows = rows[days[rows] <= last]
+        if len(bad := rows[~(close[rows] > 0)]):
+            raise InputError(
+                f"{item_id} has the price {close[bad[0]]:g} on {days[bad[0]]}, and log returns need positive "
+                f"prices: remove that row, or leave the series out with --exclude"
+            )
+        if len(rows):
+            members.append(Series(str(item_id), np.log(close[rows]), int((days[rows] <= cut).sum())))
+    return members
+
+
+def _weights(members: list[Series]) -> np.ndarray:
+    """A set counts as the square root of its rows, so that the largest does not drown the others."""
+    rows = np.array([s.training_bars * (s.training_bars >= MIN_TRAINING_PRICES) for s in members], float)
+    return rows / np.sqrt(max(rows.sum(), 1.0))

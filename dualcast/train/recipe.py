@@ -1,0 +1,90 @@
+"""Recipes: TOML files that say what to train and how."""
+
+import tomllib
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+
+from dualcast.config import ModelConfig, TokenizerConfig, parse, require_positive
+from dualcast.errors import InputError
+
+BUILT_IN = Path(__file__).parent / "recipes"
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train_end: str | None = None
+    """Last training day. By default the last `validation_share` of the days is held out."""
+    validation_end: str | None = None
+    validation_share: float = 0.15
+    exclude: tuple[str, ...] = ()
+    """Series to leave out, as shell patterns."""
+    flipped: float = 0.5
+    """Share of windows whose returns change sign. One half removes the drift of surviving stocks."""
+    rescale: float = 0.25
+    """Standard deviation of the log of the factor by which a window's returns are multiplied."""
+    resampled: float = 0.1
+    """Share of windows that take every second to fifth bar."""
+    simulated: float = 0.2
+    simulated_volatility: tuple[float, float] = (0.007, 0.03)
+
+    def __post_init__(self) -> None:
+        for name in ("validation_share", "flipped", "resampled", "simulated"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"{name} must lie between 0 and 1, not {getattr(self, name)}")
+        for day in filter(None, (self.train_end, self.validation_end)):
+            if date.fromisoformat(day).isoformat() != day:
+                raise ValueError(f"write the date {day} as YYYY-MM-DD")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: int
+    batch: int
+    learning_rate: float = 0.02
+    weight_decay: float = 0.0
+    validate_every: int = 250
+    checkpoint_every: int = 25
+
+    def __post_init__(self) -> None:
+        require_positive(self, "steps", "batch", "learning_rate", "validate_every", "checkpoint_every")
+
+
+@dataclass(frozen=True)
+class FastConfig:
+    embeddings: Schedule
+    """Trains embeddings and heads together, through the backbone. Its batch counts windows."""
+    heads: Schedule | None = None
+    """Then trains the heads alone on stored states, which cost far less. Its batch counts patches."""
+    head_windows: int = 1000
+    window_patches: int = 10
+    loss_weights: tuple[float, float, float, float] = (1.0, 0.5, 0.25, 0.125)
+    validation_windows: int = 48
+    """Windows in the checks made while training."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "head_windows", "validation_windows")
+        if self.window_patches < 2:
+            raise ValueError("window_patches must be at least 2: the first patch is context only")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: ModelConfig
+    fast: FastConfig
+    seed: int = 0
+    data: DataConfig = field(default_factory=DataConfig)
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    tokenizer_patches: int = 4_000_000
+
+
+def load_recipe(name: str) -> Recipe:
+    """A built-in recipe by name, or a TOML file."""
+    built_in = {path.stem: path for path in BUILT_IN.glob("*.toml")}
+    path = built_in.get(name, Path(name))
+    if not path.is_file():
+        raise InputError(f"no recipe {name!r}: give a TOML file or one of {', '.join(sorted(built_in))}")
+    try:
+        return parse(Recipe, tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except ValueError as error:
+        raise InputError(f"recipe {name}: {error}") from error

@@ -1,0 +1,34 @@
+"""Simulated returns, from which a model learns to read momentum, mean reversion and jumps in its context."""
+
+import numpy as np
+from scipy.signal import lfilter
+
+KINDS = ("momentum", "reversion", "jumps")
+_BURN_IN = 200
+
+
+def simulate(random: np.random.Generator, length: int, kind: str | None = None) -> np.ndarray:
+    """Log returns [length] with clustered volatility and fat tails. Their spread is about 1."""
+    kind = kind or random.choice(KINDS, p=(0.6, 0.2, 0.2))
+    total = length + _BURN_IN
+    log_volatility = sum(
+        _autoregression(random.standard_normal(total), random.uniform(*memory)) * random.uniform(0.05, 0.35)
+        for memory in ((0.7, 0.93), (0.97, 0.997))
+    )
+    shocks = random.standard_t(random.uniform(3.5, 12), total) * np.exp(log_volatility)
+    if kind == "momentum":
+        returns = _autoregression(shocks, random.uniform(0.15, 0.75))
+    elif kind == "reversion":
+        # The log price is pulled back to a level, and quotes bounce around it.
+        level = lfilter([1], [1, -random.uniform(0.9, 0.99)], shocks)
+        returns = np.diff(level + random.uniform(0, 0.7) * random.standard_normal(total), prepend=0.0)
+    else:
+        jumps = random.random(total) < random.uniform(0.005, 0.03)
+        returns = shocks + jumps * random.standard_normal(total) * random.uniform(3, 8)
+    # Scaled on the burn-in, so that the window's early part says nothing extra about its late part.
+    return returns[_BURN_IN:] / returns[:_BURN_IN].std()
+
+
+def _autoregression(shocks: np.ndarray, memory: float) -> np.ndarray:
+    """An AR(1) series with the variance of its shocks."""
+    return lfilter([np.sqrt(1 - memory**2)], [1, -memory], shocks)
