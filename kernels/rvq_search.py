@@ -9,6 +9,13 @@ MAX_DIM = 512
 
 
 @triton.jit
+def _split_tf32(values):
+    """The nearest TF32 numbers, which have 13 bits fewer than float32, and what they leave over."""
+    high = ((values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return high, values - high
+
+
+@triton.jit
 def _rvq_search(
     latents, codebooks, norms, codes, count,
     LEVELS: tl.constexpr, SIZE: tl.constexpr, DIM: tl.constexpr,
@@ -22,7 +29,7 @@ def _rvq_search(
         # Each column keeps its own best, so that threads exchange nothing until the level ends.
         least = tl.full((BLOCK_N, BLOCK_K), float("inf"), tl.float32)
         least_at = tl.zeros((BLOCK_N, BLOCK_K), tl.int32)
-        doubled = -2.0 * residuals
+        high, low = _split_tf32(-2.0 * residuals)
         for first in range(0, SIZE, BLOCK_K):
             entries = first + columns
             words = tl.load(
@@ -31,7 +38,11 @@ def _rvq_search(
                 other=0.0,
             )
             # Three TF32 products recover float32's accuracy; one would pick other codewords than a CPU.
-            scores = tl.dot(doubled, words, input_precision="tf32x3")
+            # Triton's own "tf32x3" also guards each score against NaN, which costs as much as the search.
+            words_high, words_low = _split_tf32(words)
+            scores = tl.dot(low, words_high, input_precision="tf32")
+            scores = tl.dot(high, words_low, scores, input_precision="tf32")
+            scores = tl.dot(high, words_high, scores, input_precision="tf32")
             scores += tl.load(norms + entries, entries < SIZE, other=float("inf"))[None, :]
             least_at = tl.where(scores < least, first, least_at)
             least = tl.minimum(scores, least)
@@ -48,9 +59,9 @@ def rvq_search(latents: Tensor, codebooks: Tensor) -> Tensor:
     count, (levels, size, dim) = len(latents), codebooks.shape
     codes = latents.new_empty(count, levels, dtype=torch.int64)
     block_d = max(16, triton.next_power_of_2(dim))
-    block_n, block_k, stages = (128, 64, 3) if block_d <= 64 else (16, 16, 1)
+    block_n, block_k, stages = (64, 64, 3) if block_d <= 64 else (16, 16, 1)
     _rvq_search[(triton.cdiv(count, block_n),)](
         latents, codebooks, codebooks.square().sum(2), codes, count,
-        levels, size, dim, block_n, block_k, block_d, num_warps=8, num_stages=stages,
+        levels, size, dim, block_n, block_k, block_d, num_warps=4, num_stages=stages,
     )  # fmt: skip
     return codes

@@ -1,0 +1,52 @@
+"""Options and fixtures of the suites. harness.py says how to use them."""
+
+from collections.abc import Generator
+from datetime import date
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench import machine, report, store
+from bench.harness import Bench, Settings
+
+_ROWS = pytest.StashKey[list[store.Row]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="cpu or cuda")
+    parser.addoption("--toy", action="store_true", help="tiny sizes, to check that the suites run")
+    parser.addoption(
+        "--results", type=Path, help="folder to save in (default: bench/results; none with --toy)"
+    )
+
+
+@pytest.fixture(scope="session")
+def settings(pytestconfig: pytest.Config) -> Settings:
+    return Settings(torch.device(pytestconfig.getoption("device")), pytestconfig.getoption("toy"))
+
+
+@pytest.fixture
+def bench(settings: Settings, benchmark: object) -> Bench:
+    torch.manual_seed(0)
+    return Bench(settings.device, settings.toy, benchmark)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Function) -> Generator[None]:
+    """Save a test's row as soon as the test passes, so that a run cut short keeps what it measured."""
+    yield
+    timer = item.funcargs.get("bench")
+    if not isinstance(timer, Bench) or timer.row is None:
+        return
+    timer.row.date, timer.row.versions = date.today().isoformat(), machine.versions()
+    rows = item.config.stash.setdefault(_ROWS, [])
+    rows.append(timer.row)
+    store.set_ratios(rows)
+    if folder := item.config.getoption("results") or (None if timer.toy else store.RESULTS):
+        store.save(folder, machine.hardware(timer.device) + (", toy sizes" if timer.toy else ""), rows)
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    if rows := config.stash.get(_ROWS, []):
+        terminalreporter.write_line(report.tables(rows))
