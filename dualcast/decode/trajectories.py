@@ -66,7 +66,7 @@ class _Work:
 
 class Decoder:
     def __init__(self, runner: Runner, vocabulary: Vocabulary, start: Tensor) -> None:
-        self.runner = runner
+        self.runner, self.width = runner, len(start)
         with torch.no_grad():
             self._embeddings = vocabulary.embeddings()
             self._heads = vocabulary.heads()

@@ -1,5 +1,7 @@
 """Loading the frozen language model."""
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,6 +34,23 @@ def load_backbone(config: ModelConfig, device: torch.device, dtype: torch.dtype 
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(f"cannot load or download the backbone {config.backbone}: {cause}") from error
     return model.base_model.to(device).eval().requires_grad_(False)
+
+
+def pinned(config: ModelConfig, backbone: Backbone) -> ModelConfig:
+    """`config`, naming the very weights that were loaded: a Hub commit, or an absolute folder."""
+    if Path(config.backbone).is_dir():
+        return replace(config, backbone=str(Path(config.backbone).resolve()))
+    return replace(config, revision=getattr(backbone.config, "_commit_hash", None) or config.revision)
+
+
+def training_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it. Elsewhere it is emulated, many times slower than float32."""
+    native = (
+        torch.cuda.is_bf16_supported(False)
+        if device.type == "cuda"
+        else torch.cpu._is_avx512_bf16_supported()
+    )
+    return torch.bfloat16 if native else torch.float32
 
 
 def text_embeddings(backbone: Backbone, ids: list[int]) -> Tensor:

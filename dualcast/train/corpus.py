@@ -32,7 +32,7 @@ class Corpus:
 
     def __init__(self, frames: Mapping[str, pd.DataFrame], config: DataConfig) -> None:
         self.config = config
-        frames = {name: _without(frame, config.exclude) for name, frame in frames.items()}
+        frames = _without(frames, config.exclude)
         days = {name: _days(frame["timestamp"]) for name, frame in frames.items()}
         known = np.unique(np.concatenate(list(days.values())))
         if not len(known):
@@ -88,6 +88,11 @@ class Corpus:
             count -= len(window)
             yield window
 
+    def plain_patches(self, name: str) -> np.ndarray:
+        """One set's training dates as they are, cut into patches."""
+        spans = [np.diff(series.log_close[: series.training_bars]) for series in self.sets[name]]
+        return np.concatenate([span[len(span) % PATCH :] for span in spans]).reshape(-1, PATCH)
+
     def validation_patches(self, most: int, seed: int = 0) -> np.ndarray:
         """Up to `most` distinct patches, at any offset, that end in the validation dates."""
         spans = [np.diff(s.log_close[max(0, s.training_bars - PATCH) :]) for s in self._series]
@@ -110,14 +115,25 @@ class Corpus:
             windows.append(np.exp(members[which].log_close[start : origin + VALIDATION_HORIZON + 1]))
         return windows
 
+    def mixed_validation_windows(self, count: int, context: int) -> list[np.ndarray]:
+        """Up to `count` such windows, in equal shares from the sets that have any."""
+        windows = [window for name in self.sets for window in self.validation_windows(name, count, context)]
+        return [windows[i] for i in np.random.default_rng(0).permutation(len(windows))[:count]]
+
 
 def _origins(series: Series) -> range:
     return range(max(series.training_bars, PATCH), len(series.log_close) - VALIDATION_HORIZON)
 
 
-def _without(frame: pd.DataFrame, patterns: tuple[str, ...]) -> pd.DataFrame:
-    ids = [item for item in frame["item_id"].unique() if any(fnmatchcase(item, p) for p in patterns)]
-    return frame[~frame["item_id"].isin(ids)]
+def _without(frames: Mapping[str, pd.DataFrame], patterns: tuple[str, ...]) -> dict[str, pd.DataFrame]:
+    ids = {item_id for frame in frames.values() for item_id in frame["item_id"].unique()}
+    excluded: list[str] = []
+    for pattern in patterns:
+        matches = [item_id for item_id in ids if fnmatchcase(item_id, pattern)]
+        if not matches:
+            raise InputError(f"no series matches {pattern}, so nothing would be excluded by it")
+        excluded += matches
+    return {name: frame[~frame["item_id"].isin(excluded)] for name, frame in frames.items()}
 
 
 def _days(timestamps: pd.Series) -> np.ndarray:

@@ -58,7 +58,7 @@ def embeddings_stage(
     recipe: Recipe, corpus: Corpus, tokenizer: Tokenizer, model: FastModel, accelerator: Accelerator
 ) -> Stage:
     config, device = recipe.fast, accelerator.device
-    windows = mixed_validation_windows(recipe, corpus)
+    windows = held_out_patches(recipe, corpus)
     held_out = encode_windows(tokenizer, windows).to(device)
     is_target = target_mask(windows).to(device)
 
@@ -79,12 +79,10 @@ def embeddings_stage(
     return Stage("embeddings", config.embeddings, model.vocabulary, loss, validate)
 
 
-def mixed_validation_windows(recipe: Recipe, corpus: Corpus, count: int | None = None) -> list[np.ndarray]:
-    """Validation windows as patches, from every set that has any."""
-    count = count or recipe.fast.validation_windows
-    context = recipe.model.sampling.context_patches
-    windows = [w for name in corpus.sets for w in corpus.validation_windows(name, count, context)]
-    return [to_patches(windows[i]) for i in np.random.default_rng(0).permutation(len(windows))[:count]]
+def held_out_patches(recipe: Recipe, corpus: Corpus) -> list[np.ndarray]:
+    """The validation windows that are checked while training."""
+    count, context = recipe.fast.validation_windows, recipe.model.sampling.context_patches
+    return [to_patches(window) for window in corpus.mixed_validation_windows(count, context)]
 
 
 def target_mask(windows: Sequence[np.ndarray]) -> Tensor:

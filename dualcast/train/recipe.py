@@ -76,6 +76,12 @@ class Recipe:
     data: DataConfig = field(default_factory=DataConfig)
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     tokenizer_patches: int = 4_000_000
+    report_windows: int = 1000
+    """Validation windows of each set behind the model card."""
+    int8_windows: int = 200
+
+    def __post_init__(self) -> None:
+        require_positive(self, "tokenizer_patches", "report_windows", "int8_windows")
 
 
 def load_recipe(name: str) -> Recipe:

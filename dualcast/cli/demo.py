@@ -1,0 +1,44 @@
+"""`dualcast demo`: a forecast of real prices that needs no file."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+logger = logging.getLogger("dualcast")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--plot", default="dualcast-demo.png", metavar="FILE", help="(default: %(default)s)")
+    parser.add_argument("--model", metavar="DIR", help="a checkpoint (default: the bundled dualcast-mini)")
+
+
+def demo_prices() -> pd.DataFrame:
+    """The S&P 500, the NASDAQ Composite and WTI crude to the end of 2018, from the arch package."""
+    import pandas as pd
+    from arch.data import nasdaq, sp500, wti
+
+    closes = {
+        "S&P 500": sp500.load()["Adj Close"],
+        "NASDAQ": nasdaq.load()["Adj Close"],
+        "WTI crude": wti.load()["DCOILWTICO"],
+    }
+    return pd.DataFrame(closes).loc["2015":"2018"]
+
+
+def run(args: argparse.Namespace) -> int:
+    from dualcast.data import CHART_SUFFIXES, check_output
+
+    check_output(args.plot, CHART_SUFFIXES)
+    from dualcast.pipeline import DualCast
+
+    forecast = DualCast.from_pretrained(args.model).forecast(demo_prices(), horizon=64, calendar="XNYS")
+    forecast.plot(args.plot)
+    print(forecast.summary())
+    logger.info("wrote %s", args.plot)
+    logger.info("These dates lie in the model's training years: they show the output, not its skill.")
+    return 0

@@ -1,0 +1,79 @@
+"""What a trained model scores on the validation dates."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+
+from dualcast.evaluate import scores
+from dualcast.evaluate.baselines import NoChange
+from dualcast.forecaster import Forecaster, History
+from dualcast.grammar import DECILES, TOKEN_TYPES, TOKENS_PER_PATCH
+from dualcast.model.fast import token_nats
+from dualcast.pipeline import DualCast
+from dualcast.tokenizer import to_patches
+from dualcast.train.corpus import VALIDATION_HORIZON, VALIDATION_PATCHES, Corpus
+from dualcast.train.fast import log_frequencies
+from dualcast.train.heads import read_states
+
+INT8_TOLERANCE = 0.001
+"""The largest relative change of pinball loss at which int8 may be a model's default."""
+
+
+class PriceScores(NamedTuple):
+    """In percent, over the steps up to VALIDATION_HORIZON."""
+
+    mape: float
+    pinball: float
+    coverage: float
+
+
+def price_scores(model: Forecaster, windows: Sequence[np.ndarray]) -> PriceScores:
+    pasts = [window[:-VALIDATION_HORIZON] for window in windows]
+    histories = [History("", close, pd.RangeIndex(len(close))) for close in pasts]
+    actual = np.stack([window[-VALIDATION_HORIZON:] for window in windows])
+    deciles = model.predict(histories, VALIDATION_HORIZON, DECILES)
+    return PriceScores(
+        float(scores.mape(actual, deciles[..., len(DECILES) // 2]).mean()),
+        float(scores.pinball(actual, deciles).mean()),
+        float(scores.coverage(actual, deciles[..., 0], deciles[..., -1]).mean()),
+    )
+
+
+@torch.no_grad()
+def token_scores(model: DualCast, windows: Sequence[np.ndarray], training: np.ndarray) -> torch.Tensor:
+    """Mean nats [2, type] of the patches after the origin: the model's, then those of a unigram.
+
+    The unigram is counted on the patches `training` of the same set, the hardest one to beat.
+    """
+    tokenizer, vocabulary = model.checkpoint.tokenizer, model.checkpoint.vocabulary
+    patches = [to_patches(window) for window in windows]
+    states, targets = read_states(model.sampler.decoder, tokenizer, patches, VALIDATION_PATCHES)
+    device = vocabulary.features.device
+    nats = token_nats(vocabulary, states.to(device).float(), targets.to(device)).cpu()
+    unigram = log_frequencies(tokenizer.encode(training), tokenizer.config.codes)
+    return torch.stack([nats.mean(0), -unigram[torch.arange(TOKENS_PER_PATCH), targets].mean(0)])
+
+
+def validation_table(model: DualCast, corpus: Corpus, count: int) -> pd.DataFrame:
+    """A row for each set that has validation windows."""
+    rows = []
+    for name in corpus.sets:
+        windows = corpus.validation_windows(name, count, model.checkpoint.config.sampling.context_patches)
+        if not windows:
+            continue
+        row = {"set": name, "windows": f"{len(windows):,}"}
+        nats = token_scores(model, windows, corpus.plain_patches(name))
+        row |= {
+            f"nats {kind}": f"{a:.3f} ({b:.3f})" for kind, (a, b) in zip(TOKEN_TYPES, nats.T, strict=True)
+        }
+        ours, plain = price_scores(model, windows), price_scores(NoChange(), windows)
+        row |= {
+            "MAPE %": f"{ours.mape:.3f} ({plain.mape:.3f})",
+            "pinball %": f"{ours.pinball:.3f} ({plain.pinball:.3f})",
+            "80% band covers": f"{ours.coverage:.1f}% ({plain.coverage:.1f}%)",
+        }
+        rows.append(row)
+    return pd.DataFrame(rows)

@@ -1,0 +1,140 @@
+"""Every runner against transformers, on histories of unequal length with several continuations each."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from dualcast.decode.graphs import graph_size, padded
+from dualcast.decode.runners import Int8Runner, LayerRunner, TransformersRunner, make_runner
+from dualcast.decode.weights import shared_weights
+from dualcast.errors import BackendError
+from dualcast.ops import backends
+
+TRITON_DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="triton is not installed")
+# (prefix start, prefix length, own start): the first history has two continuations.
+BRANCHES = [(0, 19, 32), (0, 19, 48), (64, 5, 80)]
+CELLS, NEW = 96, 3
+
+
+def rows_of(prefix_start, prefix_length, own_start, positions):
+    return torch.tensor([[prefix_start, prefix_length, own_start, i] for i in positions], dtype=torch.int32)
+
+
+def decode(runner, cells, branches=BRANCHES):
+    """Read the histories, then feed each branch two tokens and one more. Returns [branch, NEW, width]."""
+    runner.reserve(CELLS)
+    histories = dict.fromkeys(branch[:2] for branch in branches)
+    calls = [torch.cat([rows_of(0, 0, start, range(length)) for start, length in histories])]
+    calls += [torch.cat([rows_of(*branch, steps) for branch in branches]) for steps in ([0, 1], [2])]
+    states = [runner(cells[rows[:, 2] + rows[:, 3]], rows.to(cells.device)) for rows in calls]
+    return torch.cat([part.unflatten(0, (len(branches), -1)) for part in states[1:]], 1).float().cpu()
+
+
+def expected_logits(model, cells):
+    sequences = [torch.cat([cells[start : start + n], cells[own : own + NEW]]) for start, n, own in BRANCHES]
+    return torch.stack([model(inputs_embeds=x[None]).logits[0, -NEW:] for x in sequences])
+
+
+def error(logits, expected):
+    return ((logits - expected).norm() / expected.norm()).item()
+
+
+@pytest.fixture
+def cells():
+    return torch.randn(CELLS, 64, generator=torch.Generator().manual_seed(1))
+
+
+@pytest.fixture(params=backends.native().supported_isas())
+def isa(request):
+    native = backends.native()
+    before = native.isa()
+    native.set_isa(request.param)
+    yield
+    native.set_isa(before)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=needs_triton)])
+def test_logits_match_transformers(make_backbone, cells, architecture, backend):
+    model = make_backbone(architecture, head_dim=24, num_hidden_layers=1 + (backend == "torch"))
+    expected, head = expected_logits(model, cells), model.lm_head.weight.clone()
+    device = TRITON_DEVICE if backend == "triton" else "cpu"
+    runner = LayerRunner(shared_weights(model.model.to(device), 32), backend)
+    assert error(decode(runner, cells.to(device)) @ head.T, expected) < 1e-5
+
+
+@pytest.mark.skipif(TRITON_DEVICE == "cpu", reason="needs CUDA")
+def test_bfloat16_graphs_are_close_and_do_not_depend_on_the_batch(make_backbone, cells):
+    model = make_backbone().bfloat16().float()
+    expected, head = expected_logits(model, cells), model.lm_head.weight.clone()
+    runner = LayerRunner(shared_weights(model.model.to("cuda", torch.bfloat16), 32), "triton")
+    together = decode(runner, cells.cuda())
+    assert error(together @ head.T, expected) < 0.03
+    assert torch.equal(decode(runner, cells.cuda()), together)
+    assert torch.equal(decode(runner, cells.cuda(), BRANCHES[2:]), together[2:])
+
+
+@pytest.mark.parametrize(("architecture", "heads"), [("llama", (6, 2)), ("qwen3", (4, 2)), ("llama", (1, 1))])
+def test_int8_logits_are_close_and_do_not_depend_on_the_batch(make_backbone, cells, isa, architecture, heads):
+    sizes = {"num_attention_heads": heads[0], "num_key_value_heads": heads[1], "hidden_size": 192}
+    model, cells = make_backbone(architecture, initializer_range=0.05, **sizes), cells.repeat(1, 3)
+    runner = Int8Runner(shared_weights(model.model, 32))
+    together = decode(runner, cells)
+    assert error(model.lm_head(together), expected_logits(model, cells)) < 0.03
+    for index, branch in enumerate(BRANCHES):
+        assert torch.equal(decode(runner, cells, [branch])[0], together[index])
+
+
+def test_int8_reads_a_long_history_in_pieces_whatever_the_thread_count(make_backbone):
+    model, embeddings, before = make_backbone(), torch.randn(333, 64), torch.get_num_threads()
+    runner, results = Int8Runner(shared_weights(model.model, 333)), []
+    runner.reserve(336)
+    for threads in (1, 3, before):
+        torch.set_num_threads(threads)
+        results.append(runner(embeddings, rows_of(0, 0, 0, range(333))))
+    assert torch.equal(results[0], results[1])
+    assert error(results[0], model.model(inputs_embeds=embeddings[None]).last_hidden_state[0]) < 0.05
+
+
+@pytest.mark.parametrize("row", [(0, 0, 96, 0), (0, 0, 3, 0), (0, 97, 0, 0), (0, -1, 0, 0), (0, 20, 32, 12)])
+def test_int8_refuses_rows_outside_its_buffers(make_backbone, row):
+    runner = Int8Runner(shared_weights(make_backbone().model, 32))
+    runner.reserve(CELLS)
+    with pytest.raises(ValueError, match="do not fit"):
+        runner(torch.zeros(1, 64), torch.tensor([row], dtype=torch.int32))
+
+
+@pytest.mark.parametrize(("architecture", "changes"), [("gpt2", {}), ("llama", {"attention_bias": True})])
+def test_other_backbones_decode_through_transformers(make_backbone, cells, architecture, changes):
+    model = make_backbone(architecture, **changes)
+    runner = make_runner(model.base_model, 32, int8=False)
+    assert isinstance(runner, TransformersRunner)
+    assert error(model.lm_head(decode(runner, cells)), expected_logits(model, cells)) < 1e-5
+    with pytest.raises(BackendError, match="int8 needs"):
+        make_runner(model.base_model, 32, int8=True)
+
+
+def test_fused_weights_are_shared_with_the_loaded_model(make_backbone, cells):
+    model = make_backbone()
+    before = expected_logits(model, cells)
+    first, second = (shared_weights(model.model, 32).layers[1] for _ in range(2))
+    up = model.model.layers[1].mlp.up_proj.weight
+    assert first.gate_up[len(up) :].data_ptr() == second.gate_up[len(up) :].data_ptr() == up.data_ptr()
+    torch.testing.assert_close(expected_logits(model, cells), before)
+
+
+def test_padding_for_a_graph_changes_nothing(make_backbone, cells):
+    runner = LayerRunner(shared_weights(make_backbone().model, 32), "torch")
+
+    class Padded:
+        reserve = runner.reserve
+
+        def __call__(self, embeddings, rows):
+            return runner(padded(embeddings, len(rows) + 3), padded(rows, len(rows) + 3))[: len(rows)]
+
+    torch.testing.assert_close(decode(Padded(), cells), decode(runner, cells))
+    assert all(count <= graph_size(count) <= 1.25 * count for count in range(1, 2000))
+    assert len({graph_size(count) for count in range(1, 2049)}) <= 40

@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import torch
+
+from dualcast.config import VocabularyConfig
+from dualcast.model.backbone import start_embedding
+from dualcast.model.fast import FastModel, weighted_loss
+from dualcast.model.geometry import FEATURES, token_features
+from dualcast.model.vocabulary import Vocabulary, rectify
+from dualcast.ops import IGNORE
+from dualcast.tokenizer import Tokenizer
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_checkpoint):
+    return Tokenizer.load(tiny_checkpoint)
+
+
+def build(backbone, tokenizer, **config):
+    vocabulary = Vocabulary(VocabularyConfig(**config), token_features(tokenizer), 64, 0.1)
+    return FastModel(backbone, vocabulary, start_embedding(backbone))
+
+
+@pytest.mark.parametrize("config", [{"head_rank": 16}, {"free_rows": True}])
+@pytest.mark.parametrize("architecture", ["qwen3", "gpt2"])
+def test_training_lowers_the_loss_and_changes_no_backbone_weight(
+    make_backbone, tokenizer, architecture, config
+):
+    model = build(make_backbone(architecture).base_model, tokenizer, **config)
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    tokens, losses = torch.randint(32, (4, 3, 4)), []
+    optimiser = torch.optim.AdamW(model.parameters(), 0.05)
+    for _ in range(10):
+        optimiser.zero_grad()
+        losses.append(weighted_loss(model(tokens), (1, 0.5, 0.25, 0.125), 8))
+        losses[-1].backward()
+        optimiser.step()
+    changed = {name for name, value in model.state_dict().items() if not torch.equal(value, before[name])}
+    assert losses[-1] < 0.95 * losses[0]
+    assert changed == {f"vocabulary.{name}" for name, _ in model.vocabulary.named_parameters()}
+
+
+def test_the_loss_is_equation_4_without_the_first_patch_or_padding(make_backbone, tokenizer):
+    model, tokens = build(make_backbone().model, tokenizer), torch.randint(32, (2, 3, 4))
+    tokens[1, 2] = IGNORE
+    rows, heads = model.vocabulary.embeddings(), model.vocabulary.heads()
+    weights, expected = (1, 0.5, 0.25, 0.125), 0
+    for window in (tokens[0].flatten(), tokens[1, :2].flatten()):
+        inputs = torch.stack([model.start, *(rows[i % 4, token] for i, token in enumerate(window))])
+        states = model.backbone(inputs_embeds=inputs[None]).last_hidden_state[0]
+        for i in range(4, len(window)):
+            logits = heads.weight[i % 4] @ states[i] + heads.bias[i % 4]
+            expected -= weights[i % 4] * logits.log_softmax(0)[window[i]] / 3
+    torch.testing.assert_close(weighted_loss(model(tokens), weights, 3), expected)
+
+
+def test_no_token_is_predicted_from_itself_or_later_ones(make_backbone, tokenizer):
+    model, tokens = build(make_backbone().model, tokenizer), torch.randint(1, 32, (1, 4, 4))
+    altered = tokens.clone()
+    altered.view(-1)[10:] = 0
+    same = (model.states(tokens) == model.states(altered)).all(-1).flatten()
+    assert same.tolist() == [True] * 7 + [False] * 5
+
+
+@pytest.mark.parametrize("free_rows", [False, True])
+def test_near_codewords_start_with_near_rows(make_backbone, tokenizer, free_rows):
+    vocabulary = build(make_backbone().model, tokenizer, free_rows=free_rows).vocabulary.requires_grad_(False)
+    for kind, codebook in enumerate([tokenizer.summary_codebook, *tokenizer.codec.codebooks]):
+        for rows in (vocabulary.embeddings(), vocabulary.heads().weight):
+            assert np.corrcoef(torch.pdist(codebook), torch.pdist(rows[kind]))[0, 1] > 0.2
+
+
+def test_free_rows_at_the_papers_width_have_its_parameter_count():
+    with torch.device("meta"):
+        vocabulary = Vocabulary(VocabularyConfig(free_rows=True), torch.empty(4, 1024, FEATURES), 4096, 1.0)
+    assert sum(parameter.numel() for parameter in vocabulary.parameters()) == 33_554_432
+
+
+def test_the_folded_readout_is_the_trained_one(make_backbone, tokenizer):
+    readout, states = (
+        build(make_backbone().model, tokenizer, head_rank=16).vocabulary.readout,
+        torch.randn(9, 4, 64),
+    )
+    readout.calibrate(3 * states + 1)
+    weight, bias = readout.folded()
+    torch.testing.assert_close(rectify(torch.einsum("ntw,trw->ntr", states, weight) + bias), readout(states))
