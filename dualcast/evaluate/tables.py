@@ -56,7 +56,7 @@ def loss_comparison(cards: Scores, name: str, against: str, score: str) -> Cell:
     result = cards[name][against][score]
     if result is None:
         return Cell()
-    if result["low"] == result["high"] == 0:
+    if result["difference"] == 0 and not result["high"]:
         return Cell("identical")
     rival = cards[result["model"]][score]
     return comparison(result, ".2f", 100 / rival, "%") if rival else comparison(result, ".3f")

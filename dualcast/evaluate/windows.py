@@ -21,6 +21,8 @@ CROSS_SECTION = 10
 """Series kept on each date before dates are thinned."""
 DATES_FIRST = 40
 """Under a very small cap, this many dates come before the cross-section."""
+TIMES_OF_DAY = 12
+"""Intraday origins must cycle through at least this many, since volatility follows the clock."""
 MAX_STEPS = 5_000_000
 """Windows times the horizon. At the limit one model's forecasts take 360 MB."""
 MOST_WARNINGS = 5
@@ -103,7 +105,7 @@ def spacing(origins: int, series: int, cap: int, bars_per_day: int = 1) -> tuple
     """The bars between origins, and the series to take at each, that fit under the cap."""
     wanted = min(series, CROSS_SECTION, max(cap // DATES_FIRST, 1))
     stride = math.ceil(origins / (cap // wanted))
-    while math.gcd(stride, bars_per_day) > 1:  # or intraday origins would favour some times of day
+    while bars_per_day // math.gcd(stride, bars_per_day) < min(bars_per_day, TIMES_OF_DAY):
         stride += 1
     return stride, min(series, cap // math.ceil(origins / stride))
 
