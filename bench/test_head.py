@@ -111,7 +111,6 @@ def test_sampling(bench, contender, rows, graphed):
         target=3 if hidden.is_cuda else None,
         flops=2 * hidden.numel() * SIZE,
         dtype=hidden.dtype,
-        bytes_moved=weight[0].nbytes,
     )
     # torch rounds bfloat16 logits, which moves a draw to a neighbouring token now and then.
     other_tokens, other_probs = (eager_sample if contender == OURS else head_sample)(*arguments)

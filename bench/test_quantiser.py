@@ -125,7 +125,7 @@ def test_statistics(bench, problem, contender):
 def test_rebalance(bench, problem, contender):
     latents = problem[0][:262_144]
     # Codewords of uneven length: the short ones are overloaded and the long ones starve.
-    codebook = problem[1][0] * torch.linspace(0.8, 1.5, SIZE, device=bench.device)[:, None]
+    codebook = problem[1][0] * torch.linspace(0.7, 2.0, SIZE, device=bench.device)[:, None]
     codes = rvq_encode(latents, codebook[None])[:, 0]
 
     def rebalance(backend):

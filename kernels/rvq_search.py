@@ -63,5 +63,6 @@ def rvq_search(latents: Tensor, codebooks: Tensor) -> Tensor:
     _rvq_search[(triton.cdiv(count, block_n),)](
         latents, codebooks, codebooks.square().sum(2), codes, count,
         levels, size, dim, block_n, block_k, block_d, num_warps=4, num_stages=stages,
+        maxnreg=168 if block_d == 16 else None,  # Three blocks then fit on an SM.
     )  # fmt: skip
     return codes

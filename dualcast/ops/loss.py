@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from dualcast.errors import InputError
 from dualcast.ops.arguments import buffer, check_indices, check_shapes, product_dtype
 from dualcast.ops.backends import choose, native
+from dualcast.ops.matmul import matmul
 
 IGNORE = -100
 """The target of a row that is not scored."""
@@ -65,39 +66,41 @@ def _group_rows(types: Tensor, targets: Tensor, kinds: int) -> tuple[Tensor, Ten
 
 
 class _CppLoss(torch.autograd.Function):
-    """torch's matrix products around one C++ pass that turns the logits into their own gradient."""
+    """Library matrix products around one C++ pass that turns the logits into their own gradient."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, types: Tensor, targets: Tensor
     ) -> Tensor:
         order, bounds = _group_rows(types, targets, len(weight))
-        ctx.spans = [slice(*span) for span in pairwise(bounds.tolist())]
-        rows = order[: ctx.spans[-1].stop]
-        inputs, weight, bias = hidden.index_select(0, rows).float(), weight.float(), bias.float()
-        logits = inputs.new_empty(len(rows), weight.shape[1])
-        for kind, span in enumerate(ctx.spans):
-            torch.addmm(bias[kind], inputs[span], weight[kind].T, out=logits[span])
-        nats = native().cross_entropy(buffer(logits), buffer(targets[rows]), torch.get_num_threads())
-        ctx.save_for_backward(inputs, weight, logits, rows)
-        return inputs.new_zeros(len(hidden)).index_copy_(0, rows, torch.from_numpy(nats))
+        weight, bias = weight.float(), bias.float()
+        nats = torch.zeros(len(hidden), dtype=torch.float32)
+        saved = []
+        for kind, (start, end) in enumerate(pairwise(bounds.tolist())):
+            rows = order[start:end]
+            inputs = hidden.index_select(0, rows).float()
+            logits = matmul(inputs, weight[kind].T).add_(bias[kind])
+            scores = native().cross_entropy(buffer(logits), buffer(targets[rows]), torch.get_num_threads())
+            nats[rows] = torch.from_numpy(scores)
+            saved += [rows, inputs, logits]
+        ctx.save_for_backward(weight, *saved)
+        return nats
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight, slopes, rows = ctx.saved_tensors
-        slopes = slopes * upstream[rows, None]
-        to_hidden = to_weight = to_bias = None
-        if ctx.needs_input_grad[0]:
-            to_hidden = inputs.new_zeros(len(upstream), inputs.shape[1])
-            for kind, span in enumerate(ctx.spans):
-                to_hidden.index_copy_(0, rows[span], torch.mm(slopes[span], weight[kind]).float())
-        if ctx.needs_input_grad[1]:
-            to_weight = weight.new_empty(weight.shape)
-            for kind, span in enumerate(ctx.spans):
-                torch.mm(slopes[span].T, inputs[span], out=to_weight[kind])
-        if ctx.needs_input_grad[2]:
-            to_bias = torch.stack([slopes[span].sum(0) for span in ctx.spans])
+        weight, *saved = ctx.saved_tensors
+        to_hidden = weight.new_zeros(len(upstream), weight.shape[2])
+        to_weight = weight.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
+        to_bias = weight.new_empty(weight.shape[:2])
+        for kind in range(len(weight)):
+            rows, inputs, slopes = saved[3 * kind : 3 * kind + 3]
+            slopes = slopes * upstream[rows, None]
+            if ctx.needs_input_grad[0]:
+                to_hidden.index_copy_(0, rows, matmul(slopes, weight[kind]))
+            if to_weight is not None:
+                matmul(slopes.T, inputs, out=to_weight[kind])
+            to_bias[kind] = slopes.sum(0)
         return to_hidden, to_weight, to_bias, None, None
 
 

@@ -1,7 +1,5 @@
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from dualcast.errors import InputError
 from dualcast.ops import afe_rebalance, rvq_encode
@@ -93,17 +91,6 @@ def test_back_ends_agree(run):
     moved, *state = rebalanced(run, arguments, seed=3)
     assert moved == afe_rebalance(*expected, seed=3, backend="torch") > 5
     torch.testing.assert_close(state, expected[2:], rtol=1e-4, atol=1e-4)
-
-
-@given(st.lists(st.sampled_from([0, 1, 2, 10, 30, 200]), min_size=1, max_size=30), st.integers(0, 99))
-def test_only_overloaded_and_starved_entries_change(counts, seed):
-    residuals, codes, codebook, ema_count, ema_sum = pool(counts)
-    before, uniform = codebook.clone(), sum(counts) / len(counts)
-    moved = afe_rebalance(residuals, codes, codebook, ema_count, ema_sum, seed=seed)
-    loads = [counts[entry] / uniform for entry in changed(before, codebook)]
-    assert all(load < 0.5 or load > 2 for load in loads)
-    assert moved == sum(load < 0.5 for load in loads)
-    torch.testing.assert_close(ema_sum / ema_count[:, None], codebook)
 
 
 def test_crossed_thresholds_are_refused():

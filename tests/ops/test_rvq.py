@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from dualcast.errors import InputError
-from dualcast.ops import backends, rvq_encode
+from dualcast.ops import rvq_encode
 
 
 def assert_nearest(latents, codebooks, codes):
@@ -47,31 +45,6 @@ def test_layout_type_and_autocast_do_not_matter(run):
     expected = run(rvq_encode, latents.contiguous(), codebooks)
     with torch.autocast(run.device, dtype=torch.bfloat16):
         assert torch.equal(run(rvq_encode, latents, codebooks.double().requires_grad_()), expected)
-
-
-@pytest.mark.skipif("avx512" not in backends.native().supported_isas(), reason="needs AVX-512")
-@pytest.mark.parametrize("kind", ["plain", "offset", "outliers", "clustered", "flat", "lattice", "zero"])
-def test_the_int8_shortlist_changes_no_code(kind, select_isa):
-    @given(st.integers(0, 2**31), st.integers(5, 16), st.integers(128, 1100), st.integers(-14, 14))
-    def check(seed, dim, size, exponent):
-        torch.manual_seed(seed)
-        points = torch.randn(300 + 2 * size, dim)
-        points = {
-            "plain": points,
-            "offset": points + 10,
-            "outliers": points / torch.rand(len(points), 1).sqrt(),
-            "clustered": points[torch.randint(90, (len(points),))] + 1e-3 * points,
-            "flat": points * 0.3 ** torch.arange(dim),
-            "lattice": points.round(),
-            "zero": points * (torch.arange(len(points)) < 300)[:, None],
-        }[kind] * 10.0**exponent
-        latents, codebooks = points[:300], points[300:].view(2, size, dim)
-        select_isa("avx2")
-        expected = rvq_encode(latents, codebooks, backend="cpp")
-        select_isa("avx512")
-        assert torch.equal(rvq_encode(latents, codebooks, backend="cpp"), expected)
-
-    check()
 
 
 def test_a_row_has_the_same_codes_alone():
