@@ -96,7 +96,7 @@ class Forecast:
     def plot(
         self, path: str | os.PathLike[str] | None = None, *, item_ids: str | Sequence[str] | None = None
     ) -> Figure:
-        """A fan chart for each of `item_ids`, by default the first nine series. With a path, it is saved too."""
+        """A fan chart for each of `item_ids` (by default the first nine series), saved if there is a path."""
         from dualcast.chart import MOST_PANELS, Fan, fan_chart, save_chart
 
         position = {item_id: at for at, item_id in enumerate(self.item_ids)}

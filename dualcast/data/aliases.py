@@ -8,7 +8,8 @@ ALIASES = {
     "time": (
         "timestamp timestamps datetime opentime tradetime publishedat publishedutc timepublished publishtime"
         " publisheddate published pubdate createdat localtime gmttime 发布时间 交易时间",
-        "date ds tradedate tradingdate tradingday observationdate dtyyyymmdd datum fecha data 日期 交易日期 日付",
+        "date ds tradedate tradingdate tradingday observationdate dtyyyymmdd"
+        " datum fecha data 日期 交易日期 日付",
         "time day dt week month period unix t 时间",
     ),
     "time_of_day": ("time 时间 zeit uhrzeit",),

@@ -10,7 +10,7 @@ import pandas as pd
 from dualcast.data.aliases import key
 from dualcast.data.cells import as_text, matches
 from dualcast.data.options import ReadOptions
-from dualcast.data.stamps import DAY, Stamps, parse_stamps
+from dualcast.data.stamps import DAY, Stamps, instants, parse_stamps
 from dualcast.errors import InputError
 
 _ZONES_WITH_SUMMER_TIME = (
@@ -77,14 +77,14 @@ def usual_gap(values: np.ndarray) -> Any:
 
 
 def is_weekly_on_sundays(axis: pd.Index) -> bool:
-    return isinstance(axis, pd.DatetimeIndex) and len(axis) > 1 and bool((axis.dayofweek == 6).all())
+    return isinstance(axis, pd.DatetimeIndex) and len(axis) > 1 and bool((axis.day_of_week == 6).all())
 
 
 def bar_ends(starts: pd.Index) -> pd.Index:
     """From the stamps of bars' starts to those of their ends. A day's bar keeps its date."""
     if not isinstance(starts, pd.DatetimeIndex) or starts.nunique() < 2:
         return starts
-    gap = pd.Timedelta(usual_gap(np.unique(starts.values)))
+    gap = pd.Timedelta(usual_gap(np.unique(instants(starts))))
     if gap < DAY:
         return starts + gap
     if gap >= 28 * DAY:

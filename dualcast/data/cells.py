@@ -101,7 +101,7 @@ def _bare(text: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _usual_decimal(cells: pd.Series, text: pa.ChunkedArray, delimiter: str | None) -> str:
-    """Every cell reads both ways, as 1,234 does. Semicolons go with decimal commas, and commas with points."""
+    """Every cell reads both ways, as 1,234 does. Semicolons go with decimal commas."""
     usual, other = ",." if delimiter == ";" else ".,"
     doubtful = pc.match_substring(text, other).to_numpy()
     if matches(text, rf"[+-]?0\{other}.*").any():

@@ -109,7 +109,7 @@ def price_columns(table: Table, taken: list[str], has_ids: bool, options: ReadOp
         return free
     if options.price_column is not None:
         return [chosen(cells, options.price_column)]
-    if not options.wide and (found := named("price", free) or _prefixed_prices(free)):
+    if not options.wide and (found := named("price", free) or prefixed_prices(free)):
         if not all(cells[name].equals(cells[found[0]]) for name in found[1:]):
             raise InputError(f"{listing(found)} could each be the price; choose one with --price-column")
         return found[:1]
@@ -127,7 +127,7 @@ def price_columns(table: Table, taken: list[str], has_ids: bool, options: ReadOp
     return numeric
 
 
-def _prefixed_prices(names: list[str]) -> list[str]:
+def prefixed_prices(names: list[str]) -> list[str]:
     """Fields that carry a ticker or a currency, such as AAPL.Open and AAPL.Close."""
     words = {name: [word for word in re.split(r"[._ ]", name) if len(word) > 3] for name in names}
     if not any(has_role(word, "range", "volume") for name in names for word in words[name] if word != name):

@@ -79,7 +79,13 @@ def _periodic_schedule(clues: Clues, gap: int) -> Schedule:
 
     def continued(possible: Days, side: int) -> Callable[[int], np.ndarray]:
         def next_days(count: int) -> np.ndarray:
-            anchors = _anchors(possible, period, side, days[-1], days[-1] + (count + 2) * (gap + 4) * DAY)
+            anchors = _anchors(
+                possible,
+                period,
+                side,
+                days[-1],
+                days[-1] + (count + 1) * stride * (31 if monthly else 7) * DAY,
+            )
             ahead = period(anchors) - period(days[-1:])
             return anchors[(ahead > 0) & (ahead % stride == 0)][:count]
 

@@ -16,7 +16,7 @@ from dualcast.errors import InputError
 
 HEAD_ROWS = 100
 _HEAD_BYTES = 2**21
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "gb18030", "cp1252"]
+_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "gb18030", "cp1252"]
 _DELIMITERS = "\t;|,"
 
 
@@ -39,9 +39,9 @@ def read_delimited(content: bytes, options: ReadOptions) -> tuple[pd.DataFrame, 
 
 
 def _as_utf8(content: bytes, encoding: str | None) -> bytes:
-    from charset_normalizer import from_bytes
+    if encoding is None and not _is_utf8(content):
+        from charset_normalizer import from_bytes
 
-    if encoding is None and not (content.isascii() and b"\0" not in content):
         match = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
         if match is None:
             raise InputError("it is not text in a known encoding; name one with --encoding")
@@ -53,6 +53,12 @@ def _as_utf8(content: bytes, encoding: str | None) -> bytes:
     if b"\0" in utf8:
         raise InputError("it is not a text table, an xlsx workbook or Parquet")
     return utf8.removeprefix(codecs.BOM_UTF8)
+
+
+def _is_utf8(content: bytes) -> bool:
+    return b"\0" not in content and (
+        content.isascii() or content.decode(errors="replace").encode() == content
+    )
 
 
 def _rows(text: str, delimiter: str) -> list[list[str]]:
@@ -100,7 +106,10 @@ def _cells(content: bytes, delimiter: str, width: int, first: int) -> pd.DataFra
         # Rows are numbered only when one thread reads them.
         pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
         pyarrow.csv.ParseOptions(
-            delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
         ),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False),
     ).to_pandas()

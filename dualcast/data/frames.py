@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dualcast.data.options import MAX_ROWS, MAX_SERIES
-from dualcast.data.stamps import stamp_text
+from dualcast.data.stamps import instants, stamp_text
 from dualcast.errors import InputError
 
 COLUMNS = ["item_id", "timestamp", "close"]
@@ -65,17 +65,18 @@ def assemble(parts: Sequence[Bars], duplicates: str | None) -> tuple[pd.DataFram
     close = np.concatenate([part.close for part in parts])
     stamps = _joined([part.stamps for part in parts])
 
-    if not _in_order(codes, stamps.values).all():
-        order = np.lexsort((stamps.values, codes))
+    if not _in_order(codes, instants(stamps)).all():
+        order = np.lexsort((instants(stamps), codes))
         codes, stamps, close = codes[order], stamps[order], close[order]
-    repeats = ~_in_order(codes, stamps.values)
+    repeats = ~_in_order(codes, instants(stamps))
     if repeats.any():
         conflicts = np.flatnonzero(repeats & (close[1:] != close[:-1]))
         if len(conflicts) and duplicates is None:
             at = conflicts[0]
             raise InputError(
                 f"{ids[codes[at]]!r} has two prices at {stamp_text(stamps[[at]])[0]}, {close[at]:.10g} and "
-                f"{close[at + 1]:.10g}; keep one with --duplicates first or last, or tell series apart with --id-column"
+                f"{close[at + 1]:.10g}; keep one with --duplicates first or last, "
+                "or tell series apart with --id-column"
             )
         keep = np.r_[~repeats, True] if duplicates == "last" else np.r_[True, ~repeats]
         codes, stamps, close = codes[keep], stamps[keep], close[keep]

@@ -8,7 +8,7 @@ import numpy as np
 
 from dualcast.data.markets import Market
 from dualcast.data.pattern import NO_FIT, Clues, Schedule, days_after, fit_days, usual_week, weekday
-from dualcast.data.stamps import DAY
+from dualcast.data.stamps import DAY, instants
 
 _HOUR = np.timedelta64(1, "h")
 _NO_TIME = np.timedelta64(0, "us")
@@ -20,8 +20,8 @@ Bars = Callable[[np.ndarray], np.ndarray]
 
 def intraday_schedule(clues: Clues, bar: np.timedelta64) -> Schedule:
     """A market's regular hours if the stamps fill them, and otherwise the stamps' own times of day."""
-    instants, words = clues.stamps.values, _in_words(bar)
-    gaps = np.diff(instants)
+    moments, words = instants(clues.stamps), _in_words(bar)
+    gaps = np.diff(moments)
     unbroken = bool((gaps == bar).all())
     erratic = (gaps % bar != _NO_TIME).mean() > 0.4 or bar < np.timedelta64(1, "s")
     all_day = len(np.unique(_time_of_day(clues.wall()) // _HOUR)) * _HOUR + bar > 22 * _HOUR
@@ -36,7 +36,7 @@ def intraday_schedule(clues: Clues, bar: np.timedelta64) -> Schedule:
     if erratic or unbroken or (all_day and gaps.max() < 20 * _HOUR and wall[-1] - wall[0] > 7 * DAY):
         note = None if clues.hint == "24/7" or (all_day and not erratic) else NO_FIT
         zone = UTC if clues.stamps.tz else None
-        return Schedule(words, lambda n: instants[-1] + bar * np.arange(1, n + 1), zone, note=note)
+        return Schedule(words, lambda n: moments[-1] + bar * np.arange(1, n + 1), zone, note=note)
     following = partial(_following, wall[-1], _own_week(wall, bar), None, np.ones(7, dtype=bool))
     return Schedule(words, following, clues.stamps.tz, note=NO_FIT)
 
@@ -61,7 +61,8 @@ def _on_market(
     for stamping in _STAMPINGS if inside or clues.named else ():
         grid = _grid(market, bar, stamping, sessions)
         spanned = grid[(grid >= wall[0]) & (grid <= wall[-1])]
-        fills = len(np.unique(times)) >= 0.9 * len(np.unique(_time_of_day(spanned)))
+        filled = np.isin(np.unique(_time_of_day(spanned)), times)
+        fills = len(filled) and filled[0] and filled[-1] and filled.mean() >= 0.9
         if np.isin(wall, spanned).mean() > 0.995 and (fills or (clues.named and len(days) < 3)):
             lag = bar if stamping == "start" else _NO_TIME
             return schedule(partial(_grid, market, bar, stamping), lag, pointed_to or not unbroken)

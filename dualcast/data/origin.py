@@ -10,7 +10,7 @@ import pandas as pd
 
 from dualcast.data.bars import usual_gap
 from dualcast.data.schedule import schedule_of
-from dualcast.data.stamps import DAY, parse_stamps
+from dualcast.data.stamps import DAY, instants, parse_stamps
 from dualcast.errors import InputError
 
 
@@ -48,7 +48,7 @@ def parse_origin(origin: Any, stamps: pd.Index) -> Origin | int:
 
 
 class Cutter:
-    """Counts each series' bars up to one origin. A bar is known at its end, or when its own stamp is named."""
+    """Counts each series' bars up to one origin. A bar is seen once it ends, or if it is named."""
 
     def __init__(self, origin: Any, stamps: pd.Index, calendar: str | None) -> None:
         self._origin = None if origin is None else parse_origin(origin, stamps)
@@ -62,7 +62,7 @@ class Cutter:
             return len(stamps)
         if isinstance(origin, int):
             return int(stamps.searchsorted(origin, side="right"))
-        if stamps.tz is None and not (stamps.values[-50:].view(np.int64) % 86_400_000_000).any():
+        if stamps.tz is None and not (instants(stamps)[-50:].view(np.int64) % 86_400_000_000).any():
             count = self._days(stamps, origin, item_id)
         elif origin.whole_day:
             count = self._until_midnight(stamps, origin.moment, item_id)
@@ -73,9 +73,9 @@ class Cutter:
     def _days(self, dates: pd.DatetimeIndex, origin: Origin, item_id: str) -> int:
         day = origin.moment.tz_localize(None).to_datetime64().astype("M8[D]")
         if origin.whole_day:
-            return int(dates.values.searchsorted(day, side="right"))
+            return int(instants(dates).searchsorted(day, side="right"))
         # Zones differ by up to a day, so the bars of three dates are in question.
-        settled, possible = dates.values.searchsorted([day - DAY, day + 2 * DAY])
+        settled, possible = instants(dates).searchsorted([day - DAY, day + 2 * DAY])
         if settled == possible or settled < 2:
             return int(settled)
         schedule, days = schedule_of(dates[:settled], self._calendar, item_id), dates[settled:possible]
@@ -111,14 +111,14 @@ class Cutter:
         return count
 
     def _period_is_open(self, stamps: pd.DatetimeIndex, moment: pd.Timestamp) -> bool:
-        """Vendors stamp weeks and months at their start, so such a bar may hold a price from after the origin."""
-        recent = stamps.values[-8:]
+        """A week or month that is stamped at its start may hold a price from after the origin."""
+        recent = instants(stamps)[-8:]
         if len(recent) < 8 or recent[-1] - recent[0] < 45 * DAY or (gap := usual_gap(recent) // DAY) < 6:
             return False
         last, day = stamps[-1].tz_localize(None).normalize(), moment.tz_localize(None).normalize()
         if gap >= 28 and last.day <= 4:
             end = last + pd.offsets.MonthEnd(round(gap / 30.4))
-        elif last.dayofweek in (6, 0) or stamps[-2].dayofweek in (6, 0):
+        elif last.day_of_week in (6, 0) or stamps[-2].day_of_week in (6, 0):
             end = last + (gap - 1) * DAY if gap < 28 else last
         else:
             return False

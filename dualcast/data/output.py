@@ -56,14 +56,16 @@ def write_csv(frame: pd.DataFrame, target: Path | IO[bytes]) -> None:
 
 
 def _defused(text: pd.Series) -> pd.Series:
-    return text.astype("string").str.replace(_FORMULA_START, r"'\1", regex=True)
+    marked = text.astype("string").str.replace(_FORMULA_START, r"'\1", regex=True)
+    # Before Python 3.13 a lone carriage return is written unquoted, and would start a new row.
+    return marked.str.replace(r"\r\n?", "\n", regex=True)
 
 
 def _write_json(frame: pd.DataFrame, path: Path) -> None:
     # pandas' own writer rounds to 15 decimal places, which ruins a price of 1e-12.
     cells = frame.astype(object).where(frame.notna() & ~frame.isin([float("inf"), float("-inf")]), None)
     for name in frame.select_dtypes(["datetime", "datetimetz"]):
-        cells[name] = stamp_text(pd.Index(frame[name]))
+        cells[name] = pd.Series(stamp_text(pd.Index(frame[name])), frame.index, dtype=object)
     with path.open("w", encoding="utf-8") as file:
         json.dump(cells.to_dict("records"), file, ensure_ascii=False, default=str)
         file.write("\n")

@@ -9,7 +9,14 @@ import pandas as pd
 from dualcast.data.aliases import has_role, key, named
 from dualcast.data.bars import bar_ends, is_weekly_on_sundays, time_axis
 from dualcast.data.cells import as_text, clean_id, matches, parse_ids, parse_numbers
-from dualcast.data.columns import id_column, listing, price_columns, stamp_cells, time_columns
+from dualcast.data.columns import (
+    id_column,
+    listing,
+    prefixed_prices,
+    price_columns,
+    stamp_cells,
+    time_columns,
+)
 from dualcast.data.frames import Bars, assemble, is_clean
 from dualcast.data.options import ReadOptions
 from dualcast.data.report import FileReport, Reading, dated_rows, log
@@ -192,7 +199,8 @@ def _suspended(rows: pd.DataFrame, price: str) -> np.ndarray:
 
 
 def _series_name(table: Table, column: str, wide: bool) -> str:
-    if wide or table.per_ticker or (key(column) and not has_role(column, "price", "range", "not_price")):
+    is_field = not key(column) or has_role(column, "price", "range", "not_price")
+    if wide or table.per_ticker or not (is_field or column in prefixed_prices(list(table.cells))):
         return clean_id(column)
     # Binance names its files like BTCUSDT-1h-2024-01, one for each month.
     return (

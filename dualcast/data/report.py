@@ -51,7 +51,7 @@ class Reading:
 
 
 def dated_rows(cells: pd.DataFrame, stamps: pd.Series, report: FileReport) -> np.ndarray:
-    """False for empty rows, and for those with no digit in their stamp: totals, notes and repeated headers."""
+    """False for empty rows, and those with no digit in their stamp: totals, notes, repeated headers."""
     if stamps.dtype.kind in "Miuf":
         dated = stamps.notna().to_numpy()
     else:

@@ -14,7 +14,7 @@ from dualcast.data.intraday import intraday_schedule
 from dualcast.data.markets import hinted_market, market_named
 from dualcast.data.pattern import NO_FIT, Clues, Schedule
 from dualcast.data.report import log
-from dualcast.data.stamps import DAY
+from dualcast.data.stamps import DAY, instants
 from dualcast.errors import InputError
 from dualcast.forecaster import History
 
@@ -96,7 +96,7 @@ def moments_of(stamps: pd.DatetimeIndex, schedule: Schedule) -> pd.DatetimeIndex
 
 
 def _evidence(stamps: pd.DatetimeIndex, calendar: str | None, item_id: str) -> _Evidence:
-    values = stamps.values
+    values = instants(stamps)
     recent = values[-_DAILY_EVIDENCE:]
     if len(recent) > 1 and recent[-1] - recent[0] < len(recent) * _MOST_OF_A_DAY:
         recent = values[-_INTRADAY_EVIDENCE:]

@@ -22,7 +22,7 @@ _STAMP = re.compile(
     re.IGNORECASE,
 )
 _DAY_AND_MONTH = r"^(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d{4}|\d\d)\b,?(.*)$"
-_ZONE = r"^(.*\d[:T]\d[\d:.]*(?: ?[AaPp][Mm])?) ?((?:UTC|GMT)? ?[+-]\d\d?(?::?\d\d)?|Z|[A-Z]{1,3}[CT])?$"
+_ZONE = r"^(.*?\d[:T]\d[\d:.]*(?: ?[AaPp][Mm])?) ?((?:UTC|GMT)? ?[+-]\d\d?(?::?\d\d)?|Z|[A-Z]{1,3}[CT])?$"
 _HOURS = {
     "Z": 0,
     "UTC": 0,
@@ -55,6 +55,13 @@ class Stamps:
 
     def take(self, rows: np.ndarray) -> "Stamps":
         return Stamps(self.wall[rows], self.offset[rows], self.zone)
+
+
+def instants(stamps: pd.Index) -> np.ndarray:
+    """An index's own array: steps, times with no zone, or moments in UTC."""
+    return (
+        stamps.asi8.view(f"M8[{stamps.unit}]") if isinstance(stamps, pd.DatetimeIndex) else stamps.to_numpy()
+    )
 
 
 def looks_like_stamp(cell: str) -> bool:

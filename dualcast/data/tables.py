@@ -58,7 +58,7 @@ def table_from_frame(frame: pd.DataFrame, name: str, options: ReadOptions) -> Ta
     """An index that holds more than row numbers becomes columns."""
     index, names = frame.index, list(frame.columns)
     if index.name is not None or not pd.api.types.is_integer_dtype(index):
-        levels = index.to_frame(index=False, allow_duplicates=True)
+        levels = index.set_names(range(index.nlevels)).to_frame(index=False)
         kept = [at for at, level in enumerate(index.names) if level is None or level not in names]
         frame = pd.concat([levels.iloc[:, kept], frame.reset_index(drop=True)], axis=1, ignore_index=True)
         names = [index.names[at] or "" for at in kept] + names
@@ -157,7 +157,7 @@ def _json_frame(value: Any) -> pd.DataFrame:
         raise ValueError("expected a list of records")
     if {"columns", "data"} <= value.keys():
         return pd.DataFrame(value["data"], index=value.get("index"), columns=value["columns"])
-    if all(map(looks_like_stamp, value)):
+    if all(looks_like_stamp(name) or name == str(at) for at, name in enumerate(value)):
         return pd.DataFrame.from_dict(value, orient="index")
     nested = {name: field for name, field in value.items() if isinstance(field, list | dict)}
     if len(nested) < len(value) and named("time", value.keys() - nested.keys()):

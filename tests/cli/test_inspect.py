@@ -1,0 +1,31 @@
+import pytest
+
+from dualcast.cli import main
+
+
+def test_prices(tmp_path, capsys):
+    calendars = pytest.importorskip("exchange_calendars")
+    days = calendars.get_calendar("XNYS", start="2023-01-03", end="2024-01-31").sessions
+    rows = [f"{day:%m/%d/%Y},1,{100 if day.year == 2023 else 25}" for day in days]
+    (tmp_path / "ACME.csv").write_text(
+        "\n".join(["Date,Close,Adj Close", "01/02/2023,null,null", *rows, rows[0]])
+    )
+    assert main(["inspect", str(tmp_path / "ACME.csv")]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    for words in (
+        "time: 'Date' price: 'Adj Close'",
+        "dropped, no price: 1 (first at row 2)",
+        "dropped, repeated: 1",
+        "time zone: none; plain dates",
+        "ACME 271 2023-01-03 2024-01-31 25 1 day XNYS (America/New_York)",
+        "at 2024-01-02: suspected 4:1 split",
+    ):
+        assert words in shown
+
+
+def test_news(tmp_path, capsys):
+    (tmp_path / "n.csv").write_text("date,headline,stock\n2024-01-02,Up,A\n2024-01-03 10:00Z,Down,\n")
+    assert main(["inspect", str(tmp_path / "n.csv")]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    for words in ("text: 'headline'", "2 items", "1 with only a date", "(every series) 1"):
+        assert words in shown

@@ -1,0 +1,151 @@
+import datetime
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dualcast.data import as_prices, check_forecastable, future_timestamps, histories_at
+from dualcast.errors import InputError
+
+DAYS = pd.bdate_range("2020-01-01", periods=200)
+
+
+def walk(stamps=DAYS, name="A"):
+    steps = np.random.default_rng(0).normal(0, 0.01, len(stamps))
+    return pd.Series(100 * np.exp(steps.cumsum()), stamps, name=name)
+
+
+def last_seen(stamps, origin):
+    (history,), _ = histories_at(as_prices(walk(stamps)), origin, 97)
+    return str(history.timestamps[-1])[:16]
+
+
+@given(st.integers(16, 198), st.integers(17, 300))
+def test_nothing_after_the_origin_matters(last, context):
+    series = walk()
+    altered = series.mask(series.index > DAYS[last], -10 * series)
+    seen = [histories_at(as_prices(s), DAYS[last], context)[0][0] for s in (series[: last + 1], altered)]
+    for history in seen:
+        np.testing.assert_array_equal(history.close, series[: last + 1][-context:])
+    assert future_timestamps(seen[0], 5).equals(future_timestamps(seen[1], 5))
+
+
+@pytest.mark.parametrize(
+    ("origin", "expected"),
+    [
+        ("2024-03-05", "05"),
+        ("5 March 2024", "05"),
+        (20240305, "05"),
+        (datetime.date(2024, 3, 5), "05"),
+        (pd.Timestamp("2024-03-05", tz="America/New_York"), "05"),
+        ("2024-03-10", "08"),
+        ("2024-03-05 15:59", "04"),
+        ("2024-03-05 16:00", "05"),
+        ("2024-03-05T20:59Z", "04"),
+        ("2024-03-06T06:00+09:00", "05"),
+    ],
+)
+def test_a_day_is_known_at_its_close(sessions, origin, expected):
+    assert last_seen(sessions("XNYS", "2023-06-01", "2024-06-03"), origin) == f"2024-03-{expected} 00:00"
+
+
+def test_with_no_calendar_a_day_is_known_when_it_ends():
+    assert last_seen(DAYS, "2020-06-03 23:00") == "2020-06-02 00:00"
+
+
+def test_a_bare_date_is_the_markets_day(sessions):
+    times = pd.timedelta_range("10:05:00", "16:00:00", freq="5min")
+    local = pd.DatetimeIndex(
+        [day + time for day in sessions("XASX", "2024-02-05", "2024-02-16") for time in times]
+    )
+    stamps = local.tz_localize("Australia/Sydney").tz_convert("UTC")  # each session opens at 23:00 UTC
+    assert last_seen(stamps, "2024-02-13") == "2024-02-13 05:00"
+    assert last_seen(stamps, "2024-02-13 03:02") == "2024-02-13 03:00"
+    assert last_seen(local, "2024-02-13T03:02Z") == "2024-02-13 14:00"
+
+
+def test_a_bar_that_has_not_ended_is_not_seen(sessions):
+    times = pd.timedelta_range("09:30:00", "15:55:00", freq="5min")
+    starts = pd.DatetimeIndex(
+        [day + time for day in sessions("XNYS", "2024-03-04", "2024-03-08") for time in times]
+    )
+    assert last_seen(starts, "2024-03-07 10:02") == "2024-03-07 09:55"
+    assert last_seen(starts, "2024-03-07 10:00") == "2024-03-07 10:00"
+
+
+@pytest.mark.parametrize(
+    ("freq", "origin", "expected"),
+    [
+        ("W-MON", "2024-03-06", "2024-02-26"),
+        ("W-SUN", "2024-03-06", "2024-02-25"),
+        ("W-MON", "2024-03-04", "2024-03-04"),
+        ("W-FRI", "2024-03-06", "2024-03-01"),
+        ("MS", "2024-03-15", "2024-02-01"),
+        ("MS", "2024-03-31", "2024-03-01"),
+        ("ME", "2024-03-15", "2024-02-29"),
+    ],
+)
+def test_a_period_stamped_at_its_start_is_not_seen_until_it_ends(freq, origin, expected):
+    assert last_seen(pd.date_range("2020-01-01", "2024-12-31", freq=freq), origin)[:10] == expected
+
+
+def test_numbered_steps():
+    assert last_seen(pd.RangeIndex(50), "30") == "30"
+    with pytest.raises(InputError, match="step"):
+        last_seen(pd.RangeIndex(50), "2024-03-05")
+
+
+@pytest.mark.parametrize("origin", ["yesterday", "01/02/2020", "", "10:00", 5, pd.NaT])
+def test_unreadable_origin(origin):
+    with pytest.raises(InputError, match="origin"):
+        last_seen(DAYS, origin)
+
+
+def test_negative_price_fails_only_in_the_history_used():
+    series = walk(name="WTI")
+    series["2020-04-20"] = -36.98
+    prices = as_prices(pd.concat([series, walk(), walk(DAYS[:16], "NEW")], axis=1))
+    histories, failures = histories_at(prices, "2020-05-01", 97)
+    assert [history.item_id for history in histories] == ["A"]
+    assert "2020-04-20 is -36.98" in failures["WTI"] and "remove that row" in failures["WTI"]
+    assert "16 prices" in failures["NEW"]
+    assert list(histories_at(prices, None, 97)[1]) == ["NEW"]
+
+
+def test_hopeless_prices_are_refused_without_a_model():
+    check_forecastable(as_prices(walk()), DAYS[16])
+    with pytest.raises(InputError, match="cannot forecast A: it has 16 prices up to the origin"):
+        check_forecastable(as_prices(walk()), DAYS[15])
+
+
+@pytest.mark.parametrize(
+    ("factor", "cause"),
+    [
+        (1 / 4, "4:1 split"),
+        (1 / 2, "2:1 split"),
+        (10, "1:10 reverse split"),
+        (1 / 100, "unit slip"),
+        (100, "unit slip"),
+    ],
+)
+def test_splits_and_unit_slips_are_named(notes, factor, cause):
+    series = walk(name="ACME")
+    series["2020-09-01":] *= factor
+    histories_at(as_prices(series), "2020-08-31", 97)
+    assert not notes.text
+    histories_at(as_prices(series), None, 97)
+    assert all(words in notes.text for words in ("ACME", "2020-09-01", cause))
+
+
+def test_a_crash_is_no_split(notes):
+    series = walk()
+    series["2020-09-01":] *= 0.75
+    assert len(histories_at(as_prices(series), None, 97)[0]) == 1 and not notes.text
+
+
+def test_news_that_matches_no_series_is_said(notes):
+    news = pd.DataFrame({"date": ["2020-03-02"], "ticker": "A.US", "text": "Up"})
+    assert histories_at(as_prices(walk()), None, 97, news=news)[0][0].news.empty
+    assert "A.US" in notes.text
