@@ -1,7 +1,9 @@
 """Published time-series foundation models, for comparison. They need the `peers` extra."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
@@ -63,6 +65,17 @@ class Chronos2(Peer):
         return np.concatenate([forecast.numpy() for forecast in forecasts])
 
 
+@contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """timesfm logs to the root logger, which would set itself up and then repeat every note of ours."""
+    handler = logging.NullHandler()
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+
+
 class TimesFM(Peer):
     """With the settings that its makers recommend. It chooses its own device."""
 
@@ -70,11 +83,13 @@ class TimesFM(Peer):
     package = "timesfm"
     repository = "google/timesfm-2.5-200m-pytorch"
 
+    @_root_logger_kept()
     def _load(self, device: str | None) -> Any:
         import timesfm
 
         return timesfm.TimesFM_2p5_200M_torch.from_pretrained(self.repository, torch_compile=False)
 
+    @_root_logger_kept()
     def _forecast(self, inputs: list[np.ndarray], horizon: int, quantiles: list[float]) -> np.ndarray:
         import timesfm
 

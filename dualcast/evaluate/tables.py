@@ -160,7 +160,8 @@ def sample_text(protocol: Scores) -> str:
 def trading_text(protocol: Scores) -> str:
     return (
         "Portfolios hold {series_traded:,} series and trade {apart}, at the close after the origin, paying "
-        "{cost_bps:g} basis points. Cash earns {risk_free_percent:g}% a year."
+        "{cost_bps:g} basis points. Cash earns {risk_free_percent:g}% a year. A strategy that never "
+        "trades is not listed."
     ).format(**protocol, apart=_every(protocol["rebalance_bars"]))
 
 
