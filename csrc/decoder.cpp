@@ -134,4 +134,21 @@ void run_layers(const Layer* layers, int64_t depth, const Geometry& g, const Row
   });
 }
 
+void int8_product(const float* rows, int64_t count, const Matrix& matrix, float* out, int threads) {
+  constexpr int64_t kRows = 64;
+  const DecoderLoops& loops = decoder_loops();
+  const int64_t size = matrix.inputs, tasks = ceil_div(count, kRows);
+  const Scratch<float> copies(tasks * size), scales(count);
+  const Scratch<int8_t> quantised(count * size);
+  parallel_for(tasks, threads, [&](int64_t task) {
+    const int64_t first = task * kRows, last = std::min(count, first + kRows);
+    for (int64_t r = first; r < last; ++r) {
+      std::copy_n(rows + r * size, size, copies.at(task * size));
+      *scales.at(r) = loops.quantise(copies.at(task * size), size, quantised.at(r * size));
+    }
+    loops.multiply({quantised.at(first * size), scales.at(first), last - first}, matrix, 0,
+                   matrix.outputs / kPanel, out + first * matrix.outputs);
+  });
+}
+
 }  // namespace dualcast

@@ -75,4 +75,7 @@ extern const DecoderLoops kPortableDecoder, kAvx2Decoder, kAvx512Decoder;
 void run_layers(const Layer* layers, int64_t depth, const Geometry& g, const Row* rows, int64_t count,
                 Cache cache, float* states, int threads);
 
+// out [count, matrix.outputs] from rows [count, matrix.inputs], rounded as the layers round them.
+void int8_product(const float* rows, int64_t count, const Matrix& matrix, float* out, int threads);
+
 }  // namespace dualcast

@@ -1,17 +1,12 @@
 #include "decoder.h"
-#include "simd.h"
 
 #ifdef DUALCAST_X86
 namespace dualcast {
 namespace {
 DUALCAST_BEGIN_TARGET(DUALCAST_AVX2)
 
-using Floats = float __attribute__((vector_size(32)));
-constexpr int kAccumulators = 8;
-inline Floats splat(float x) { return _mm256_set1_ps(x); }
-inline Floats fmadd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-inline float total(Floats x) { return x[0] + x[1] + x[2] + x[3] + x[4] + x[5] + x[6] + x[7]; }
-#include "simd_loops.h"
+#define DUALCAST_VECTOR_BYTES 32
+#include "simd_math.h"
 
 constexpr int kTileRows = 3;
 constexpr int kZeroPoint = 0;

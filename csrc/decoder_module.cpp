@@ -47,12 +47,25 @@ void decoder_layers(Array<float>& states, const Array<int32_t>& rows, Array<floa
              data, threads);
 }
 
+Array<float> product(const Array<float>& rows, const Projection& projection, int threads) {
+  const Matrix weights = matrix(projection, 0);
+  if (rows.ndim() != 2 || rows.shape(1) != weights.inputs) throw py::value_error("the rows do not fit");
+  Array<float> out({rows.shape(0), static_cast<py::ssize_t>(weights.outputs)});
+  float* data = out.mutable_data();
+  {
+    const py::gil_scoped_release released;
+    int8_product(rows.data(), rows.shape(0), weights, data, threads);
+  }
+  return out;
+}
+
 }  // namespace
 
 void bind_decoder(py::module_& m) {
   m.def("decoder_layers", &decoder_layers, py::arg("states").noconvert(), py::arg("rows"),
         py::arg("keys").noconvert(), py::arg("values").noconvert(), py::arg("projections"), py::arg("norms"),
         py::arg("cos"), py::arg("sin"), py::arg("epsilon"), py::arg("threads"));
+  m.def("int8_product", &product);
 }
 
 }  // namespace dualcast

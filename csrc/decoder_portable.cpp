@@ -1,15 +1,10 @@
 #include "decoder.h"
-#include "simd.h"
 
 namespace dualcast {
 namespace {
 
-using Floats = float __attribute__((vector_size(16)));
-constexpr int kAccumulators = 8;
-inline Floats splat(float x) { return Floats{x, x, x, x}; }
-inline Floats fmadd(Floats a, Floats b, Floats c) { return a * b + c; }
-inline float total(Floats x) { return (x[0] + x[2]) + (x[1] + x[3]); }
-#include "simd_loops.h"
+#define DUALCAST_VECTOR_BYTES 16
+#include "simd_math.h"
 
 constexpr int kTileRows = 2;
 constexpr int kZeroPoint = 0;

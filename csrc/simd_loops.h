@@ -1,35 +1,9 @@
-// The bodies of Loops, on the compiler's vector types. Each simd_<set>.cpp includes this file in its own
-// anonymous namespace, after defining Floats, kAccumulators, splat(), fmadd() and total().
+// The bodies of Loops. Each simd_<set>.cpp includes this file after simd_math.h.
 
-using Ints = decltype(Floats{} < Floats{});
-constexpr int kLanes = sizeof(Floats) / sizeof(float);
+// A register block is kHigh x kWide accumulators: half of the registers.
+constexpr int kWide = 4, kHigh = kLanes == 16 ? 4 : 2;
 
-// A register block is kHigh x kWide accumulators.
-constexpr int kWide = 4, kHigh = kAccumulators / kWide;
-
-inline Floats load(const float* source) {
-  Floats values;
-  std::memcpy(&values, source, sizeof values);
-  return values;
-}
-
-// The first `count` lanes from memory, and `fill` in the rest.
-inline Floats load(const float* source, int64_t count, float fill) {
-  if (count >= kLanes) return load(source);
-  Floats values = splat(fill);
-  std::memcpy(&values, source, count * sizeof(float));
-  return values;
-}
-
-inline void store(float* target, int64_t count, Floats values) {
-  if (count >= kLanes) {
-    std::memcpy(target, &values, sizeof values);
-  } else {
-    std::memcpy(target, &values, count * sizeof(float));
-  }
-}
-
-void nearest(const float* tile, const Level& level, int32_t* codes) {
+inline void nearest(const float* tile, const Level& level, int32_t* codes) {
   for (int64_t row = 0; row < kTile; row += kHigh * kLanes) {
     Floats least[kHigh];
     Ints chosen[kHigh] = {};
@@ -94,7 +68,8 @@ inline void logit_block(const float* hidden, const Head& head, int64_t first, in
   }
 }
 
-void logits(const float* hidden, int64_t rows, const Head& head, int64_t first, int64_t last, float* out) {
+inline void logits(const float* hidden, int64_t rows, const Head& head, int64_t first, int64_t last,
+                   float* out) {
   int64_t row = 0;
   for (; row + kHigh <= rows; row += kHigh) {
     for (int64_t token = first; token < last; token += kWide) {
@@ -108,21 +83,7 @@ void logits(const float* hidden, int64_t rows, const Head& head, int64_t first, 
   }
 }
 
-// e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2 and a Taylor series. Zero below e^-80, which keeps
-// probabilities clear of the slow subnormal range.
-inline Floats exp_nonpositive(Floats x) {
-  constexpr float kFloor = -80, kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-  const Floats bounded = x > kFloor ? x : splat(kFloor);
-  const Ints exponent = __builtin_convertvector(fmadd(bounded, splat(kLog2E), splat(-0.5f)), Ints);
-  const Floats n = __builtin_convertvector(exponent, Floats);
-  const Floats r = fmadd(n, splat(-kLn2Low), fmadd(n, splat(-kLn2High), x));
-  constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
-  Floats series = splat(1.f / 5040);
-  for (float term : kTaylor) series = fmadd(series, r, splat(term));
-  return x < kFloor ? Floats{} : series * reinterpret_cast<Floats>((exponent + 127) << 23);
-}
-
-float softmax(float* row, int64_t size) {
+inline float softmax(float* row, int64_t size) {
   Floats tops = splat(-INFINITY), sums = {};
   for (int64_t i = 0; i < size; i += kLanes) {
     const Floats values = load(row + i, size - i, -INFINITY);

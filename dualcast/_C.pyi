@@ -36,3 +36,6 @@ def decoder_layers(
     epsilon: float,
     threads: int,
 ) -> None: ...
+def int8_product(
+    rows: _Floats, projection: tuple[NDArray[np.int8], _Floats, NDArray[np.int32]], threads: int, /
+) -> _Floats: ...

@@ -15,7 +15,8 @@ _BLOCK = 32
 @triton.jit(do_not_specialize=["count"])
 def _linear(
     inputs, weight, out, count,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr, BLOCK_K: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     columns = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -35,7 +36,7 @@ def _linear(
 
 
 def linear(inputs: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
-    """Contiguous inputs [N, in] times weight [out, in] of the same type, added in place to `onto` if given."""
+    """Contiguous inputs [N, in] times weight [out, in] of the same type, added in place to any `onto`."""
     count, (outputs, width) = inputs.shape[0], weight.shape
     out = inputs.new_empty(count, outputs) if onto is None else onto
     _linear[triton.cdiv(count, _BLOCK), triton.cdiv(outputs, _BLOCK)](

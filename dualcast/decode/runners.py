@@ -109,8 +109,8 @@ def make_runner(backbone: Backbone, positions: int, int8: bool) -> Runner:
     """The fastest runner for sequences of up to `positions` tokens."""
     if int8 and not takes_int8(backbone):
         raise BackendError(
-            "int8 needs a CPU, the C++ extension, and a Llama or Qwen3 backbone whose widths are multiples of "
-            f"{ROTATION}"
+            "int8 needs a CPU, the C++ extension, and a Llama or Qwen3 backbone whose widths are multiples "
+            f"of {ROTATION}"
         )
     if not has_own_layers(backbone):
         return TransformersRunner(backbone)

@@ -37,7 +37,7 @@ class Trajectories(NamedTuple):
 
 
 def inverse_cdf(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """Draws [..., n] from weights [..., code]. Integer sums are the same in any order, and so in any batch."""
+    """Draws [..., n] from weights [..., code]. Integer sums are the same in any order, so in any batch."""
     cumulative = (weights * 2.0**40).long().cumsum(-1)
     marks = (uniforms.double() * cumulative[..., -1:]).long()
     return torch.searchsorted(cumulative, marks, right=True).clamp_max(weights.shape[-1] - 1)
@@ -79,7 +79,7 @@ class Decoder:
 
     @torch.no_grad()
     def states(self, sequences: Sequence[Tensor]) -> list[Tensor]:
-        """For each sequence of tokens [patch, type], the states [1 + patch * type, width] from its start on."""
+        """For each sequence of tokens [patch, type], all its states [1 + patch * type, width]."""
         with self._lock:
             states, rows = self._read(sequences, 0)
         return list(states.split((rows[:, 1]).tolist()))

@@ -27,20 +27,28 @@ def pick_device(name: str | torch.device | None) -> torch.device:
 def load_backbone(config: ModelConfig, device: torch.device, dtype: torch.dtype | str) -> Backbone:
     """The causal LM, frozen and in evaluation mode."""
     from transformers import AutoModelForCausalLM
+    from transformers.utils.logging import set_tqdm_hook
 
+    # A bar only for a load that takes long enough to need one.
+    earlier = set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"delay": 2}))
     try:
         model = AutoModelForCausalLM.from_pretrained(config.backbone, revision=config.revision, dtype=dtype)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(f"cannot load or download the backbone {config.backbone}: {cause}") from error
+    finally:
+        set_tqdm_hook(earlier)
     return model.base_model.to(device).eval().requires_grad_(False)
 
 
-def pinned(config: ModelConfig, backbone: Backbone) -> ModelConfig:
-    """`config`, naming the very weights that were loaded: a Hub commit, or an absolute folder."""
+def pinned(config: ModelConfig) -> ModelConfig:
+    """`config`, naming the very weights that were just loaded: a Hub commit, or an absolute folder."""
+    from huggingface_hub import hf_hub_download
+
     if Path(config.backbone).is_dir():
         return replace(config, backbone=str(Path(config.backbone).resolve()))
-    return replace(config, revision=getattr(backbone.config, "_commit_hash", None) or config.revision)
+    cached = hf_hub_download(config.backbone, "config.json", revision=config.revision, local_files_only=True)
+    return replace(config, revision=Path(cached).parent.name)
 
 
 def training_dtype(device: torch.device) -> torch.dtype:

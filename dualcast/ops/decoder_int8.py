@@ -29,7 +29,7 @@ class Int8Layers:
         self._weights = weights
         self._final_norm = dense(weights.final_norm)
         self._projections = [
-            _pack([getattr(layer, name) for layer in layers]) for name in ("qkv", "out", "gate_up", "down")
+            pack([getattr(layer, name) for layer in layers]) for name in ("qkv", "out", "gate_up", "down")
         ]
         self._norms = [
             None if norms[0] is None else buffer(torch.stack(norms).float())
@@ -75,7 +75,7 @@ def _aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
     return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
-def _pack(matrices: list[Tensor]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def pack(matrices: list[Tensor]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """One projection of every layer as panels, a scale per output, and each output's sum."""
     outputs, inputs = matrices[0].shape
     count = -(-outputs // PANEL)
@@ -86,7 +86,7 @@ def _pack(matrices: list[Tensor]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     while len(hadamard) < ROTATION:
         hadamard = torch.kron(hadamard, torch.tensor([[0.5, 0.5], [0.5, -0.5]]))
     for index, matrix in enumerate(matrices):
-        padded = F.pad(matrix, (0, 0, 0, count * PANEL - outputs)).float()
+        padded = F.pad(matrix, (0, 0, 0, count * PANEL - outputs)).float().contiguous()
         mixed = (padded.view(-1, ROTATION) @ hadamard).view(-1, inputs)
         scales[index] = torch.maximum(mixed.amax(1), -mixed.amin(1)).clamp_min(1e-30) / 127
         sums[index] = mixed.div_(scales[index, :, None]).round_().sum(1)

@@ -35,8 +35,9 @@ assets that survived, the model has seen too few collapses.
 
 {_table(scores)}
 
-Horizon {VALIDATION_HORIZON}. In brackets: for nats, a unigram counted on that set's training dates; for prices,
-no change with Gaussian bands. The windows overlap, so small differences are noise.
+Horizon {VALIDATION_HORIZON}. In brackets: for nats, the unigram of all the training windows, then that of the
+set's own training dates; for prices, no change with Gaussian bands. The windows overlap, so small
+differences are noise.
 
 {int8}
 

@@ -51,7 +51,7 @@ def run(stage: Stage, accelerator: Accelerator, state_file: Path, progress: bool
                 parameter.grad = accelerator.reduce(parameter.grad, "sum")
             if not nn.utils.clip_grad_norm_(parameters.values(), 1.0).isfinite():
                 raise DualcastError(
-                    f"the {stage.name} loss is not finite at step {step + 1}; lower learning_rate in the recipe"
+                    f"the {stage.name} loss is not finite at step {step + 1}; lower its learning_rate"
                 )
             optimiser.param_groups[0]["lr"] = schedule.learning_rate * _pace(step, schedule.steps)
             optimiser.step()

@@ -25,7 +25,7 @@ class DataConfig:
     """Standard deviation of the log of the factor by which a window's returns are multiplied."""
     resampled: float = 0.1
     """Share of windows that take every second to fifth bar."""
-    simulated: float = 0.2
+    simulated: float = 0.25
     simulated_volatility: tuple[float, float] = (0.007, 0.03)
 
     def __post_init__(self) -> None:

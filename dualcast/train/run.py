@@ -4,6 +4,7 @@ import hashlib
 import logging
 import shutil
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from dualcast.model.backbone import Backbone, load_backbone, pinned, training_dt
 from dualcast.model.checkpoint import Checkpoint, holds_model
 from dualcast.model.vocabulary import Vocabulary
 from dualcast.ops.decoder_int8 import gains_from_int8
+from dualcast.ops.linear_int8 import int8_linears
 from dualcast.pipeline import DualCast
 from dualcast.tokenizer import Tokenizer
 from dualcast.train import fast, loop
@@ -75,14 +77,14 @@ def train(
     vocabulary = _train_fast_path(recipe, corpus, tokenizer, backbone, accelerator, output / STATE, progress)
     if accelerator.is_main_process:
         logger.info("scoring the validation windows")
-        config = replace(pinned(recipe.model, backbone), provenance=seen)
+        config = replace(pinned(recipe.model), provenance=seen)
         checkpoint = Checkpoint(config, tokenizer, vocabulary)
         model, int8, note = _choose_precision(checkpoint, backbone, corpus, recipe.int8_windows)
         table = validation_table(model, corpus, recipe.report_windows)
         card = model_card(config, corpus, report, table, note)
         replace(checkpoint, config=replace(config, int8=int8), card=card).write(output)
         shutil.rmtree(output / STATE)
-        logger.info("%s\nIn brackets: a unigram, or no change. %s", table.to_string(index=False), note)
+        logger.info("%s\nIn brackets: unigrams, or no change. %s", table.to_string(index=False), note)
         logger.info("wrote %s", output)
     accelerator.wait_for_everyone()
 
@@ -121,10 +123,11 @@ def _train_fast_path(
         backbone.set_attn_implementation("eager")  # A quarter faster than SDPA on sequences this short.
     model = fast.new_model(recipe, corpus, tokenizer, backbone)
     stage = fast.embeddings_stage(recipe, corpus, tokenizer, model, accelerator)
-    loop.run(stage, accelerator, state / "embeddings.safetensors", progress)
+    int8 = takes_int8(backbone) and gains_from_int8(accelerator.device)
+    with int8_linears(backbone) if int8 and backbone.dtype == torch.float32 else nullcontext():
+        loop.run(stage, accelerator, state / "embeddings.safetensors", progress)
     if schedule := recipe.fast.heads:
         longest = max(recipe.fast.window_patches, recipe.model.sampling.context_patches + VALIDATION_PATCHES)
-        int8 = takes_int8(backbone) and gains_from_int8(accelerator.device)
         runner = make_runner(backbone, 1 + longest * TOKENS_PER_PATCH, int8)
         decoder = Decoder(runner, model.vocabulary, model.start)
         stage = heads_stage(

@@ -1,15 +1,15 @@
-"""Simulated returns, from which a model learns to read momentum, mean reversion and jumps in its context."""
+"""Simulated returns, which teach a model to read momentum, reversion, jumps and cycles in its context."""
 
 import numpy as np
 from scipy.signal import lfilter
 
-KINDS = ("momentum", "reversion", "jumps")
+KINDS = ("momentum", "reversion", "jumps", "cycles")
 _BURN_IN = 200
 
 
 def simulate(random: np.random.Generator, length: int, kind: str | None = None) -> np.ndarray:
     """Log returns [length] with clustered volatility and fat tails. Their spread is about 1."""
-    kind = kind or random.choice(KINDS, p=(0.6, 0.2, 0.2))
+    kind = kind or random.choice(KINDS, p=(0.5, 0.14, 0.14, 0.22))
     total = length + _BURN_IN
     log_volatility = sum(
         _autoregression(random.standard_normal(total), random.uniform(*memory)) * random.uniform(0.05, 0.35)
@@ -22,6 +22,12 @@ def simulate(random: np.random.Generator, length: int, kind: str | None = None) 
         # The log price is pulled back to a level, and quotes bounce around it.
         level = lfilter([1], [1, -random.uniform(0.9, 0.99)], shocks)
         returns = np.diff(level + random.uniform(0, 0.7) * random.standard_normal(total), prepend=0.0)
+    elif kind == "cycles":
+        # Risk arrives on a timetable, as at a market's open or a company's report, and then fades.
+        period = int(random.integers(20, 101))
+        age = (np.arange(total) + random.integers(period)) % period
+        fading = random.uniform(0, 2) * np.exp(-age / (period * random.uniform(0.03, 0.2)))
+        returns = shocks * (1 + fading + (age == 0) * random.uniform(1, 7))
     else:
         jumps = random.random(total) < random.uniform(0.005, 0.03)
         returns = shocks + jumps * random.standard_normal(total) * random.uniform(3, 8)

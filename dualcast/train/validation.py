@@ -44,17 +44,21 @@ def price_scores(model: Forecaster, windows: Sequence[np.ndarray]) -> PriceScore
 
 @torch.no_grad()
 def token_scores(model: DualCast, windows: Sequence[np.ndarray], training: np.ndarray) -> torch.Tensor:
-    """Mean nats [2, type] of the patches after the origin: the model's, then those of a unigram.
+    """Mean nats [3, type] of the patches after the origin: the model's, then those of two unigrams.
 
-    The unigram is counted on the patches `training` of the same set, the hardest one to beat.
+    The first was counted on all that the model trained on. The second, which is harder to beat, is counted on
+    `training`, the patches of the windows' own set.
     """
     tokenizer, vocabulary = model.checkpoint.tokenizer, model.checkpoint.vocabulary
     patches = [to_patches(window) for window in windows]
     states, targets = read_states(model.sampler.decoder, tokenizer, patches, VALIDATION_PATCHES)
     device = vocabulary.features.device
     nats = token_nats(vocabulary, states.to(device).float(), targets.to(device)).cpu()
-    unigram = log_frequencies(tokenizer.encode(training), tokenizer.config.codes)
-    return torch.stack([nats.mean(0), -unigram[torch.arange(TOKENS_PER_PATCH), targets].mean(0)])
+    own = log_frequencies(tokenizer.encode(training), tokenizer.config.codes)
+    unigrams = [
+        -table[torch.arange(TOKENS_PER_PATCH), targets] for table in (vocabulary.log_frequency.cpu(), own)
+    ]
+    return torch.stack([nats, *unigrams]).mean(1)
 
 
 def validation_table(model: DualCast, corpus: Corpus, count: int) -> pd.DataFrame:
@@ -67,7 +71,8 @@ def validation_table(model: DualCast, corpus: Corpus, count: int) -> pd.DataFram
         row = {"set": name, "windows": f"{len(windows):,}"}
         nats = token_scores(model, windows, corpus.plain_patches(name))
         row |= {
-            f"nats {kind}": f"{a:.3f} ({b:.3f})" for kind, (a, b) in zip(TOKEN_TYPES, nats.T, strict=True)
+            f"nats {kind}": f"{a:.3f} ({b:.3f}, {c:.3f})"
+            for kind, (a, b, c) in zip(TOKEN_TYPES, nats.T, strict=True)
         }
         ours, plain = price_scores(model, windows), price_scores(NoChange(), windows)
         row |= {

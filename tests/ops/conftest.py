@@ -23,6 +23,11 @@ class Runner:
         return tuple(part.cpu() for part in result) if isinstance(result, tuple) else result.cpu()
 
 
+def instruction_sets():
+    """Without the extension its own tests fail, and the others still run."""
+    return backends.native().supported_isas() if find_spec("dualcast._C") else ["portable"]
+
+
 @pytest.fixture
 def select_isa():
     native = backends.native()
@@ -31,11 +36,11 @@ def select_isa():
     native.set_isa(before)
 
 
-@pytest.fixture(params=["torch", *(f"cpp-{isa}" for isa in backends.native().supported_isas()), "triton"])
-def run(request, select_isa):
+@pytest.fixture(params=["torch", *(f"cpp-{isa}" for isa in instruction_sets()), "triton"])
+def run(request):
     backend, _, isa = request.param.partition("-")
     if isa:
-        select_isa(isa)
+        request.getfixturevalue("select_isa")(isa)
     if backend == "triton" and find_spec("triton") is None:
         pytest.skip("triton is not installed")
     on_gpu = backend == "triton" and os.environ.get("TRITON_INTERPRET") != "1"

@@ -9,9 +9,11 @@ given = pytest.importorskip("hypothesis").given
 st = pytest.importorskip("hypothesis.strategies")
 
 
-@pytest.mark.skipif("avx512" not in backends.native().supported_isas(), reason="needs AVX-512")
 @pytest.mark.parametrize("kind", ["plain", "offset", "outliers", "clustered", "flat", "lattice", "zero"])
 def test_the_int8_shortlist_changes_no_code(kind, select_isa):
+    if "avx512" not in backends.native().supported_isas():
+        pytest.skip("needs AVX-512")
+
     @given(st.integers(0, 2**31), st.integers(5, 16), st.integers(128, 1100), st.integers(-14, 14))
     def check(seed, dim, size, exponent):
         torch.manual_seed(seed)

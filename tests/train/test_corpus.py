@@ -77,6 +77,15 @@ def test_unusable_data_is_refused_before_training(frame, config, cause):
         Corpus({"set": frame}, config)
 
 
+def test_simulated_cycles_repeat_their_largest_moves():
+    def repetition(kind):
+        random = np.random.default_rng(0)
+        sizes = [np.abs(simulate(random, 1000, kind)) for _ in range(30)]
+        return np.mean([max(np.corrcoef(x[lag:], x[:-lag])[0, 1] for lag in range(20, 101)) for x in sizes])
+
+    assert repetition("cycles") > 0.2 > repetition("jumps")
+
+
 @pytest.mark.parametrize(
     ("kind", "low", "high"), [("momentum", 0.3, 0.6), ("reversion", -0.3, -0.05), ("jumps", -0.03, 0.03)]
 )

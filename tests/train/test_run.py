@@ -25,7 +25,7 @@ def weights(folder):
 
 def test_the_model_learns_volatility_and_its_card_says_so(tiny_checkpoint):
     card = (tiny_checkpoint / "README.md").read_text()
-    ours, unigram = map(float, re.search(r"\| `walks` \| 16 \| (\S+) \((\S+)\)", card).groups())
+    ours, unigram = map(float, re.search(r"\| `walks` \| 16 \| (\S+) \(\S+, (\S+)\)", card).groups())
     assert ours < unigram - 0.3
     files = ["README.md", "model.json", "model.safetensors", "tokenizer.json", "tokenizer.safetensors"]
     assert sorted(path.name for path in tiny_checkpoint.iterdir()) == files
