@@ -82,7 +82,7 @@ class Forecast:
         for at, history in enumerate(shown):
             close, median = history.close[-1], self.median[at, -1]
             row = [terminal_text(history.item_id, 30), stamp_text(history.timestamps[-1:])[0], _price(close)]
-            row += [ends[at], _price(median, close), f"{median / close - 1:+.1%}"]
+            row += [ends[at], _price(median, close), f"{median / close - 1:+.2%}"]
             if self.band is not None and self.rise is not None:
                 row += [" to ".join(_price(edge, close) for edge in self.band[at]), f"{self.rise[at]:.0%}"]
             rows.append(row)

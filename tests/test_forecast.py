@@ -58,7 +58,7 @@ def test_paths_are_made_once_and_only_when_asked_for():
 
 def test_summary():
     line = " ".join(make_forecast().summary().splitlines()[1].split())
-    assert line == "A 2024-01-30 100.00 2024-02-03 102.00 +2.0% 100.40 to 103.60 62%"
+    assert line == "A 2024-01-30 100.00 2024-02-03 102.00 +2.00% 100.40 to 103.60 62%"
     assert "1.0200e-08" in make_forecast(price=1e-8).summary()
 
 

@@ -4,7 +4,7 @@ import argparse
 import logging
 import sys
 
-from dualcast.cli.reading import add_reading_arguments, load_news, price_options, refuse_overwrite
+from dualcast.cli.reading import add_reading_arguments, load_news, price_options, refuse_overwrite, show
 from dualcast.grammar import DECILES, MAX_HORIZON
 
 SOME_FAILED = 3
@@ -97,9 +97,9 @@ def run(args: argparse.Namespace) -> int:
         forecast.plot(args.plot)
         log.info("wrote %s", args.plot)
     if sys.stdout.isatty():
-        print(forecast.summary())
+        show(forecast.summary())
     elif args.output is None:
-        data.write_csv(forecast.to_frame(), sys.stdout.buffer)
+        data.write_csv(forecast.to_frame(), getattr(sys.stdout, "buffer", sys.stdout))
     return SOME_FAILED if failures else 0
 
 

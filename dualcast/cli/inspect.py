@@ -2,7 +2,7 @@
 
 import argparse
 
-from dualcast.cli.reading import add_reading_arguments, price_options
+from dualcast.cli.reading import add_reading_arguments, price_options, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +24,8 @@ def run(args: argparse.Namespace) -> int:
     kinds = [told] if told else kinds_in(args.files, **options)
     most = None if args.all else 20
     if "prices" in kinds:
-        print(describe_prices(scan_prices(args.files, **options), args.calendar, most))
+        show(describe_prices(scan_prices(args.files, **options), args.calendar, most))
     if "news" in kinds:
         # Beside prices, the options are theirs.
-        print(describe_news(scan_news(args.files, **({} if "prices" in kinds else options)), most))
+        show(describe_news(scan_news(args.files, **({} if "prices" in kinds else options)), most))
     return 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -79,6 +80,12 @@ def refuse_overwrite(outputs: Iterable[str | Path | None], inputs: Iterable[str 
         target = os.path.expanduser(output or "")
         if os.path.exists(target) and any(file.samefile(target) for file in files):
             raise InputError(f"cannot write {output}: it is one of the input files")
+
+
+def show(text: str) -> None:
+    """Print, spelling out what the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _flag(name: str) -> str:

@@ -25,6 +25,7 @@ ALIASES = {
         " dernier clôture cierre último zamkniecie 收盘 收盘价 終値",
         "target y c settle settlement nav value",
     ),
+    "maybe_a_series": ("target nav value settle",),
     "range": ("open high low openprice highprice lowprice 开盘 开盘价 最高 最高价 最低 最低价",),
     "volume": ("volume vol tickvol 成交量",),
     "not_price": ("bid ask amount turnover change return returns preclose dividends stocksplits 成交额",),

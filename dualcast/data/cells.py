@@ -1,5 +1,7 @@
 """Numbers and ids from the ways in which files spell them."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -20,7 +22,6 @@ _MISSING = [
     "n/a",
     "n.a.",
     "#n/a",
-    "#n/a n/a",
     "nan",
     "nd",
     "null",
@@ -28,7 +29,8 @@ _MISSING = [
 ]
 _CURRENCY = r"(?:[a-z]{0,2}\p{Sc}|usd|eur|gbp|gbx|jpy|cny|chf|cad|aud|hkd|inr|kr|元)"
 _ORNAMENT = rf"^(-?){_CURRENCY}|{_CURRENCY}$"
-_SPACING = "[\\s\u00a0\u202f\u2009'’]"
+_SPACING = r"[\s'’]"
+_SPREADSHEET_ERROR = r"^#(n/a|div/0|value|ref|num|name|null).*"
 _NUMBER = {
     ".": r"[+-]?(?:\d+|\d{1,3}(?:,\d\d\d?)*,\d{3})?(?:\.\d*)?(?:e[+-]?\d+)?",
     ",": r"[+-]?(?:\d+|\d{1,3}(?:\.\d{3})+)?(?:,\d*)?(?:e[+-]?\d+)?",
@@ -57,7 +59,11 @@ def is_numeric(cells: pd.Series) -> bool:
     """Whether most of a column's filled cells are numbers."""
     if cells.dtype.kind in "iufbmM":
         return cells.dtype.kind in "iuf"
-    text = _bare(as_text(cells.iloc[:: max(1, len(cells) // 200)]))
+    text = as_text(cells.iloc[:: max(1, len(cells) // 200)])
+    with suppress(pa.ArrowInvalid):
+        _to_float(text)
+        return True
+    text = _bare(text)
     filled = text.filter(pc.invert(pc.is_in(text, pa.array(_MISSING))))
     return 2 * matches(filled, r"[+-]?[\d.,]+(?:e[+-]?\d+)?").sum() >= len(filled)
 
@@ -68,10 +74,8 @@ def parse_numbers(cells: pd.Series, decimal: str | None = None, delimiter: str |
         return cells.to_numpy(dtype=np.float64, na_value=np.nan)
     text = as_text(cells)
     if decimal == "." or (decimal is None and delimiter != ";"):
-        try:
+        with suppress(pa.ArrowInvalid):
             return _to_float(text)
-        except pa.ArrowInvalid:
-            pass
     text = _bare(text)
     missing = pc.is_in(text, pa.array(_MISSING)).to_numpy()
     point, comma = (matches(text, _NUMBER[mark]) & matches(text, r"[^e]*\d.*") | missing for mark in ".,")
@@ -92,9 +96,9 @@ def _to_float(text: pa.ChunkedArray) -> np.ndarray:
 
 
 def _bare(text: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Without currency signs and spacing, and with an accountant's (1.5) as -1.5."""
-    text = pc.replace_substring(pc.utf8_lower(text), "−", "-")
-    text = pc.replace_substring_regex(pc.replace_substring(text, "#n/a n/a", ""), _SPACING, "")
+    """Without currency signs, spacing or a spreadsheet's errors, and with an accountant's (1.5) as -1.5."""
+    text = pc.replace_substring(pc.utf8_lower(pc.utf8_normalize(text, "NFKC")), "−", "-")
+    text = pc.replace_substring_regex(pc.replace_substring_regex(text, _SPREADSHEET_ERROR, ""), _SPACING, "")
     return pc.replace_substring_regex(
         pc.replace_substring_regex(text, r"^\((.*)\)$", r"-\1"), _ORNAMENT, r"\1"
     )

@@ -109,7 +109,8 @@ def price_columns(table: Table, taken: list[str], has_ids: bool, options: ReadOp
         return free
     if options.price_column is not None:
         return [chosen(cells, options.price_column)]
-    if not options.wide and (found := named("price", free) or prefixed_prices(free)):
+    found = [] if options.wide else named("price", free) or prefixed_prices(free)
+    if found and (has_ids or not _is_one_of_many(found[0], cells[free])):
         if not all(cells[name].equals(cells[found[0]]) for name in found[1:]):
             raise InputError(f"{listing(found)} could each be the price; choose one with --price-column")
         return found[:1]
@@ -125,6 +126,18 @@ def price_columns(table: Table, taken: list[str], has_ids: bool, options: ReadOp
     if repeated := [name for name in numeric if f"{name} (2)" in numeric]:
         raise InputError(f"two columns are named {repeated[0]!r}; choose one with --price-column")
     return numeric
+
+
+def _is_one_of_many(name: str, cells: pd.DataFrame) -> bool:
+    """Beside AAPL and MSFT, NAV is a ticker, and beside Walmart, Target is a company."""
+    if name.islower() or not has_role(name, "maybe_a_series"):
+        return False
+    others = [
+        other
+        for other in cells
+        if key(other) and not has_role(other, "price", "range", "volume", "not_price")
+    ]
+    return any(is_numeric(cells[other]) for other in others)
 
 
 def prefixed_prices(names: list[str]) -> list[str]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from dualcast.data.header import Name, find_header
-from dualcast.data.options import ReadOptions
+from dualcast.data.options import ReadOptions, check_shape
 from dualcast.errors import InputError
 
 HEAD_ROWS = 100
@@ -30,8 +30,10 @@ def read_delimited(content: bytes, options: ReadOptions) -> tuple[pd.DataFrame, 
     rows = _rows(head, delimiter)
     names, first = find_header(rows)
     width = max(len(names), _usual_width(rows[first:])[0])
+    lines = content.count(b"\n", 0, -1) + 1
+    check_shape(lines, width)
     cells = _cells(content, delimiter, width, first)
-    if content.count(b'"') % 2 and len(cells) < content.rstrip().count(b"\n") + 1:
+    if content.count(b'"') % 2 and len(cells) < lines:
         raise InputError('a quotation mark (") is never closed, so that rows run together')
     if (extra := (cells.loc[first + 1 :].iloc[:, len(names) :] != "").any(axis=1)).any():
         raise _too_wide(extra.idxmax(), delimiter)
@@ -39,6 +41,7 @@ def read_delimited(content: bytes, options: ReadOptions) -> tuple[pd.DataFrame, 
 
 
 def _as_utf8(content: bytes, encoding: str | None) -> bytes:
+    # Valid UTF-8 is taken at its word: charset-normalizer would read an id such as "ñ" as Chinese.
     if encoding is None and not _is_utf8(content):
         from charset_normalizer import from_bytes
 

@@ -1,7 +1,9 @@
 """The frame of prices: item_id, timestamp and close, sorted, with one row for each bar."""
 
+import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -24,6 +26,23 @@ class Bars:
     """Each row's position in `ids`."""
     stamps: pd.Index
     close: np.ndarray
+
+
+def with_one_spelling(bars: Bars) -> Bars:
+    """`aapl` among rows of `AAPL` is the same series, unless both have a price at one time."""
+    alike = defaultdict(list)
+    for code, item_id in enumerate(bars.ids):
+        alike[unicodedata.normalize("NFKC", item_id).casefold().rstrip(".")].append(code)
+    ids = list(bars.ids)
+    groups = [group for group in alike.values() if len(group) > 1]
+    rows = pd.Series(bars.codes).groupby(bars.codes).indices if groups else {}
+    for group in groups:
+        own = {code: bars.stamps[rows.get(code, [])].unique() for code in group}
+        if _joined(list(own.values())).is_unique:
+            commonest = max((len(stamps), bars.ids[code]) for code, stamps in own.items())[1]
+            for code in group:
+                ids[code] = commonest
+    return replace(bars, ids=ids)
 
 
 def runs(frame: pd.DataFrame) -> tuple[list[str], np.ndarray]:

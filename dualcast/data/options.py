@@ -7,10 +7,30 @@ from dualcast.errors import InputError
 
 MAX_BYTES = 2 * 2**30
 """Of one file, after decompression."""
-MAX_ROWS = 100_000_000
+MAX_ROWS = 50_000_000
+MAX_CELLS = 500_000_000
 MAX_SERIES = 100_000
 MAX_ID_LENGTH = 200
 MAX_TEXT_LENGTH = 200_000
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(
+            f"it holds more than the limit of {MAX_BYTES / 2**30:g} GiB; split it into several files"
+        )
+
+
+def check_shape(rows: int, columns: int) -> None:
+    """A small file can describe a huge table, so its shape is checked before the table is built."""
+    for count, limit, things in (
+        (rows, MAX_ROWS, "rows"),
+        (columns - 1, MAX_SERIES, "series"),
+        (rows * columns, MAX_CELLS, "cells"),
+    ):
+        if count > limit:
+            raise InputError(f"it has {count:,} {things}; the limit is {limit:,}")
+
 
 _CHOICES = {
     "date_order": ("dmy", "mdy", "ymd"),

@@ -106,9 +106,17 @@ class Cutter:
         moment = (moment if moment.tz else _localised(moment, stamps.tz)).as_unit("us")
         count = int(stamps.searchsorted(moment, side="right"))
         if count > 1 and stamps[count - 1] != moment:
-            lag = schedule_of(stamps[:count], self._calendar, item_id).lag
-            return count - int(stamps[count - 1] + lag > moment)
+            return count - int(self._end_of_last(stamps[:count], item_id) > moment)
         return count
+
+    def _end_of_last(self, stamps: pd.DatetimeIndex, item_id: str) -> pd.Timestamp:
+        """Some feeds stamp a day's bar with the open, or with local midnight in UTC."""
+        schedule, last = schedule_of(stamps, self._calendar, item_id), stamps[-1]
+        if schedule.intraday or schedule.market is None:
+            return last + schedule.lag
+        local = last.tz_convert(schedule.market.zone) if last.tz else last
+        close = schedule.market.closes(np.array([local.date()], "M8[D]"))[0]
+        return close if last.tz else close.tz_localize(None)
 
     def _period_is_open(self, stamps: pd.DatetimeIndex, moment: pd.Timestamp) -> bool:
         """A week or month that is stamped at its start may hold a price from after the origin."""

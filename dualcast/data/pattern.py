@@ -31,10 +31,7 @@ class Schedule:
     lag: np.timedelta64 = field(default_factory=lambda: np.timedelta64(0, "us"))
     """From an intraday stamp to its bar's end."""
     note: str | None = None
-
-    @property
-    def intraday(self) -> bool:
-        return self.bar.rstrip("s").endswith(("hour", "minute", "second"))
+    intraday: bool = False
 
 
 @dataclass(frozen=True)

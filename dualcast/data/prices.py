@@ -8,7 +8,7 @@ import pandas as pd
 
 from dualcast.data.aliases import has_role, key, named
 from dualcast.data.bars import bar_ends, is_weekly_on_sundays, time_axis
-from dualcast.data.cells import as_text, clean_id, matches, parse_ids, parse_numbers
+from dualcast.data.cells import as_text, clean_id, is_numeric, matches, parse_ids, parse_numbers
 from dualcast.data.columns import (
     id_column,
     listing,
@@ -17,7 +17,7 @@ from dualcast.data.columns import (
     stamp_cells,
     time_columns,
 )
-from dualcast.data.frames import Bars, assemble, is_clean
+from dualcast.data.frames import Bars, assemble, is_clean, with_one_spelling
 from dualcast.data.options import ReadOptions
 from dualcast.data.report import FileReport, Reading, dated_rows, log
 from dualcast.data.sources import Source, blamed_on, documents_in
@@ -142,6 +142,10 @@ def _bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
         dated = dated_rows(cells, stamps, report)
         if not dated.all():
             cells, stamps = cells[dated], stamps[dated]
+    elif others := [name for name in cells if name not in id_names and not is_numeric(cells[name])]:
+        raise InputError(
+            f"found no dates; if one of {listing(others)} holds them, name it with --time-column"
+        )
     else:
         stamps = pd.Series(np.arange(len(cells)), index=cells.index)
         report.notes.append("found no dates, so rows count as steps, oldest first; see --time-column")
@@ -168,7 +172,7 @@ def _bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
         time_axis(stamps if priced.all() else stamps[priced], options) if times else pd.Index(stamps[priced])
     )
     axis = _at_bar_ends(axis, cells, options, report)
-    return Bars(ids, codes, axis[(np.cumsum(priced) - 1)[rows]], values)
+    return with_one_spelling(Bars(ids, codes, axis[(np.cumsum(priced) - 1)[rows]], values))
 
 
 def _closes(

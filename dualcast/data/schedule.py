@@ -1,9 +1,10 @@
 """When a series' bars fall, and when each becomes known."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, tzinfo
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -36,9 +37,14 @@ class _Evidence:
     """All that a schedule depends on. Series that agree in it share the work."""
 
     stamps: bytes
-    zone: tzinfo | None
+    dtype: Any
+    """It carries the zone, which may not be hashable itself."""
     calendar: str | None
     hint: str | None
+
+    @property
+    def zone(self) -> tzinfo | None:
+        return getattr(self.dtype, "tz", None)
 
 
 def schedule_of(timestamps: pd.DatetimeIndex, calendar: str | None = None, item_id: str = "") -> Schedule:
@@ -101,7 +107,7 @@ def _evidence(stamps: pd.DatetimeIndex, calendar: str | None, item_id: str) -> _
     if len(recent) > 1 and recent[-1] - recent[0] < len(recent) * _MOST_OF_A_DAY:
         recent = values[-_INTRADAY_EVIDENCE:]
     return _Evidence(
-        recent.astype("M8[us]", copy=False).tobytes(), stamps.tz, calendar, hinted_market(item_id)
+        recent.astype("M8[us]", copy=False).tobytes(), stamps.dtype, calendar, hinted_market(item_id)
     )
 
 
@@ -114,7 +120,9 @@ def _infer(evidence: _Evidence) -> Schedule:
     if len(values) < 2:
         return Schedule("unknown", lambda n: values[-1] + DAY * np.arange(1, n + 1), UTC, note=NO_FIT)
     gap = usual_gap(values)
-    return intraday_schedule(clues, gap) if gap < _MOST_OF_A_DAY else daily_schedule(clues)
+    if gap < _MOST_OF_A_DAY:
+        return replace(intraday_schedule(clues, gap), intraday=True)
+    return daily_schedule(clues)
 
 
 @lru_cache(maxsize=256)

@@ -15,7 +15,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from dualcast.data.options import MAX_BYTES
+from dualcast.data.options import MAX_BYTES, check_size
 from dualcast.errors import InputError
 
 PathLike = str | os.PathLike[str]
@@ -70,13 +70,6 @@ def blamed_on(label: str) -> Iterator[None]:
         raise InputError(f"{label}: {error}") from None
     except _DAMAGE as error:
         raise InputError(f"{label}: cannot be read: {getattr(error, 'strerror', None) or error}") from error
-
-
-def check_size(size: int) -> None:
-    if size > MAX_BYTES:
-        raise InputError(
-            f"it holds more than the limit of {MAX_BYTES / 2**30:g} GiB; split it into several files"
-        )
 
 
 def _paths(source: Source) -> list[Path]:

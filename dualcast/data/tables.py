@@ -15,8 +15,8 @@ import pyarrow.parquet
 from dualcast.data.aliases import named
 from dualcast.data.delimited import HEAD_ROWS, read_delimited
 from dualcast.data.header import find_header
-from dualcast.data.options import MAX_ROWS, ReadOptions
-from dualcast.data.sources import Document, check_size
+from dualcast.data.options import ReadOptions, check_shape, check_size
+from dualcast.data.sources import Document
 from dualcast.data.stamps import looks_like_stamp
 from dualcast.errors import InputError
 
@@ -38,6 +38,7 @@ def load_table(document: Document, options: ReadOptions) -> Table:
         return table_from_frame(_read_parquet(content), name, options)
     if content.startswith(b"PK\3\4") or suffix == ".xlsx":
         rows = _read_sheet(content, options.sheet)
+        check_shape(len(rows), max(map(len, rows)))
         names, first = find_header(rows[:HEAD_ROWS])
         cells = pd.DataFrame(rows[first:], index=range(first + 1, len(rows) + 1)).fillna("")
         return _named_table(cells, [*names, *[""] * cells.shape[1]][: cells.shape[1]], name, options)
@@ -103,8 +104,7 @@ def _distinct(labels: list[str]) -> list[str]:
 
 def _read_parquet(content: bytes) -> pd.DataFrame:
     file = pyarrow.parquet.ParquetFile(pa.BufferReader(content))
-    if file.metadata.num_rows > MAX_ROWS:
-        raise InputError(f"it has {file.metadata.num_rows:,} rows; the limit is {MAX_ROWS:,}")
+    check_shape(file.metadata.num_rows, file.metadata.num_columns)
     check_size(sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)))
     return file.read().to_pandas(date_as_object=False)
 

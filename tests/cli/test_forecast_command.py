@@ -117,3 +117,11 @@ def test_bad_arguments(capsys, words):
     with pytest.raises(SystemExit, match="2"):
         main(["forecast", "prices.csv", *words.split()])
     assert "must be" in capsys.readouterr().err
+
+
+def test_with_a_real_model(tiny_checkpoint):
+    words = ["forecast", "gaps.csv", "--model", str(tiny_checkpoint), "--horizon", "5", "-o", "out.json"]
+    assert main([*words, "--plot", "fan.svg"]) == 3
+    frame = pd.read_json("out.json", convert_axes=False)
+    assert frame.shape == (10, 12) and (np.diff(frame.iloc[:, 3:]) >= 0).all()
+    assert main([*words, "--plot", "fan.svg", "--decode", "greedy"]) == 3

@@ -1,3 +1,6 @@
+import io
+import sys
+
 import pytest
 
 from dualcast.cli import main
@@ -21,6 +24,13 @@ def test_prices(tmp_path, capsys):
         "at 2024-01-02: suspected 4:1 split",
     ):
         assert words in shown
+
+
+def test_a_terminal_that_knows_only_ascii(tmp_path, monkeypatch):
+    (tmp_path / "a.csv").write_text("date,茅台\n2024-01-02,5\n", encoding="utf-8")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["inspect", str(tmp_path / "a.csv")]) == 0
+    assert rb"\u8305\u53f0" in sys.stdout.buffer.getvalue()
 
 
 def test_news(tmp_path, capsys):

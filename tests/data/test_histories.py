@@ -91,6 +91,14 @@ def test_a_period_stamped_at_its_start_is_not_seen_until_it_ends(freq, origin, e
     assert last_seen(pd.date_range("2020-01-01", "2024-12-31", freq=freq), origin)[:10] == expected
 
 
+def test_a_day_stamped_before_its_close_is_not_seen_until_then(sessions):
+    midnights = sessions("XNYS", "2023-06-01", "2024-06-03").tz_localize("America/New_York").tz_convert("UTC")
+    assert last_seen(midnights, "2024-03-05T20:59Z") == "2024-03-04 05:00"
+    assert (
+        last_seen(midnights, "2024-03-05T21:00Z") == last_seen(midnights, "2024-03-05") == "2024-03-05 05:00"
+    )
+
+
 def test_numbered_steps():
     assert last_seen(pd.RangeIndex(50), "30") == "30"
     with pytest.raises(InputError, match="step"):

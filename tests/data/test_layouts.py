@@ -146,6 +146,14 @@ def test_wide_file_whose_tickers_look_like_fields(write):
     assert_clean(prices["000001"], "000001", DAYS[2:], CLOSE[2:])
 
 
+@pytest.mark.parametrize(
+    ("header", "ids"),
+    [("date,NAV,AAPL", ["AAPL", "NAV"]), ("date,NAV,Change", ["MSFT"]), ("ds,target,rain", ["MSFT"])],
+)
+def test_a_name_that_may_be_a_field_or_a_series(write, header, ids):
+    assert read_prices(write([header, "2024-01-02,5,6"]))["item_id"].tolist() == ids
+
+
 def test_binance_changes_unit_and_is_known_at_each_bars_end(write):
     opens = pd.date_range("2024-12-31 14:00", periods=20, freq="h", tz="UTC", unit="us")
     rows = [

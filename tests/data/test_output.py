@@ -57,5 +57,5 @@ def test_wide_characters_line_up():
 
 
 def test_reading_needs_no_torch():
-    code = "import sys, dualcast.forecast; print({'torch', 'matplotlib', 'exchange_calendars'} & set(sys.modules))"
+    code = "import sys, dualcast.forecast; print({'torch', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

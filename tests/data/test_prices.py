@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dualcast.data import as_prices, frames, read_prices, scan_prices, sources, write_table
+from dualcast.data import as_prices, frames, options, read_prices, scan_prices, write_table
 from dualcast.errors import InputError
 
 
 @pytest.mark.parametrize(
-    ("text", "message", "options", "day", "close"),
+    ("text", "message", "option", "day", "close"),
     [
         ("date,close\n01/02/2024,5\n01/03/2024,6", "--date-order", {"date_order": "dmy"}, "2024-02-01", 5),
         ("date,close\n24/01/15,5\n24/01/16,6", "--date-order", {"date_order": "ymd"}, "2024-01-15", 5),
@@ -47,10 +47,10 @@ from dualcast.errors import InputError
         ),
     ],
 )
-def test_ambiguity_names_the_option_that_settles_it(write, text, message, options, day, close):
+def test_ambiguity_names_the_option_that_settles_it(write, text, message, option, day, close):
     with pytest.raises(InputError, match=message):
         read_prices(write(text))
-    first = read_prices(write(text), **options).iloc[0]
+    first = read_prices(write(text), **option).iloc[0]
     assert (f"{first.timestamp:%F}", first.close) == (day, close)
 
 
@@ -59,6 +59,7 @@ def test_ambiguity_names_the_option_that_settles_it(write, text, message, option
     [
         ("", "a.csv", "empty"),
         ("date,close\n", "a.csv", "no row"),
+        ("jour,close\n3 février,5\n2 février,6", "a.csv", "found no dates"),
         ("date,close\n2024-01-02,5\n\n2024-01-03,five\n", "a.csv", "row 4: 'five' is not a price"),
         ("date,close\n2024-01-02,5\n2024-02-30,6\n", "a.csv", "row 3: '2024-02-30' is not a date"),
         ("date,close\n2024-01-02,5\n2024-13-01,6\n", "a.csv", "row 3"),
@@ -104,6 +105,20 @@ def test_half_a_number_at_the_end_of_a_cut_file_is_not_a_price(write):
     assert reading.files[0].first_row == {"no price": 4}
 
 
+def test_an_id_typed_in_another_case_is_the_same_series_unless_they_overlap(write):
+    rows = ["ticker,date,close", "AAPL,2024-01-02,5", "AAPL,2024-01-03,6", "aapl,2024-01-04,7"]
+    assert set(read_prices(write(rows))["item_id"]) == {"AAPL"}
+    assert set(read_prices(write([*rows, "aapl,2024-01-03,8"]))["item_id"]) == {"AAPL", "aapl"}
+
+
+@pytest.mark.parametrize(
+    "cell", ["1\u202f234.5", "1'234.50", "US$ 1234.5", "１２３４．５", "1.2345E3", "1234.5 CHF"]
+)
+def test_spellings_of_a_number(write, cell):
+    rows = ["date,close", f"2024-01-02,{cell}", "2024-01-03,#DIV/0!", "2024-01-04,#N/A N/A", "2024-01-05,N/A"]
+    assert read_prices(write(rows))["close"].tolist() == [1234.5]
+
+
 def test_zero_in_a_plain_file_is_kept_for_the_checks(write):
     assert read_prices(write("date,close\n2024-01-02,0\n2024-01-03,-5"))["close"].tolist() == [0, -5]
 
@@ -119,11 +134,19 @@ def test_dates_and_zoned_times_do_not_mix(write):
 
 
 def test_size_is_limited_after_decompression(write, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(options, "MAX_BYTES", 10_000)
     content = b"date,close\n" + b"2024-01-02,5\n" * 1000
     for path in (write(content), write(gzip.compress(content), "a.csv.gz")):
         with pytest.raises(InputError, match="limit"):
             read_prices(path)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_cells_are_limited_before_the_table_is_built(tmp_path, monkeypatch, suffix):
+    write_table(pd.DataFrame(np.ones((50, 4))).add_prefix("S"), tmp_path / f"a{suffix}")
+    monkeypatch.setattr(options, "MAX_CELLS", 100)
+    with pytest.raises(InputError, match="cells; the limit is 100"):
+        read_prices(tmp_path / f"a{suffix}")
 
 
 def test_series_are_limited(monkeypatch):

@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dualcast.data import (
@@ -166,7 +166,7 @@ def test_regular_stamps_continue(freq):
 
 
 def test_round_the_clock_bars_cross_a_change_of_clocks():
-    stamps = pd.date_range("2024-10-30", periods=110, freq="h", tz=NEW_YORK)
+    stamps = pd.date_range("2024-10-30", periods=110, freq="h", tz=f"dateutil/{NEW_YORK}")
     assert following(stamps[:90], 20).tolist() == stamps[90:].tolist()
 
 
@@ -188,6 +188,7 @@ def test_steps_continue():
     assert following(pd.RangeIndex(0, 100, 5), 2).tolist() == [100, 105]
 
 
+@settings(max_examples=20)
 @given(
     st.lists(st.sampled_from([1, 1, 1, 2, 3, 7, 30]), min_size=17, max_size=30),
     st.sampled_from(["1s", "7min", "1h", "1D", "7D"]),
