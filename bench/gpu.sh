@@ -11,9 +11,11 @@ set -uo pipefail
 options=(--device=cuda)
 tests=(tests/ops tests/kernels tests/decode)
 toy=false
+patience=1
 if [[ ${1:-} == --toy ]]; then
   shift
   toy=true
+  patience=4 # A shared CI machine can be slow, and nobody is paying for a GPU.
   options=(--device=cpu --toy)
   tests=(tests/ops/test_stats.py) # The rest belong to `make test`.
 fi
@@ -32,7 +34,7 @@ fi
 # Each step has until a fixed second of the run, so one that ends early leaves its time to the next.
 failed=()
 step() {
-  local name=$1 deadline=$2 started=$SECONDS
+  local name=$1 deadline=$(($2 * patience)) started=$SECONDS
   shift 2
   if timeout --kill-after=3 $((deadline > SECONDS ? deadline - SECONDS : 1)) "$@" >"$output/$name.log" 2>&1; then
     echo "$name: ok in $((SECONDS - started)) s"
@@ -50,10 +52,10 @@ suite() {
 }
 
 step build 90 "$python" setup.py build_ext --inplace
-step tests 190 "$python" -m pytest -q "${tests[@]}"
-suite operators 260 bench/test_quantiser.py bench/test_head.py
-suite tokenizer 315 bench/test_tokenizer_fit.py
-suite decoder 410 bench/test_decoder.py
+step tests 215 "$python" -m pytest -q "${tests[@]}"
+suite operators 280 bench/test_quantiser.py bench/test_head.py
+suite tokenizer 330 bench/test_tokenizer_fit.py
+suite decoder 420 bench/test_decoder.py
 suite forecast 460 bench/test_forecast.py
 step report 470 "$python" -m bench.report --print --results="$output/results"
 mv "$output/report.log" "$output/report.md"

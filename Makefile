@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
+
+.PHONY: demo test lint bench package clean
+
+demo: .venv/installed
+	$(BIN)/dualcast demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror csrc/*
+
+bench: .venv/installed-peers
+	$(BIN)/pytest bench
+	$(BIN)/python -m bench.report
+
+# Builds a wheel from the sdist, installs it and runs the demo outside the checkout.
+package: .venv/installed-dev
+	PYTHON=$(abspath $(BIN))/python .ci/check-package
+
+clean:
+	rm -rf .venv build dist *.egg-info dualcast/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# An editable install, which also compiles the extension.
+.venv/installed: $(SOURCES) | $(BIN)/python
+	$(PIP) --editable .
+	touch $@
+
+.venv/installed-dev: $(SOURCES) | $(BIN)/python
+	$(PIP) --editable '.[dev]'
+	touch .venv/installed $@
+
+.venv/installed-peers: $(SOURCES) | $(BIN)/python
+	$(PIP) --editable '.[dev,peers]'
+	touch .venv/installed .venv/installed-dev $@
