@@ -7,7 +7,6 @@ DUALCAST_BEGIN_TARGET(DUALCAST_AVX512)
 
 #define DUALCAST_VECTOR_BYTES 64
 #include "simd_loops.h"
-#include "simd_math.h"
 
 DUALCAST_END_TARGET
 }  // namespace

@@ -1,4 +1,6 @@
-// The bodies of Loops. Each simd_<set>.cpp includes this file after simd_math.h.
+// The bodies of Loops. Each simd_<set>.cpp includes this file in its own anonymous namespace.
+
+#include "simd_math.h"
 
 // A register block is kHigh x kWide accumulators: half of the registers.
 constexpr int kWide = 4, kHigh = kLanes == 16 ? 4 : 2;

@@ -5,7 +5,6 @@ namespace {
 
 #define DUALCAST_VECTOR_BYTES 16
 #include "simd_loops.h"
-#include "simd_math.h"
 
 }  // namespace
 
