@@ -85,7 +85,7 @@ class Forecast:
             row += [ends[at], _price(median, close), f"{median / close - 1:+.2%}"]
             if self.band is not None and self.rise is not None:
                 row += [" to ".join(_price(edge, close) for edge in self.band[at]), f"{self.rise[at]:.0%}"]
-            rows.append(row)
+            rows.append([cell or "" for cell in row])
         lines = terminal_table(rows)
         if len(self.histories) > most:
             lines.append(f"... and {len(self.histories) - most:,} more series")

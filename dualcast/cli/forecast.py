@@ -3,6 +3,7 @@
 import argparse
 import logging
 import sys
+from typing import Any
 
 from dualcast.cli.reading import add_reading_arguments, load_news, price_options, refuse_overwrite, show
 from dualcast.grammar import DECILES, MAX_HORIZON
@@ -99,7 +100,8 @@ def run(args: argparse.Namespace) -> int:
     if sys.stdout.isatty():
         show(forecast.summary())
     elif args.output is None:
-        data.write_csv(forecast.to_frame(), getattr(sys.stdout, "buffer", sys.stdout))
+        pipe: Any = getattr(sys.stdout, "buffer", sys.stdout)
+        data.write_csv(forecast.to_frame(), pipe)
     return SOME_FAILED if failures else 0
 
 

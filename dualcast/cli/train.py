@@ -4,6 +4,7 @@ import argparse
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 from dualcast.cli.reading import add_reading_arguments, price_options
 
@@ -15,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", required=True, metavar="DIR", help="a new folder for the model")
     add("--stage", choices=["tokenizer", "fast"], help="stop after the tokenizer, or go on from it")
     add("--resume", action="store_true", help="go on with the unfinished run in DIR")
-    day = {"type": date.fromisoformat, "metavar": "YYYY-MM-DD"}
+    day: dict[str, Any] = {"type": date.fromisoformat, "metavar": "YYYY-MM-DD"}
     add("--train-end", **day, help="last training day (default: all but the last 15%% of the days)")
     add("--validation-end", **day, help="last validation day; later prices are not used")
     add("--exclude", nargs="+", default=[], metavar="ID", help="series to leave out; * matches any text")

@@ -112,7 +112,7 @@ def _calendars() -> dict[str, Any]:
         return {}
     from exchange_calendars import ExchangeCalendar, calendar_utils
 
-    classes = [value for value in vars(calendar_utils).values() if isinstance(value, type)]
+    classes: list[Any] = [value for value in vars(calendar_utils).values() if isinstance(value, type)]
     return {
         cls.name: cls for cls in classes if issubclass(cls, ExchangeCalendar) and isinstance(cls.name, str)
     }
@@ -130,7 +130,7 @@ def _since_midnight(at: time, days: int) -> np.timedelta64:
 
 def _blocks(first: np.datetime64, last: np.datetime64) -> range:
     """Calendars are worked out a decade at a time."""
-    return range(first.item().year // 10, last.item().year // 10 + 1)
+    return range(pd.Timestamp(first).year // 10, pd.Timestamp(last).year // 10 + 1)
 
 
 def _known_span(name: str, block: int) -> tuple[pd.Timestamp, pd.Timestamp]:

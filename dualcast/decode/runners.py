@@ -81,7 +81,8 @@ class TransformersRunner:
 
     def __call__(self, embeddings: Tensor, rows: Tensor) -> Tensor:
         self._cells[rows[:, 2] + rows[:, 3]] = embeddings.to(self._cells.dtype)
-        sequences, owners = [], []
+        sequences: list[Tensor] = []
+        owners: list[int] = []
         for (start, length, own), members in groupby(rows.tolist(), key=lambda row: row[:3]):
             lengths = [row[3] for row in members]
             owners += [len(sequences)] * len(lengths)
