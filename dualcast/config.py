@@ -51,6 +51,12 @@ class VocabularyConfig:
     """Width of the small network's output between the backbone and the head rows; 0 for no network."""
     embedding_scale: float = 1.0
     """Starting size of the financial embeddings, in units of the backbone's own."""
+    drift_weight: float = 1.0
+    """The share kept, after training, of the summary head's preference for a rise over the same fall."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.drift_weight <= 1:
+            raise ValueError(f"drift_weight must lie between 0 and 1, not {self.drift_weight}")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Ways to run the backbone on tokens described by rows (see dualcast.ops.decoder), and the choice of one."""
 
+import math
 from functools import partial
 from itertools import groupby
 from typing import Protocol
@@ -20,6 +21,8 @@ class Runner(Protocol):
     name: str
     series_at_once: int
     """1 where a token's result would depend, in its last bits, on the other tokens of the call."""
+    most_speculating: float
+    """With more trajectories, a pass is bound by arithmetic, and lost drafts cost more than passes save."""
 
     def reserve(self, cells: int) -> None:
         """Start afresh with room for `cells` tokens."""
@@ -29,7 +32,8 @@ class Runner(Protocol):
 
 
 class Int8Runner:
-    series_at_once = 4
+    series_at_once = 16
+    most_speculating = 12.0
 
     def __init__(self, weights: Weights) -> None:
         self.name = f"int8 ({backends.native().isa()})"
@@ -46,6 +50,8 @@ class Int8Runner:
 
 class LayerRunner:
     """Our layers in the weights' own precision, on torch or on Triton kernels inside CUDA graphs."""
+
+    most_speculating = math.inf
 
     def __init__(self, weights: Weights, backend: str) -> None:
         self.name = backend
@@ -71,6 +77,7 @@ class TransformersRunner:
 
     name = "transformers"
     series_at_once = 1
+    most_speculating = math.inf
 
     def __init__(self, backbone: Backbone) -> None:
         self._backbone = backbone

@@ -95,7 +95,7 @@ class Decoder:
         count = 1 if uniforms is None else uniforms.shape[1]
         with self._lock:
             work = self._begin(histories, count, patches, uniforms)
-            by_patch = speculate and uniforms is not None
+            by_patch = speculate and uniforms is not None and len(work.tokens) <= self.runner.most_speculating
             passes = 1 + (self._patch_by_patch(work) if by_patch else self._token_by_token(work))
         kept = None if uniforms is None else (work.tokens == work.drafts)[..., 1:].float().mean().item()
         tokens, probabilities = (x.unflatten(0, (-1, count)) for x in (work.tokens, work.probabilities))

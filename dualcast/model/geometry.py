@@ -23,6 +23,12 @@ def token_features(tokenizer: Tokenizer) -> Tensor:
     return _standardise(features, dim=1)
 
 
+def opposite_regimes(features: Tensor) -> Tensor:
+    """For each summary token, the one with the same volatility and the opposite drift."""
+    volatility, drift = features[0, :, :2].T
+    return ((volatility[:, None] - volatility).abs() + (drift[:, None] + drift).abs()).argmin(1)
+
+
 def starting_emphasis() -> Tensor:
     """[type, FEATURES]: each feature's starting weight in the embeddings. Finer levels matter less."""
     emphasis = torch.full((1 + SHAPE_LEVELS, FEATURES), 0.03)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from dualcast.config import VocabularyConfig
 from dualcast.grammar import TOKENS_PER_PATCH as TYPES
-from dualcast.model.geometry import FEATURES, starting_emphasis
+from dualcast.model.geometry import FEATURES, opposite_regimes, starting_emphasis
 
 _MAP_WIDTH = 32
 _BOTTLENECK = 32
@@ -115,6 +115,9 @@ class Vocabulary(nn.Module):
     def heads(self) -> Affine:
         """The head of each token type. Its bias is the log frequency, so it starts near the unigram."""
         rows = self._rows(self.head)
+        if (weight := self.config.drift_weight) < 1:
+            summary = rows[0].lerp(rows[0, opposite_regimes(self.features)], (1 - weight) / 2)
+            rows = torch.cat([summary[None], rows[1:]])
         return Affine(rows / rows.shape[-1] ** 0.5, self.log_frequency)
 
     def head_inputs(self, states: Tensor) -> Tensor:

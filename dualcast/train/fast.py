@@ -1,6 +1,7 @@
 """The fast path's first stage: embeddings and heads, trained through the frozen backbone (equation 4)."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -39,7 +40,9 @@ def new_model(recipe: Recipe, corpus: Corpus, tokenizer: Tokenizer, backbone: Ba
     codes = tokenizer.config.codes
     text = text_embeddings(backbone, list(range(min(1000, backbone.get_input_embeddings().num_embeddings))))
     size = float(text.square().mean().sqrt())
-    vocabulary = Vocabulary(recipe.model.vocabulary, token_features(tokenizer), text.shape[1], size)
+    # Training would only undo the shrinking, so it comes afterwards.
+    config = replace(recipe.model.vocabulary, drift_weight=1.0)
+    vocabulary = Vocabulary(config, token_features(tokenizer), text.shape[1], size)
     patches = corpus.training_patches(_FREQUENCY_PATCHES_PER_CODE * codes, recipe.seed)
     vocabulary.log_frequency.copy_(
         log_frequencies(np.concatenate([*tokenizer.encode_stream(patches)]), codes)

@@ -76,7 +76,7 @@ def train(
 
     vocabulary = _train_fast_path(recipe, corpus, tokenizer, backbone, accelerator, output / STATE, progress)
     if accelerator.is_main_process:
-        logger.info("scoring the validation windows")
+        logger.info("scoring the validation windows, which takes minutes on a CPU")
         config = replace(pinned(recipe.model), provenance=seen)
         checkpoint = Checkpoint(config, tokenizer, vocabulary)
         model, int8, note = _choose_precision(checkpoint, backbone, corpus, recipe.int8_windows)
@@ -134,6 +134,7 @@ def _train_fast_path(
             recipe, schedule, corpus, tokenizer, model.vocabulary, decoder, accelerator, progress
         )
         loop.run(stage, accelerator, state / "heads.safetensors", progress)
+    model.vocabulary.config = recipe.model.vocabulary
     return model.vocabulary.requires_grad_(False)
 
 

@@ -75,6 +75,13 @@ def test_speculation_gives_the_tokens_of_plain_decoding_in_fewer_passes(decoder)
     assert quick.passes < plain.passes == 12
 
 
+def test_a_large_int8_batch_skips_speculation_and_gets_the_same_tokens(decoder):
+    draws = uniforms(2, 8, 3)
+    together, alone = decoder.generate(HISTORIES, 3, draws), decoder.generate(HISTORIES[:1], 3, draws[:1])
+    assert torch.equal(together.tokens[:1], alone.tokens)
+    assert DEVICE != "cpu" or alone.passes < together.passes == 12
+
+
 def test_perfect_drafts_take_one_pass_a_patch(model, tokenizer):
     vocabulary = Vocabulary(VocabularyConfig(), token_features(tokenizer), 64, 1.0).requires_grad_(False)
     vocabulary.head.direct.zero_()

@@ -70,6 +70,18 @@ def test_near_codewords_start_with_near_rows(make_backbone, tokenizer, free_rows
             assert np.corrcoef(torch.pdist(codebook), torch.pdist(rows[kind]))[0, 1] > 0.2
 
 
+@pytest.mark.parametrize("weight", [0.0, 0.5])
+def test_drift_weight_shrinks_only_the_preference_for_a_direction(make_backbone, tokenizer, weight):
+    vocabulary = build(make_backbone().model, tokenizer).vocabulary.requires_grad_(False)
+    whole = vocabulary.heads().weight
+    vocabulary.config = VocabularyConfig(drift_weight=weight)
+    shrunk, points = vocabulary.heads().weight, tokenizer.summary_codebook
+    opposite = [points.tolist().index([-drift, volatility]) for drift, volatility in points.tolist()]
+    torch.testing.assert_close(shrunk[0] + shrunk[0, opposite], whole[0] + whole[0, opposite])
+    torch.testing.assert_close(shrunk[0] - shrunk[0, opposite], weight * (whole[0] - whole[0, opposite]))
+    assert torch.equal(shrunk[1:], whole[1:])
+
+
 def test_free_rows_at_the_papers_width_have_its_parameter_count():
     with torch.device("meta"):
         vocabulary = Vocabulary(VocabularyConfig(free_rows=True), torch.empty(4, 1024, FEATURES), 4096, 1.0)

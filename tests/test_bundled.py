@@ -1,0 +1,79 @@
+"""dualcast-mini as it ships, on its real backbone."""
+
+import numpy as np
+import pytest
+from scipy.signal import lfilter
+
+from dualcast import DualCast
+from dualcast.cli import main
+from dualcast.cli.demo import demo_prices
+from dualcast.model.checkpoint import BUNDLED
+
+
+@pytest.fixture(scope="module")
+def mini():
+    return DualCast.from_pretrained(device="cpu")
+
+
+def prices_of(returns):
+    return 100 * np.exp(np.cumsum(returns, -1))
+
+
+def band_width(forecast, step):
+    return np.log(forecast.quantiles[:, step - 1, -1] / forecast.quantiles[:, step - 1, 0])
+
+
+def test_it_is_small_and_its_card_has_the_validation_scores(mini):
+    assert sum(file.stat().st_size for file in BUNDLED.iterdir()) < 15e6
+    assert "us_daily" in mini.checkpoint.card
+    assert mini.provenance.validation_end == "2024-06-30"
+
+
+def test_the_demo_forecasts_real_prices_and_draws_them(tmp_path, capsys):
+    assert main(["demo", "--plot", str(tmp_path / "demo.png")]) == 0
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
+    assert "2,506.85" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("volatility", [0.0005, 0.015, 0.08])
+def test_bands_are_about_those_of_the_random_walk_that_it_is_shown(mini, volatility):
+    returns = volatility * np.random.default_rng(0).standard_normal((6, 257))
+    forecast = mini.forecast(prices_of(returns), 256)
+    for step in (1, 16, 64, 256):
+        assert 0.85 < np.mean(band_width(forecast, step)) / (2.563 * volatility * step**0.5) < 1.25
+
+
+def test_recent_turmoil_widens_the_band(mini):
+    shocks = np.random.default_rng(1).standard_normal((4, 257))
+    volatility = np.r_[np.full(225, 0.01), np.full(32, 0.035)]
+    stormy, calm = (mini.forecast(prices_of(shocks * v), 16) for v in (volatility, volatility[::-1]))
+    assert (band_width(stormy, 16) > 1.5 * band_width(calm, 16)).all()
+
+
+def test_returns_that_persist_get_wider_bands_than_the_same_returns_shuffled(mini):
+    random = np.random.default_rng(2)
+    returns = lfilter([0.012], [1, -0.6], random.standard_normal((6, 257)))
+    trending, shuffled = (
+        mini.forecast(prices_of(r), 64) for r in (returns, random.permuted(returns, axis=1))
+    )
+    assert band_width(trending, 64).mean() > 1.4 * band_width(shuffled, 64).mean()
+
+
+def test_the_seed_barely_moves_the_median(mini):
+    forecasts = [mini.forecast(demo_prices(), 64, seed=seed) for seed in range(12)]
+    medians = np.array([forecast.median[:, -1] for forecast in forecasts])
+    assert np.mean(medians.std(0, ddof=1) / forecasts[0].paths[..., -1].std(1)) < 0.04
+
+
+def test_a_series_does_not_depend_on_its_batch_or_level(mini):
+    prices = demo_prices()
+    together, alone = mini.forecast(prices, 32), mini.forecast(prices[["NASDAQ"]] * 4, 32)
+    np.testing.assert_allclose(
+        alone.quantiles[0] / 4, together.quantiles[together.item_ids.index("NASDAQ")], 1e-12
+    )
+
+
+def test_full_precision_gives_nearly_the_same_bands(mini):
+    full = DualCast.from_pretrained(device="cpu", precision="full")
+    widths = [band_width(model.forecast(demo_prices(), 16), 16) for model in (mini, full)]
+    np.testing.assert_allclose(*widths, rtol=0.05)
