@@ -1,9 +1,9 @@
-import numpy as np
 import pytest
 import torch
 
 from dualcast.config import VocabularyConfig
 from dualcast.model.backbone import start_embedding
+from dualcast.model.checkpoint import BUNDLED
 from dualcast.model.fast import FastModel, weighted_loss
 from dualcast.model.geometry import FEATURES, token_features
 from dualcast.model.vocabulary import Vocabulary, rectify
@@ -63,11 +63,14 @@ def test_no_token_is_predicted_from_itself_or_later_ones(make_backbone, tokenize
 
 
 @pytest.mark.parametrize("free_rows", [False, True])
-def test_near_codewords_start_with_near_rows(make_backbone, tokenizer, free_rows):
+def test_near_codewords_start_with_near_rows(make_backbone, free_rows):
+    """With rows drawn independently the ratio is 1."""
+    tokenizer = Tokenizer.load(BUNDLED)
     vocabulary = build(make_backbone().model, tokenizer, free_rows=free_rows).vocabulary.requires_grad_(False)
     for kind, codebook in enumerate([tokenizer.summary_codebook, *tokenizer.codec.codebooks]):
-        for rows in (vocabulary.embeddings(), vocabulary.heads().weight):
-            assert np.corrcoef(torch.pdist(codebook), torch.pdist(rows[kind]))[0, 1] > 0.2
+        nearest = torch.cdist(codebook, codebook).fill_diagonal_(torch.inf).argmin(1)
+        for rows in (vocabulary.embeddings()[kind], vocabulary.heads().weight[kind]):
+            assert (rows - rows[nearest]).norm(dim=1).mean() / torch.pdist(rows).mean() < 0.85
 
 
 @pytest.mark.parametrize("weight", [0.0, 0.5])
