@@ -24,9 +24,9 @@ def returns(count, seed):
 
 @pytest.fixture(scope="module")
 def config(settings):
-    """The peer has only the greedy search, so both are scored with that."""
+    """The peer has only the greedy search, so both are scored with that. A short fit wants a quick average."""
     toy = TokenizerConfig(codes=16, steps=30, batch=256, afe_every=10)
-    return replace(settings.size(TokenizerConfig(steps=1000), toy=toy), candidates=1)
+    return replace(settings.size(TokenizerConfig(steps=1000, ema_decay=0.95), toy=toy), candidates=1)
 
 
 def with_vector_quantize(corpus, config, device):
