@@ -24,7 +24,7 @@ def returns(count, seed):
 
 @pytest.fixture(scope="module")
 def config(settings):
-    """The peer has only the greedy search, so both are scored with that. A short fit wants a quick average."""
+    """The peer has only the greedy search, so both are scored with that. A short fit needs a low decay."""
     toy = TokenizerConfig(codes=16, steps=30, batch=256, afe_every=10)
     return replace(settings.size(TokenizerConfig(steps=1000, ema_decay=0.95), toy=toy), candidates=1)
 

@@ -36,7 +36,9 @@ def run(args: argparse.Namespace) -> int:
     check_output(args.plot, CHART_SUFFIXES)
     from dualcast.pipeline import DualCast
 
-    forecast = DualCast.from_pretrained(args.model).forecast(demo_prices(), horizon=64, calendar="XNYS")
+    prices = demo_prices().reset_index(names="timestamp")
+    prices = prices.melt("timestamp", var_name="item_id", value_name="close").dropna()
+    forecast = DualCast.from_pretrained(args.model).forecast(prices, horizon=64, calendar="XNYS")
     forecast.plot(args.plot)
     print(forecast.summary())
     logger.info("wrote %s", args.plot)
