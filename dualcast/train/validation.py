@@ -46,8 +46,8 @@ def price_scores(model: Forecaster, windows: Sequence[np.ndarray]) -> PriceScore
 def token_scores(model: DualCast, windows: Sequence[np.ndarray], training: np.ndarray) -> torch.Tensor:
     """Mean nats [3, type] of the patches after the origin: the model's, then those of two unigrams.
 
-    The first was counted on all that the model trained on. The second, which is harder to beat, is counted on
-    `training`, the patches of the windows' own set.
+    The first was counted on all that the model trained on. The second is counted on `training`, the patches
+    of the windows' own set.
     """
     tokenizer, vocabulary = model.checkpoint.tokenizer, model.checkpoint.vocabulary
     patches = [to_patches(window) for window in windows]

@@ -57,5 +57,6 @@ def test_wide_characters_line_up():
 
 
 def test_reading_needs_no_torch():
-    code = "import sys, dualcast.forecast; print({'torch', 'matplotlib'} & set(sys.modules))"
+    heavy = {"torch", "matplotlib", "exchange_calendars"}
+    code = f"import sys, dualcast.forecast; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
