@@ -26,7 +26,7 @@ from dualcast.evaluate.inference import compare
 from dualcast.evaluate.models import REFERENCE
 from dualcast.evaluate.result import Backtest
 from dualcast.files import atomic_path
-from dualcast.moe.pipeline import TextMoE
+from dualcast.pipeline.text_moe import TextMoE
 
 RESULTS = store.RESULTS / "moe"
 TEXT, SHUFFLED, REMOVED, PRICE_ONLY, RAW = "text", "shuffled text", "text removed", "price only", "raw: "

@@ -14,8 +14,8 @@ import pandas as pd
 from bench import planted
 from dualcast import DualCast, backtest, read_news, read_prices
 from dualcast.cli import main as command
+from dualcast.distributed import ALONE
 from dualcast.model.checkpoint import Checkpoint, holds_model
-from dualcast.team import ALONE
 from dualcast.train.corpus import Corpus
 from dualcast.train.recipe import Recipe, load_recipe
 from dualcast.train.settings import DataConfig

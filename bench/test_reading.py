@@ -8,8 +8,8 @@ import pytest
 
 from bench.harness import OURS
 from dualcast.data import as_prices, histories_at, read_prices
-from dualcast.forecast import Forecast
 from dualcast.grammar import DECILES
+from dualcast.results.forecast import Forecast
 
 
 def long_table(series, days):

@@ -7,8 +7,8 @@ from scipy.stats import rankdata
 
 from bench import models
 from bench.harness import OURS
-from dualcast.model.policy import FORECAST_TOKENS
 from dualcast.ops import rank_rewards
+from dualcast.slow.policy import FORECAST_TOKENS
 
 PEER = "NumPy with scipy's rankdata"
 

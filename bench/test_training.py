@@ -11,11 +11,10 @@ import torch
 from bench import models
 from bench.harness import OURS
 from dualcast.data import as_news
+from dualcast.distributed import ALONE, new_accelerator
 from dualcast.grammar import TOKENS_PER_PATCH
-from dualcast.launch import new_accelerator
 from dualcast.model.adapter import twin, with_lora
-from dualcast.model.policy import FORECAST_TOKENS, Scorer
-from dualcast.team import ALONE
+from dualcast.slow.policy import FORECAST_TOKENS, Scorer
 from dualcast.train import fast, job, loop
 from dualcast.train.corpus import Corpus
 from dualcast.train.recipe import load_recipe

@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from dualcast.data import read_news, read_prices
     from dualcast.errors import DualcastError
     from dualcast.evaluate import backtest
-    from dualcast.forecast import Forecast
-    from dualcast.moe.pipeline import TextMoE
-    from dualcast.pipeline import DualCast
+    from dualcast.pipeline.dualcast import DualCast
+    from dualcast.pipeline.text_moe import TextMoE
+    from dualcast.results.forecast import Forecast
     from dualcast.tokenizer import Tokenizer
 
 __version__ = "0.1.0"
@@ -28,10 +28,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "DualCast": "pipeline",
+    "DualCast": "pipeline.dualcast",
     "DualcastError": "errors",
-    "Forecast": "forecast",
-    "TextMoE": "moe.pipeline",
+    "Forecast": "results.forecast",
+    "TextMoE": "pipeline.text_moe",
     "Tokenizer": "tokenizer",
     "backtest": "evaluate",
     "read_news": "data",

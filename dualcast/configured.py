@@ -13,7 +13,7 @@ from dualcast.forecaster import DELAYED, REMOVED, SHUFFLED, History, Provenance,
 from dualcast.outlook import Outlook, Request, outlooks, wants_revision
 
 if TYPE_CHECKING:
-    from dualcast.pipeline import DualCast
+    from dualcast.pipeline.dualcast import DualCast
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from dualcast.decode.sampler import Sample, Sampler, sorted_quantiles
 from dualcast.forecaster import History
 from dualcast.grammar import REVISED_PATCHES, patches_for
-from dualcast.slow import Revised, SlowPath
+from dualcast.slow.reviser import Revised, SlowPath
 
 _SERIES_AT_ONCE = 256
 """Those among them that have news are revised together."""

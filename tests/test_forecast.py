@@ -7,7 +7,7 @@ import pytest
 
 from dualcast.data import as_prices, histories_at
 from dualcast.errors import InputError
-from dualcast.forecast import Forecast
+from dualcast.results.forecast import Forecast
 
 DAYS = pd.date_range("2024-01-01", periods=30)
 

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dualcast import DualCast
-from dualcast.blend import Blend
 from dualcast.cli import main
 from dualcast.data import NewsIndex, has_recent_news, known_at, known_news, recent_news
 from dualcast.errors import InputError
 from dualcast.forecaster import History
+from dualcast.slow.blend import Blend
 
 LAST = pd.Timestamp("2017-09-06", tz="UTC")
 

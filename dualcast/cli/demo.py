@@ -42,10 +42,10 @@ def demo_news() -> pd.DataFrame:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dualcast.data import CHART_SUFFIXES, check_output
+    from dualcast.results.saving import CHART_SUFFIXES, check_output
 
     check_output(args.plot, CHART_SUFFIXES)
-    from dualcast.pipeline import DualCast
+    from dualcast.pipeline.dualcast import DualCast
 
     prices = demo_prices().reset_index(names="timestamp")
     prices = prices.melt("timestamp", var_name="item_id", value_name="close").dropna()

@@ -67,19 +67,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from dualcast import data
+    from dualcast.display import terminal_text
+    from dualcast.results.saving import CHART_SUFFIXES, check_output, write_csv
 
     # Everything that can be refused is refused before the model loads.
     if args.output is not None:
-        data.check_output(args.output)
+        check_output(args.output)
     if args.plot is not None:
-        data.check_output(args.plot, data.CHART_SUFFIXES)
+        check_output(args.plot, CHART_SUFFIXES)
     refuse_overwrite([args.output, args.plot], [*args.prices, args.news])
     reading = load_prices(args)
     news = load_news(args)
     data.check_forecastable(reading.frame, args.origin, args.calendar)
 
-    from dualcast.loading import load_model
-    from dualcast.pipeline import DualCast
+    from dualcast.pipeline.dualcast import DualCast
+    from dualcast.pipeline.loading import load_model
 
     model = load_model(args.model, device=args.device, precision=args.precision, backbone=args.backbone)
     seen = {"news": news, "origin": args.origin, "calendar": args.calendar}
@@ -95,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
     )
     failures = forecast.failures | dict.fromkeys(reading.empty_series, "it has no prices")
     for item_id, reason in failures.items():
-        log.warning("not forecast: %s: %s", data.terminal_text(item_id), reason)
+        log.warning("not forecast: %s: %s", terminal_text(item_id), reason)
 
     if args.output is not None:
         forecast.save(args.output)
@@ -107,7 +109,7 @@ def run(args: argparse.Namespace) -> int:
         show(forecast.summary())
     elif args.output is None:
         pipe: Any = getattr(sys.stdout, "buffer", sys.stdout)
-        data.write_csv(forecast.to_frame(), pipe)
+        write_csv(forecast.to_frame(), pipe)
     if forecast.revisions and not sys.stdout.isatty():
         log.info(
             "the slow path ran on %d series and moved %d; a terminal, a chart or JSON output shows how",

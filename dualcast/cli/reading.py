@@ -16,7 +16,7 @@ from dualcast.errors import InputError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from dualcast.data.report import Reading
+    from dualcast.data.read.report import Reading
 
 _COMMON: dict[str, dict[str, Any]] = {
     "time_column": {"metavar": "NAME", "help": "the column of dates or times"},
@@ -65,7 +65,8 @@ def news_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def load_prices(args: argparse.Namespace) -> Reading:
     """The PRICES, with a note of what was left out."""
-    from dualcast.data import scan_prices, terminal_text
+    from dualcast.data import scan_prices
+    from dualcast.display import terminal_text
 
     reading = scan_prices(args.prices, **price_options(args))
     reading.log()

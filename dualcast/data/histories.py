@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dualcast.data.calendar.markets import market_named
+from dualcast.data.calendar.schedule import DatedHistory, moments_of, schedule_of
 from dualcast.data.checks import failure, suspects
 from dualcast.data.clock import NewsIndex, known_news
-from dualcast.data.frames import runs
-from dualcast.data.labels import terminal_text
-from dualcast.data.markets import market_named
 from dualcast.data.origin import Cutter
-from dualcast.data.report import log
-from dualcast.data.schedule import DatedHistory, moments_of, schedule_of
+from dualcast.data.read.frames import runs
+from dualcast.data.read.report import log
+from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import History
 from dualcast.grammar import MIN_PRICES

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dualcast.data.bars import usual_gap
-from dualcast.data.schedule import schedule_of
+from dualcast.data.calendar.schedule import schedule_of
+from dualcast.data.read.bars import usual_gap
 from dualcast.data.stamps import DAY, instants, parse_stamps
 from dualcast.errors import InputError
 

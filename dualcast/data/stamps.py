@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dualcast.data.cells import as_text, first_cell, matches
+from dualcast.data.read.cells import as_text, first_cell, matches
 from dualcast.errors import InputError
 
 DAY = np.timedelta64(1, "D")

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data import NewsIndex, has_recent_news, known_at, known_news, schedule_of
-from dualcast.data.schedule import moments_of
+from dualcast.data.calendar.schedule import moments_of
 from dualcast.errors import InputError
 from dualcast.evaluate.market import Market
 from dualcast.evaluate.windows import Windows

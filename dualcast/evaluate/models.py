@@ -110,7 +110,7 @@ def _checkpoint(source: str, options: dict[str, str], seed: int, device: str | N
     if control not in (None, *CONTROLS):
         raise InputError(f"news must be one of {', '.join(CONTROLS)}; got {control!r}")
 
-    from dualcast.pipeline import DualCast
+    from dualcast.pipeline.dualcast import DualCast
 
     model = _saved(None if bundled else source, options, device)
     if options and not isinstance(model, DualCast):
@@ -121,7 +121,7 @@ def _checkpoint(source: str, options: dict[str, str], seed: int, device: str | N
 
 def _saved(source: str | None, options: dict[str, str], device: str | None) -> Any:
     """Takes the options that say how to load it."""
-    from dualcast.loading import load_model
+    from dualcast.pipeline.loading import load_model
 
     return load_model(
         source,
@@ -133,7 +133,7 @@ def _saved(source: str | None, options: dict[str, str], device: str | None) -> A
 
 def _prompted(options: dict[str, str], device: str | None) -> Forecaster:
     from dualcast.evaluate.prompted import Prompted
-    from dualcast.pipeline import DualCast
+    from dualcast.pipeline.dualcast import DualCast
 
     model = _saved(options.pop("of", None), options, device)
     if options or not isinstance(model, DualCast):

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from dualcast.decode.reviser import slow_positions
 from dualcast.decode.runners import make_runner
-from dualcast.decode.writer import Branches
 from dualcast.errors import CheckpointError
 from dualcast.evaluate.baselines import SHORT_CONTEXT
 from dualcast.forecaster import History
 from dualcast.grammar import MAX_HORIZON
-from dualcast.pipeline import DualCast
+from dualcast.pipeline.dualcast import DualCast
+from dualcast.slow.reviser import slow_positions
+from dualcast.slow.writer import Branches
 
 _QUESTION = "\nWrite the last {past} prices, oldest first, and then the next {horizon}."
 _DIGITS = 3

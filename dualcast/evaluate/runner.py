@@ -14,13 +14,13 @@ import pandas as pd
 from tqdm import tqdm
 
 from dualcast import __version__
+from dualcast.distributed import ALONE, Team
 from dualcast.errors import InputError
 from dualcast.evaluate.controls import CONTROLS, WindowNews
 from dualcast.evaluate.store import Store
 from dualcast.evaluate.windows import Windows
 from dualcast.forecaster import Forecaster, History, Reviser
 from dualcast.grammar import DECILES
-from dualcast.team import ALONE, Team
 
 BATCH = 64
 _Inputs = dict[str | None, list[History]]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dualcast.data import terminal_text
+from dualcast.display import terminal_text
 from dualcast.evaluate import provenance
 from dualcast.evaluate.scorecard import BANDS
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from dualcast import __version__
 from dualcast.data import as_prices
+from dualcast.distributed import ALONE, Team, is_launched, new_accelerator
 from dualcast.errors import InputError
 from dualcast.evaluate import provenance
 from dualcast.evaluate.controls import WindowNews, bars_with_news, index_news
@@ -26,8 +27,6 @@ from dualcast.evaluate.study import revised_windows, study_scores
 from dualcast.evaluate.tables import sample_text
 from dualcast.evaluate.windows import Windows, check_prices, origin_range, sample_windows
 from dualcast.forecaster import Forecaster
-from dualcast.launch import is_launched, new_accelerator
-from dualcast.team import ALONE, Team
 
 RESUME_FILE = "resume.sqlite"
 

@@ -12,8 +12,8 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from dualcast.data import terminal_text
 from dualcast.data.checks import suspects
+from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.evaluate.inference import dates_covered
 from dualcast.evaluate.market import Market

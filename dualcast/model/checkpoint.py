@@ -11,13 +11,13 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 from dualcast import storage
-from dualcast.blend import Blend
 from dualcast.config import ModelConfig
 from dualcast.errors import CheckpointError, InputError
 from dualcast.files import atomic_path
 from dualcast.model.adapter import Adapter
 from dualcast.model.geometry import token_features
 from dualcast.model.vocabulary import Vocabulary
+from dualcast.slow.blend import Blend
 from dualcast.tokenizer import Tokenizer
 
 BUNDLED = Path(__file__).parents[1] / "pretrained" / "dualcast-mini"

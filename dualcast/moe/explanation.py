@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from dualcast.data import terminal_table, terminal_text
+from dualcast.display import terminal_table, terminal_text
 from dualcast.moe.network import Network
 from dualcast.moe.rollout import roll_out
 from dualcast.moe.window import Window, stack

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data import NewsIndex, schedule_of
-from dualcast.data.schedule import all_stamps, moments_of
+from dualcast.data.calendar.schedule import all_stamps, moments_of
 from dualcast.errors import InputError
 from dualcast.forecaster import History
 from dualcast.moe.config import TextConfig

@@ -8,10 +8,10 @@ from torch.nn import functional as F
 from tqdm import tqdm
 
 from dualcast.config import TokenizerConfig
+from dualcast.distributed import ALONE, Team
 from dualcast.errors import InputError
 from dualcast.grammar import PATCH
 from dualcast.ops import afe_rebalance, codebook_stats, rvq_encode
-from dualcast.team import ALONE, Team
 from dualcast.tokenizer import summary
 from dualcast.tokenizer.patches import normalise, renormalise
 from dualcast.tokenizer.shape import ShapeCodec, rotate_to

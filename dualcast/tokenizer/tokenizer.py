@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from dualcast import storage
 from dualcast.config import TokenizerConfig
+from dualcast.distributed import ALONE, Team
 from dualcast.errors import InputError
 from dualcast.grammar import PATCH, SHAPE_LEVELS, TOKENS_PER_PATCH
 from dualcast.ops import rvq_encode
-from dualcast.team import ALONE, Team
 from dualcast.tokenizer import fitting, summary
 from dualcast.tokenizer.patches import normalise
 from dualcast.tokenizer.report import TokenizerReport

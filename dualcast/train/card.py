@@ -3,7 +3,7 @@
 import pandas as pd
 
 from dualcast.config import ModelConfig
-from dualcast.data import terminal_text
+from dualcast.display import terminal_text
 from dualcast.tokenizer import TokenizerReport
 from dualcast.train.corpus import VALIDATION_HORIZON, Corpus
 from dualcast.train.slow.windows import NewsWindows

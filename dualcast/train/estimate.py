@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dualcast.config import ModelConfig
-from dualcast.data import terminal_table, terminal_text
+from dualcast.display import terminal_table, terminal_text
 from dualcast.errors import CheckpointError
 from dualcast.grammar import REVISED_PATCHES, TOKENS_PER_PATCH
 from dualcast.model.adapter import Adapter

@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
-from dualcast.data import terminal_text
+from dualcast.display import terminal_text
+from dualcast.distributed import Team
 from dualcast.evaluate.baselines import Ewma, NoChange
 from dualcast.evaluate.inference import CONFIDENCE, Verdict, compare, dates_covered
 from dualcast.forecaster import Forecaster
-from dualcast.pipeline import DualCast
-from dualcast.team import Team
+from dualcast.pipeline.dualcast import DualCast
 from dualcast.train.corpus import VALIDATION_HORIZON, Corpus
 from dualcast.train.validation import window_scores
 

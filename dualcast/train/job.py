@@ -9,11 +9,11 @@ import torch
 from accelerate import Accelerator
 from torch.utils.checkpoint import checkpoint
 
+from dualcast.distributed import Team
 from dualcast.errors import BackendError
 from dualcast.model.backbone import Backbone, require_extra
 from dualcast.model.checkpoint import Checkpoint
-from dualcast.pipeline import DualCast
-from dualcast.team import Team
+from dualcast.pipeline.dualcast import DualCast
 from dualcast.train import loop
 from dualcast.train.corpus import Corpus
 from dualcast.train.recipe import ComputeConfig, Recipe

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from dualcast.distributed import Team
 from dualcast.errors import DualcastError
 from dualcast.files import atomic_path, writing
 from dualcast.storage import serialise
-from dualcast.team import Team
 from dualcast.train.settings import Schedule
 
 logger = logging.getLogger("dualcast")

@@ -10,11 +10,10 @@ import pandas as pd
 from accelerate import Accelerator
 from accelerate.tracking import TensorBoardTracker
 
+from dualcast.distributed import Team, new_accelerator
 from dualcast.errors import InputError
 from dualcast.files import SCRATCH_PREFIX, atomic_path, writing
-from dualcast.launch import new_accelerator
 from dualcast.model.checkpoint import kind_in
-from dualcast.team import Team
 from dualcast.train.corpus import Corpus
 
 __all__ = ["AlreadyFinished", "first_stage_in", "new_accelerator", "training_folder"]

@@ -8,10 +8,10 @@ from pathlib import Path
 import pandas as pd
 import torch
 
+from dualcast.distributed import Team
 from dualcast.files import atomic_path
 from dualcast.model.backbone import load_backbone, pinned, training_dtype
 from dualcast.model.checkpoint import Checkpoint, holds_model
-from dualcast.team import Team
 from dualcast.tokenizer import Tokenizer
 from dualcast.train.card import fine_tuning_in
 from dualcast.train.fast_run import fast_checkpoint

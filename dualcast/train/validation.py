@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 import torch
 
+from dualcast.distributed import ALONE, Team
 from dualcast.evaluate import scores
 from dualcast.evaluate.baselines import NoChange
 from dualcast.forecaster import Forecaster, History
 from dualcast.grammar import DECILES, TOKEN_TYPES, TOKENS_PER_PATCH
 from dualcast.model.fast import token_nats
-from dualcast.pipeline import DualCast
-from dualcast.team import ALONE, Team
+from dualcast.pipeline.dualcast import DualCast
 from dualcast.tokenizer import to_patches
 from dualcast.train.corpus import VALIDATION_HORIZON, VALIDATION_PATCHES, Corpus
 from dualcast.train.fast import log_frequencies

@@ -8,7 +8,7 @@ import pytest
 from dualcast import DualCast
 from dualcast.cli import main
 from dualcast.data import histories_at
-from dualcast.forecast import Forecast
+from dualcast.results.forecast import Forecast
 
 
 class NoChange(DualCast):
@@ -33,7 +33,7 @@ class NoChange(DualCast):
 @pytest.fixture
 def model(monkeypatch):
     model = NoChange()
-    monkeypatch.setattr("dualcast.loading.load_model", model.load)
+    monkeypatch.setattr("dualcast.pipeline.loading.load_model", model.load)
     return model
 
 

@@ -3,9 +3,10 @@ import json
 import pandas as pd
 import pytest
 
-from dualcast.data import as_news, read_news, write_table
-from dualcast.data.options import MAX_TEXT_LENGTH
+from dualcast.data import as_news, read_news
+from dualcast.data.read.options import MAX_TEXT_LENGTH
 from dualcast.errors import InputError
+from dualcast.results.saving import write_table
 
 
 def items(news):

@@ -6,8 +6,9 @@ import sys
 import pandas as pd
 import pytest
 
-from dualcast.data import terminal_table, terminal_text, write_table
+from dualcast.display import terminal_table, terminal_text
 from dualcast.errors import InputError
+from dualcast.results.saving import write_table
 
 
 def test_csv_holds_no_formula_and_numbers_stay_numbers(tmp_path):
@@ -58,5 +59,5 @@ def test_wide_characters_line_up():
 
 def test_reading_needs_no_torch():
     heavy = {"torch", "matplotlib", "exchange_calendars"}
-    code = f"import sys, dualcast.forecast; print({heavy} & set(sys.modules))"
+    code = f"import sys, dualcast.results.forecast; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dualcast.data import as_prices, frames, options, read_prices, scan_prices, write_table
+from dualcast.data import as_prices, read_prices, scan_prices
+from dualcast.data.read import frames, options
 from dualcast.errors import InputError
+from dualcast.results.saving import write_table
 
 
 @pytest.mark.parametrize(

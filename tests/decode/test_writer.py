@@ -8,16 +8,15 @@ import numpy as np
 import pytest
 import torch
 
-from dualcast.decode.regimes import Regimes
 from dualcast.decode.runners import Int8Runner, LayerRunner, TransformersRunner, text_projection
 from dualcast.decode.weights import shared_weights
-from dualcast.decode.writer import Writer
 from dualcast.model.adapter import Adapter, with_lora
 from dualcast.model.backbone import without_text_head
-from dualcast.model.chat import Chat
 from dualcast.model.checkpoint import Checkpoint
-from dualcast.model.policy import Language, Question, Scorer
-from dualcast.model.prompt import Prompter
+from dualcast.slow.policy import Language, Question, Scorer
+from dualcast.slow.prompt import Chat, Prompter
+from dualcast.slow.regimes import Regimes
+from dualcast.slow.writer import Writer
 
 TRITON_DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 RUNNERS = {

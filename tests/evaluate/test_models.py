@@ -47,7 +47,7 @@ def test_checkpoint_options_reach_the_model(monkeypatch, tmp_path):
         model.forecaster = lambda **asked: Spy(asked={"folder": folder, **loading, **asked})
         return model
 
-    monkeypatch.setattr("dualcast.loading.load_model", load_model)
+    monkeypatch.setattr("dualcast.pipeline.loading.load_model", load_model)
     folder = tmp_path / "a,b"
     models = load_models(["dualcast", f"{folder},decode=greedy,name=other"], seed=3, device="cpu")
     assert load_models(["dualcast-mini"])["spy"].asked["folder"] is None

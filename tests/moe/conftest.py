@@ -11,7 +11,7 @@ from dualcast.moe.calibration import Calibration
 from dualcast.moe.checkpoint import MoeCheckpoint
 from dualcast.moe.config import HEADS, MoeConfig, TextConfig
 from dualcast.moe.network import Network
-from dualcast.moe.pipeline import TextMoE
+from dualcast.pipeline.text_moe import TextMoE
 from dualcast.train.moe.recipe import MoeRecipe
 from dualcast.train.settings import DataConfig, Schedule
 

@@ -11,8 +11,8 @@ from dualcast import backtest
 from dualcast.data import as_news, histories_at
 from dualcast.errors import CheckpointError, InputError
 from dualcast.grammar import DECILES
-from dualcast.loading import load_model
-from dualcast.moe.pipeline import TextMoE
+from dualcast.pipeline.loading import load_model
+from dualcast.pipeline.text_moe import TextMoE
 
 ORIGIN = "2019-06-14"
 

@@ -10,8 +10,8 @@ from dualcast import backtest
 from dualcast.cli import main
 from dualcast.data import histories_at
 from dualcast.moe.embedding import Embedder
-from dualcast.moe.pipeline import TextMoE
 from dualcast.moe.window import Window
+from dualcast.pipeline.text_moe import TextMoE
 from dualcast.train import loop
 from dualcast.train.corpus import Corpus
 from dualcast.train.moe.estimate import activation_bytes

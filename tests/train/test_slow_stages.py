@@ -13,8 +13,8 @@ from bench import planted
 from dualcast import DualCast, backtest
 from dualcast.cli import main
 from dualcast.data import as_news
+from dualcast.distributed import ALONE
 from dualcast.grammar import DECILES
-from dualcast.team import ALONE
 from dualcast.train.corpus import Corpus
 from dualcast.train.recipe import load_recipe
 from dualcast.train.settings import DataConfig

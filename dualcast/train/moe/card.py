@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from dualcast.data import terminal_text
+from dualcast.display import terminal_text
 from dualcast.moe.config import HEADS, MoeConfig
 from dualcast.moe.network import parameter_counts
 from dualcast.train.corpus import Corpus

@@ -5,7 +5,7 @@ from itertools import islice
 
 import numpy as np
 
-from dualcast.data import terminal_table, terminal_text
+from dualcast.display import terminal_table, terminal_text
 from dualcast.grammar import PATCH
 from dualcast.moe.config import HEADS, MoeConfig
 from dualcast.moe.network import parameter_counts

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 import torch
 
+from dualcast.distributed import Team
 from dualcast.moe.checkpoint import MoeCheckpoint
 from dualcast.moe.embedding import Embedder
 from dualcast.moe.network import Network
-from dualcast.team import Team
 from dualcast.train import loop
 from dualcast.train.corpus import Corpus
 from dualcast.train.moe.card import head_table, model_card

@@ -11,14 +11,14 @@ import torch
 from safetensors.numpy import load_file, save
 from tqdm import tqdm
 
-from dualcast.decode.reviser import Outset
-from dualcast.decode.writer import Writer
+from dualcast.distributed import Team
 from dualcast.files import atomic_path
 from dualcast.grammar import PATCH
-from dualcast.model.policy import Question
-from dualcast.model.prompt import Digest
-from dualcast.pipeline import DualCast
-from dualcast.team import Team
+from dualcast.pipeline.dualcast import DualCast
+from dualcast.slow.policy import Question
+from dualcast.slow.prompt import Digest
+from dualcast.slow.reviser import Outset
+from dualcast.slow.writer import Writer
 from dualcast.train.recipe import SftConfig
 from dualcast.train.settings import chunks
 from dualcast.train.slow.rationales import write_rationales

@@ -7,9 +7,9 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from dualcast.decode.reviser import Reviser
-from dualcast.model.policy import FORECAST_TOKENS, Nats, Scorer
-from dualcast.team import ALONE, Team
+from dualcast.distributed import ALONE, Team
+from dualcast.slow.policy import FORECAST_TOKENS, Nats, Scorer
+from dualcast.slow.reviser import Reviser
 from dualcast.train.loop import Stage
 from dualcast.train.recipe import GrpoConfig
 from dualcast.train.slow.examples import Example

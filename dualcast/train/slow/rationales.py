@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from dualcast.decode.writer import Writer
 from dualcast.grammar import PATCH
-from dualcast.model.prompt import Digest, Prompter
 from dualcast.ops.rewards import repetition
+from dualcast.slow.prompt import Digest, Prompter
+from dualcast.slow.writer import Writer
 from dualcast.train.recipe import SftConfig
 
 _MOST_REPETITION = 0.15

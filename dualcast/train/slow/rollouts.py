@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from dualcast import ops
-from dualcast.decode.reviser import Reviser
-from dualcast.decode.writer import Writer, Written
+from dualcast.distributed import Team
 from dualcast.grammar import REVISED_STEPS
-from dualcast.model.policy import FORECAST_TOKENS
-from dualcast.team import Team
+from dualcast.slow.policy import FORECAST_TOKENS
+from dualcast.slow.reviser import Reviser
+from dualcast.slow.writer import Writer, Written
 from dualcast.train.recipe import GrpoConfig
 from dualcast.train.settings import chunks
 from dualcast.train.slow.examples import Example

@@ -14,8 +14,8 @@ import torch
 from dualcast.errors import InputError
 from dualcast.model.adapter import Adapter, with_lora
 from dualcast.model.checkpoint import Checkpoint, Trained
-from dualcast.model.policy import Scorer
-from dualcast.pipeline import DualCast
+from dualcast.pipeline.dualcast import DualCast
+from dualcast.slow.policy import Scorer
 from dualcast.train.card import with_slow_path
 from dualcast.train.job import Job
 from dualcast.train.slow.examples import Builder, Example

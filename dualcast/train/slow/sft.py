@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dualcast.grammar import REVISED_PATCHES
 from dualcast.model.fast import weighted_loss
-from dualcast.model.policy import Question, Reply, Scorer
+from dualcast.slow.policy import Question, Reply, Scorer
 from dualcast.train.loop import Stage
 from dualcast.train.recipe import SftConfig
 from dualcast.train.settings import chunks

@@ -1,0 +1,1 @@
+"""Markets, their sessions, and when a series' bars fall."""

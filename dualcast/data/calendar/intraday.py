@@ -1,0 +1,135 @@
+"""Schedules of bars shorter than a day."""
+
+from collections.abc import Callable
+from datetime import UTC
+from functools import partial
+
+import numpy as np
+
+from dualcast.data.calendar.markets import Market
+from dualcast.data.calendar.pattern import NO_FIT, Clues, Schedule, days_after, fit_days, usual_week, weekday
+from dualcast.data.stamps import DAY, instants
+
+_HOUR = np.timedelta64(1, "h")
+_NO_TIME = np.timedelta64(0, "us")
+_STAMPINGS = ("end", "start", "both")
+
+Bars = Callable[[np.ndarray], np.ndarray]
+"""The stamps of every bar on some days."""
+
+
+def intraday_schedule(clues: Clues, bar: np.timedelta64) -> Schedule:
+    """A market's regular hours if the stamps fill them, and otherwise the stamps' own times of day."""
+    moments, words = instants(clues.stamps), _in_words(bar)
+    gaps = np.diff(moments)
+    unbroken = bool((gaps == bar).all())
+    erratic = (gaps % bar != _NO_TIME).mean() > 0.4 or bar < np.timedelta64(1, "s")
+    all_day = len(np.unique(_time_of_day(clues.wall()) // _HOUR)) * _HOUR + bar > 22 * _HOUR
+
+    if not erratic and (clues.named or not (all_day or clues.hint == "24/7")):
+        for market, pointed_to in clues.markets():
+            if schedule := _on_market(clues, market, bar, words, pointed_to, unbroken):
+                return schedule
+            if unbroken and not pointed_to:
+                break  # with no close to go by, any market beyond the likeliest would be a worse guess
+    wall = clues.wall()
+    if erratic or unbroken or (all_day and gaps.max() < 20 * _HOUR and wall[-1] - wall[0] > 7 * DAY):
+        note = None if clues.hint == "24/7" or (all_day and not erratic) else NO_FIT
+        zone = UTC if clues.stamps.tz else None
+        return Schedule(words, lambda n: moments[-1] + bar * np.arange(1, n + 1), zone, note=note)
+    following = partial(_following, wall[-1], _own_week(wall, bar), None, np.ones(7, dtype=bool))
+    return Schedule(words, following, clues.stamps.tz, note=NO_FIT)
+
+
+def _on_market(
+    clues: Clues, market: Market, bar: np.timedelta64, words: str, pointed_to: bool, unbroken: bool
+) -> Schedule | None:
+    wall, days = clues.wall(market), clues.days(market)
+    times, (opens, closes) = _time_of_day(wall), market.usual_hours
+    inside = opens <= times.min() and times.max() <= closes
+    around = not unbroken and times.min() <= opens + bar and times.max() >= closes - bar
+    if not (clues.named or ((inside or around) and fit_days(market, days))):
+        return None
+
+    def schedule(bars: Bars, lag: np.timedelta64, certain: bool) -> Schedule:
+        doubt = f"the calendar {market.name} was assumed from the times of day; name another with --calendar"
+        following = partial(_following, wall[-1], bars, market, usual_week(days))
+        zone = market.zone if clues.stamps.tz else None
+        return Schedule(words, following, zone, market, lambda: certain, lag, None if certain else doubt)
+
+    sessions = market.sessions(days[0] - 7 * DAY, days[-1] + 7 * DAY)
+    for stamping in _STAMPINGS if inside or clues.named else ():
+        grid = _grid(market, bar, stamping, sessions)
+        spanned = grid[(grid >= wall[0]) & (grid <= wall[-1])]
+        filled = np.isin(np.unique(_time_of_day(spanned)), times)
+        fills = len(filled) and filled[0] and filled[-1] and filled.mean() >= 0.9
+        if np.isin(wall, spanned).mean() > 0.995 and (fills or (clues.named and len(days) < 3)):
+            lag = bar if stamping == "start" else _NO_TIME
+            return schedule(partial(_grid, market, bar, stamping), lag, pointed_to or not unbroken)
+    if around or (pointed_to and not unbroken):
+        return schedule(partial(_own_day, market, _usual_times(wall)), _NO_TIME, pointed_to)
+    return None
+
+
+def _grid(market: Market, bar: np.timedelta64, stamping: str, sessions: np.ndarray) -> np.ndarray:
+    """Bars from each open to the break or the close. Some vendors add a bar for the opening auction."""
+    pieces = []
+    for session, (opens, pause, resume, closes) in zip(sessions, market.hours(sessions), strict=True):
+        spans = (
+            [(opens, closes)] if np.isnat(pause) or pause >= closes else [(opens, pause), (resume, closes)]
+        )
+        if stamping == "both":
+            pieces.append(session + np.array([opens]))
+        for start, end in spans:
+            starts = np.arange(start, end, bar)
+            pieces.append(session + (starts if stamping == "start" else np.minimum(starts + bar, end)))
+    return np.unique(np.concatenate(pieces))
+
+
+def _own_day(market: Market, times: np.ndarray, sessions: np.ndarray) -> np.ndarray:
+    """The series' own times of day, which end early by as much as the market does."""
+    closes = market.hours(sessions)[:, 3]
+    last = np.maximum(
+        times[-1] - (closes.max() - closes), np.minimum(times[-1], closes - np.timedelta64(1, "s"))
+    )
+    return (sessions[:, None] + times)[times <= last[:, None]]
+
+
+def _own_week(wall: np.ndarray, bar: np.timedelta64) -> Bars:
+    """Each weekday's own times, or with under a week to go by, the same times on every day of trading."""
+    recent = wall[wall > wall[-1] - 28 * DAY]
+    if wall[-1] - wall[0] >= 7 * DAY and not DAY % bar:
+        times = [np.unique(_time_of_day(recent[weekday(recent) == day])) for day in range(7)]
+    else:
+        week = usual_week(np.unique(wall.astype("M8[D]")))
+        times = [_usual_times(recent)[: None if trades else 0] for trades in week]
+    return lambda days: np.concatenate([day + times[at] for day, at in zip(days, weekday(days), strict=True)])
+
+
+def _following(
+    last: np.datetime64, bars: Bars, market: Market | None, week: np.ndarray, count: int
+) -> np.ndarray:
+    yesterday, span = last.astype("M8[D]") - DAY, 8
+    while True:
+        stamps = bars(days_after(yesterday, span, market, week))
+        if len(later := stamps[stamps > last]) >= count:
+            return later[:count]
+        span *= 4
+
+
+def _time_of_day(wall: np.ndarray) -> np.ndarray:
+    return wall - wall.astype("M8[D]")
+
+
+def _usual_times(wall: np.ndarray) -> np.ndarray:
+    """Times of day, less those of the odd day, such as a half day's last bar."""
+    times, counts = np.unique(_time_of_day(wall), return_counts=True)
+    return times[5 * counts > counts.max()]
+
+
+def _in_words(bar: np.timedelta64) -> str:
+    seconds = bar / np.timedelta64(1, "s")
+    size, unit = (
+        (3600, "hour") if seconds % 3600 == 0 else (60, "minute") if seconds % 60 == 0 else (1, "second")
+    )
+    return f"{seconds / size:g} {unit}{'s' * int(seconds != size)}"

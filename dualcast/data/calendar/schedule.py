@@ -1,0 +1,143 @@
+"""When a series' bars fall, and when each becomes known."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, tzinfo
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dualcast.data.calendar.daily import daily_schedule
+from dualcast.data.calendar.intraday import intraday_schedule
+from dualcast.data.calendar.markets import hinted_market, market_named
+from dualcast.data.calendar.pattern import NO_FIT, Clues, Schedule
+from dualcast.data.read.bars import usual_gap
+from dualcast.data.read.report import log
+from dualcast.data.stamps import DAY, instants
+from dualcast.errors import InputError
+from dualcast.forecaster import History
+
+_DAILY_EVIDENCE = 520
+_INTRADAY_EVIDENCE = 12_000  # over a week of minutes
+_MOST_OF_A_DAY = np.timedelta64(20, "h")
+_EASTMOST = pd.Timedelta(hours=14)
+
+
+@dataclass(frozen=True)
+class DatedHistory(History):
+    """A history that keeps earlier stamps too: 97 one-minute bars do not show when a market closes."""
+
+    all_timestamps: pd.Index | None = None
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    """All that a schedule depends on. Series that agree in it share the work."""
+
+    stamps: bytes
+    dtype: Any
+    """It carries the zone, which may not be hashable itself."""
+    calendar: str | None
+    hint: str | None
+
+    @property
+    def zone(self) -> tzinfo | None:
+        return getattr(self.dtype, "tz", None)
+
+
+def all_stamps(history: History) -> pd.Index:
+    """With those before its first price, where it keeps them."""
+    stamps = history.all_timestamps if isinstance(history, DatedHistory) else None
+    return history.timestamps if stamps is None else stamps
+
+
+def schedule_of(timestamps: pd.DatetimeIndex, calendar: str | None = None, item_id: str = "") -> Schedule:
+    """The schedule that one series' sorted stamps follow."""
+    return _infer(_evidence(timestamps, calendar, item_id))
+
+
+def future_timestamps(history: History, horizon: int, calendar: str | None = None) -> pd.Index:
+    """The stamps of the `horizon` bars after a history."""
+    return joined_future([history], horizon, calendar)
+
+
+def joined_future(histories: Sequence[History], horizon: int, calendar: str | None = None) -> pd.Index:
+    """Every history's future stamps, end to end. Each doubt about a calendar is logged once."""
+    pieces, notes = [], {}
+    for history in histories:
+        stamps = all_stamps(history)
+        if isinstance(stamps, pd.DatetimeIndex):
+            future, note = _future(_evidence(stamps, calendar, history.item_id), horizon)
+            notes[note] = True
+        else:
+            future = stamps[-1] + usual_gap(stamps.to_numpy()) * np.arange(1, horizon + 1)
+        pieces.append(future)
+    for note in filter(None, notes):
+        log.info(note)
+    joined = pd.Index(np.concatenate(pieces))
+    zone = getattr(histories[0].timestamps, "tz", None)
+    return joined.tz_localize(UTC).tz_convert(zone) if zone else joined
+
+
+def known_at(timestamps: pd.Index, calendar: str | None = None, item_id: str = "") -> pd.DatetimeIndex:
+    """The moment at which each bar of one series is known, in its market's time zone.
+
+    News must precede that moment, so where the market is in doubt it is the earliest that any could give.
+    """
+    if not isinstance(timestamps, pd.DatetimeIndex):
+        raise InputError("news can be matched only to prices that have dates")
+    return moments_of(timestamps, schedule_of(timestamps, calendar, item_id))
+
+
+def moments_of(stamps: pd.DatetimeIndex, schedule: Schedule) -> pd.DatetimeIndex:
+    market = schedule.market if schedule.is_certain() else None
+    if stamps.tz:
+        return (stamps + schedule.lag).tz_convert(market.zone) if market else stamps
+    if schedule.intraday or not stamps.is_normalized:
+        if market is None:
+            return (stamps - _EASTMOST).tz_localize(UTC)
+        return (stamps + schedule.lag).tz_localize(market.zone, ambiguous=True, nonexistent="shift_backward")
+    days = stamps.to_numpy("M8[D]")
+    if market is None:
+        # No exchange closes before its date begins in UTC, and a weekend's price may be Friday's.
+        return pd.DatetimeIndex(np.busday_offset(days, 0, roll="backward").astype("M8[us]"), tz=UTC)
+    return market.closes(days)
+
+
+def _evidence(stamps: pd.DatetimeIndex, calendar: str | None, item_id: str) -> _Evidence:
+    values = instants(stamps)
+    recent = values[-_DAILY_EVIDENCE:]
+    if len(recent) > 1 and recent[-1] - recent[0] < len(recent) * _MOST_OF_A_DAY:
+        recent = values[-_INTRADAY_EVIDENCE:]
+    return _Evidence(
+        recent.astype("M8[us]", copy=False).tobytes(), stamps.dtype, calendar, hinted_market(item_id)
+    )
+
+
+@lru_cache(maxsize=256)
+def _infer(evidence: _Evidence) -> Schedule:
+    values = np.frombuffer(evidence.stamps, "M8[us]")
+    stamps = pd.DatetimeIndex(values)
+    stamps = stamps.tz_localize(UTC).tz_convert(evidence.zone) if evidence.zone else stamps
+    clues = Clues(stamps, market_named(evidence.calendar) if evidence.calendar else None, evidence.hint)
+    if len(values) < 2:
+        return Schedule("unknown", lambda n: values[-1] + DAY * np.arange(1, n + 1), UTC, note=NO_FIT)
+    gap = usual_gap(values)
+    if gap < _MOST_OF_A_DAY:
+        return replace(intraday_schedule(clues, gap), intraday=True)
+    return daily_schedule(clues)
+
+
+@lru_cache(maxsize=256)
+def _future(evidence: _Evidence, horizon: int) -> tuple[np.ndarray, str | None]:
+    """Stamps, in UTC if they have a zone, and any doubt about them."""
+    schedule = _infer(evidence)
+    wall, note, market = schedule.following(horizon).astype("M8[us]"), schedule.note, schedule.market
+    if market and wall[-1].astype("M8[D]") > market.last_known_day:
+        note = f"{market.name}'s holidays are known only to {market.last_known_day}; later stamps skip none"
+    if evidence.zone:
+        local = pd.DatetimeIndex(wall).tz_localize(schedule.zone, ambiguous=True, nonexistent="shift_forward")
+        wall = local.tz_convert(None).to_numpy()
+    return wall, note

@@ -1,0 +1,1 @@
+"""From files and frames, as people keep them, to prices and news."""

@@ -1,0 +1,1 @@
+"""What a forecast returns, as plain data, and its charts and files."""

@@ -1,0 +1,162 @@
+"""Fan charts. Figures are made without pyplot, so they need no display and leave no global state."""
+
+import math
+import os
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from io import BytesIO
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from dualcast.display import chart_fonts, chart_text
+from dualcast.files import atomic_path
+from dualcast.forecaster import History
+from dualcast.results.revision import Revision
+from dualcast.results.saving import CHART_SUFFIXES, check_output
+
+MOST_PANELS = 9
+
+_INK, _BLUE, _GREY, _ORANGE = "#30343b", "#1f6fb5", "#6b7280", "#d9730d"
+_ITEMS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Fan:
+    history: History
+    future: pd.Index
+    median: np.ndarray
+    quantiles: dict[float, np.ndarray]
+    """By level. Empty for a single path."""
+    revision: Revision | None = None
+
+
+class _Chart(Figure):
+    def _repr_png_(self) -> bytes:
+        """Lets a notebook show the figure though pyplot was never imported."""
+        image = BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
+def fan_chart(fans: Sequence[Fan], title: str | None = None) -> Figure:
+    columns = 1 if len(fans) <= 3 else 2 if len(fans) == 4 else 3
+    rows = math.ceil(len(fans) / columns)
+    size = (9, 4.8) if len(fans) == 1 else (max(9, 4.6 * columns), 2.9 * rows + 0.4)
+    captions = len({at // columns for at, fan in enumerate(fans) if fan.revision})
+    figure = _Chart(figsize=(size[0], size[1] + 0.8 * captions), dpi=120, layout="constrained")
+    for position, fan in enumerate(fans, start=1):
+        _draw(figure.add_subplot(rows, columns, position), fan, narrow=columns > 1)
+    keys = {
+        label: handle
+        for axes in figure.axes
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    across = len(keys) if len(keys) <= 7 else 5
+    figure.legend(keys.values(), keys, loc="outside lower center", ncols=across, frameon=False)
+    if title:
+        figure.suptitle(title)
+    return figure
+
+
+def save_chart(figure: Figure, path: str | os.PathLike[str]) -> None:
+    suffix = check_output(path, CHART_SUFFIXES)
+    with atomic_path(path) as scratch:
+        figure.savefig(scratch, format=suffix[1:])
+
+
+def _draw(axes: Axes, fan: Fan, narrow: bool) -> None:
+    """Bars are evenly spaced, so that nights and weekends leave no gaps."""
+    shown = max(3 * len(fan.median), 32)
+    close, stamps = fan.history.close[-shown:], fan.history.timestamps[-shown:]
+    ahead = len(close) - 1 + np.arange(len(fan.median) + 1)
+
+    def from_origin(values: np.ndarray) -> np.ndarray:
+        return np.r_[close[-1], values]
+
+    axes.plot(close, color=_INK, linewidth=1.2, label="history")
+    axes.plot(
+        ahead,
+        from_origin(fan.median),
+        color=_BLUE,
+        linewidth=1.8,
+        label="median" if fan.quantiles else "path",
+    )
+    lows, highs = (
+        sorted(q for q in fan.quantiles if q < 0.5),
+        sorted(q for q in fan.quantiles if q > 0.5)[::-1],
+    )
+    bands = list(zip(lows, highs, strict=False))
+    every = math.ceil(len(bands) / 4) or 1
+    for depth, (low, high) in enumerate(bands[::every]):
+        shade = 0.16 + 0.13 * depth  # opaque, so that the legend shows each band's true colour
+        edges = from_origin(fan.quantiles[low]), from_origin(fan.quantiles[high])
+        axes.fill_between(
+            ahead, *edges, color=_tint(shade), linewidth=0, label=f"{100 * low:g} to {100 * high:g}%"
+        )
+    for level in lows[len(bands) :] + highs[len(bands) :]:
+        line = from_origin(fan.quantiles[level])
+        axes.plot(ahead, line, color=_BLUE, linewidth=1, linestyle="--", label=f"{100 * level:g}% quantile")
+
+    if revision := fan.revision:
+        axes.plot(
+            ahead,
+            from_origin(revision.fast),
+            color=_GREY,
+            linewidth=1.1,
+            linestyle="--",
+            label="fast forecast",
+        )
+        axes.plot(ahead, from_origin(revision.raw), color=_ORANGE, linewidth=1.0, label="raw revision")
+        _mark_news(axes, revision, stamps, close)
+        caption = _caption(revision, 65 if narrow else 135)
+        axes.set_xlabel(caption, loc="left", ma="left", fontsize=8, color=_INK, fontfamily=chart_fonts())
+
+    axes.axvline(ahead[0], color=_INK, linewidth=0.6, linestyle=":")
+    axes.set_title(chart_text(fan.history.item_id), loc="left", fontsize=11, fontfamily=chart_fonts())
+    axes.set_xlim(0, ahead[-1])
+    axes.set_axisbelow(True)
+    axes.grid(color="#e6e8eb", linewidth=0.7)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=8.5)
+    axes.ticklabel_format(axis="y", useOffset=False)
+    labels = _labels(stamps.append(fan.future))
+    axes.xaxis.set_major_locator(MaxNLocator(4 if narrow else 7, integer=True))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: labels[int(x)] if 0 <= x < len(labels) else ""))
+
+
+def _mark_news(axes: Axes, revision: Revision, stamps: pd.Index, close: np.ndarray) -> None:
+    """Each item on the last bar that is stamped no later than it."""
+    if len(revision.items):
+        bars = stamps.to_numpy("M8[us]").searchsorted(revision.items["timestamp"].to_numpy("M8[us]"), "right")
+        at = np.maximum(bars - 1, 0)
+        axes.plot(at, close[at], "o", color=_ORANGE, markersize=4.5, label="news")
+
+
+def _caption(revision: Revision, width: int) -> str:
+    said = textwrap.wrap(f"Model-written: {revision.rationale}", width, max_lines=2, placeholder="...")
+    columns = revision.times(), revision.items["source"], revision.items["text"]
+    items = [
+        f"{time}{f' [{source}]' * bool(source)}  {text}" for time, source, text in zip(*columns, strict=True)
+    ]
+    said += ["Validation gave the revision no weight."] * (not revision.moved)
+    said += [f"Bands x{revision.widening:.2f}"] * (revision.widening != 1)
+    more = [f"and {len(items) - _ITEMS_SHOWN} more items"] * (len(items) > _ITEMS_SHOWN)
+    return "\n".join(chart_text(line, width, fit=True) for line in [*said, *items[:_ITEMS_SHOWN], *more])
+
+
+def _tint(strength: float) -> tuple[float, float, float]:
+    red, green, blue = (1 - strength * (1 - channel) for channel in to_rgb(_BLUE))
+    return red, green, blue
+
+
+def _labels(stamps: pd.Index) -> list[str]:
+    if not isinstance(stamps, pd.DatetimeIndex):
+        return [str(step) for step in stamps]
+    clock = "" if stamps.is_normalized else "\n%H:%M:%S" if stamps.second.any() else "\n%H:%M"
+    return stamps.strftime("%Y-%m-%d" + clock + (" %Z" if stamps.tz and clock else "")).tolist()
