@@ -9,8 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench.harness import OURS
-from dualcast.moe.experts import Routing, SwiGLU
-from dualcast.moe.network import Inputs, Network
+from dualcast.moe.network import Inputs, Network, Routing, SwiGLU
 from dualcast.train.recipe import load_recipe
 
 DENSE = "dense, same total size"

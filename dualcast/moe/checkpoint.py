@@ -1,4 +1,7 @@
-"""An FTS-Text-MoE on disk. The text encoder is named, not held."""
+"""A trained FTS-Text-MoE: its network, what validation says of it, and its files.
+
+The text encoder is named, not held.
+"""
 
 import hashlib
 import os
@@ -6,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,12 +17,54 @@ from dualcast import storage
 from dualcast.errors import CheckpointError
 from dualcast.files import atomic_path
 from dualcast.model.checkpoint import CARD, locate_kind
-from dualcast.moe.calibration import Calibration
-from dualcast.moe.config import MoeConfig
+from dualcast.moe.config import HEADS, MoeConfig
 from dualcast.moe.network import Network, parameter_counts
+from dualcast.moe.rollout import plan
 
 PART = "moe"
 _CALIBRATION = ("calibration.weights", "calibration.residuals")
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """How far to trust the network's path, and how far prices stray from it."""
+
+    weights: np.ndarray
+    """[2, head], from 0 to 1: the shares kept of the moves from prices alone, and of what text adds."""
+    residuals: np.ndarray
+    """[2, window, each head's steps]: validation errors without text and with it, over the volatility."""
+
+    def __post_init__(self) -> None:
+        shape = self.residuals.shape
+        if (
+            self.weights.shape != (2, len(HEADS))
+            or len(shape) != 3
+            or shape[::2] != (2, sum(HEADS))
+            or 0 in shape
+        ):
+            raise ValueError("the calibration has the wrong shape")
+
+    def step_weights(self, horizon: int) -> np.ndarray:
+        """[2, step]: the weights of the head that forecasts each step."""
+        heads = plan(horizon)
+        return self.weights[:, [HEADS.index(head) for head in heads]].repeat(heads, axis=1)
+
+    def strays(self, with_text: bool, horizon: int, seed: int) -> np.ndarray:
+        """Errors [path, step]: those of the plan's first head, then the longest head's on the same window.
+
+        Past that head's steps, each path goes on with a random other. Every path has its mirror image, so the
+        drift of the validation dates does not enter the median.
+        """
+        by_head = np.split(self.residuals[int(with_text)].astype(np.float64), np.cumsum(HEADS)[:-1], axis=1)
+        head = plan(horizon)[0]
+        first, longest = by_head[HEADS.index(head)], by_head[-1]
+        pieces = [np.concatenate([first, first[:, -1:] + longest[:, head:] - longest[:, [head - 1]]], 1)]
+        random = np.random.default_rng(seed)
+        while len(pieces) * max(HEADS) < horizon:
+            signs = random.choice([-1.0, 1.0], (len(longest), 1))
+            pieces.append(pieces[-1][:, -1:] + signs * random.permutation(longest))
+        half = np.concatenate(pieces, 1)[:, :horizon]
+        return np.concatenate([half, -half])
 
 
 @dataclass(frozen=True)

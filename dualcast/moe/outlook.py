@@ -1,22 +1,27 @@
-"""A forecast's distribution: the network's weighted path, plus validation errors scaled by volatility."""
+"""A forecast's distribution, and what lies behind it: the effect of each item and the use of each expert."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import pandas as pd
+import torch
 
 from dualcast.decode.sampler import sorted_quantiles
+from dualcast.display import terminal_table, terminal_text
 from dualcast.moe.checkpoint import MoeCheckpoint
-from dualcast.moe.rollout import roll_out
-from dualcast.moe.window import Window
+from dualcast.moe.network import Network
+from dualcast.moe.rollout import MoeWindow, roll_out, stack
 
 _LARGEST_MOVE = 300.0
 """Of the log price, so that no price overflows."""
 
 
 @dataclass(frozen=True)
-class Outlook:
+class MoeOutlook:
+    """The network's weighted path, plus validation errors scaled by volatility. It holds only arrays."""
+
     last_close: np.ndarray
     volatility: np.ndarray
     centre: np.ndarray
@@ -30,7 +35,7 @@ class Outlook:
     def of(
         cls,
         checkpoint: MoeCheckpoint,
-        windows: Sequence[Window],
+        windows: Sequence[MoeWindow],
         last_close: np.ndarray,
         horizon: int,
         seed: int,
@@ -65,3 +70,97 @@ class Outlook:
     def _prices(self, moves: np.ndarray) -> np.ndarray:
         log_returns = (self.volatility[:, None, None] * moves).clip(-_LARGEST_MOVE, _LARGEST_MOVE)
         return self.last_close[:, None, None] * np.exp(log_returns)
+
+
+ITEM_COLUMNS = ["item_id", "timestamp", "bars_ago", "source", "relevance", "summary", "effect", "raw_effect"]
+_SHARED = "shared"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Explanation:
+    """Printing one gives the terminal's tables."""
+
+    horizon: int
+    items: pd.DataFrame
+    """A row for each kept item, with a series' largest effects first. `effect` is how far the item moves the
+    last step's median, in percent. `raw_effect` is that before the weights fitted on validation."""
+    experts: pd.DataFrame
+    """A row for each series, layer and expert. `share` is its part of the routed slots over the context,
+    `text_share` that over the bars with text, and `origin_weight` its gate at the origin."""
+
+    def summary(self, most_series: int = 5, most_items: int = 5) -> str:
+        item_ids = self.experts["item_id"].unique()
+        blocks = []
+        for item_id in item_ids[:most_series]:
+            name = terminal_text(item_id, 30)
+            items, experts = (table[table["item_id"] == item_id] for table in (self.items, self.experts))
+            blocks += [self._item_lines(name, items, most_items), _expert_lines(name, experts)]
+        if len(item_ids) > most_series:
+            blocks.append([f"... and {len(item_ids) - most_series:,} more series"])
+        return "\n\n".join("\n".join(lines) for lines in blocks)
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _item_lines(self, name: str, items: pd.DataFrame, most: int) -> list[str]:
+        if items.empty:
+            return [f"{name}: no text was read"]
+        shown = items.head(most)
+        rows = [["published (UTC)", "bars ago", "effect", "before weights"]] + [
+            [
+                f"{row.timestamp:%Y-%m-%d %H:%M}",
+                row.bars_ago,
+                f"{row.effect:+.3f}%",
+                f"{row.raw_effect:+.3f}%",
+            ]
+            for row in shown.itertuples()
+        ]
+        texts = ["summary", *(terminal_text(summary, 64) for summary in shown["summary"])]
+        title = (
+            f"{name}: effect on the median at step {self.horizon}, for {len(shown)} of {len(items):,} items"
+        )
+        return [title, *map("  ".join, zip(terminal_table(rows), texts, strict=True))]
+
+
+def item_effects(
+    network: Network, window: MoeWindow, items: pd.DataFrame, weights: np.ndarray
+) -> pd.DataFrame:
+    """Leave each item out in turn; no other takes its place. `weights` [step] are those on text."""
+    variants = [window, *map(window.without, range(len(items)))]
+    moves = roll_out(network, variants, len(weights)) * window.volatility[-1]
+    changes = moves[0] - moves[1:]
+    table = items.assign(
+        bars_ago=len(window.returns) - 1 - items["bar"],
+        effect=100 * np.expm1(changes @ weights),
+        raw_effect=100 * np.expm1(changes.sum(1)),
+    )
+    return table.sort_values(["effect", "raw_effect"], key=np.abs, ascending=False)
+
+
+@torch.inference_mode()
+def expert_use(network: Network, window: MoeWindow) -> pd.DataFrame:
+    """The routers' choices over the bars up to the origin. The shared expert takes every bar and no slot."""
+    inputs = stack([window], network.config.text.width).to(network.device)
+    routing = network(inputs)[1]
+    slots = routing.slots()[:, 0]
+    gates = routing.probabilities[:, 0, -1] * (slots[:, -1] > 0)
+    no_slot = torch.full_like(routing.shared[:, :, -1], torch.nan)
+    columns = {
+        "share": (slots.mean(1), no_slot),
+        "text_share": (slots[:, inputs.has_text[0]].mean(1), no_slot),
+        "origin_weight": (gates, routing.shared[:, :, -1]),
+    }
+    names = [*map(str, range(network.config.experts)), _SHARED]
+    index = pd.MultiIndex.from_product([range(network.config.layers), names], names=["layer", "expert"])
+    values = {name: torch.cat(parts, 1).flatten().cpu().double().numpy() for name, parts in columns.items()}
+    return pd.DataFrame(values, index).reset_index()
+
+
+def _expert_lines(name: str, experts: pd.DataFrame) -> list[str]:
+    rows = [["layer", *experts["expert"].unique()]]
+    for layer, own in experts.groupby("layer"):
+        *routed, shared = own.itertuples()
+        shares = (f"{'*' * bool(row.origin_weight)}{row.share:.0%}" for row in routed)
+        rows.append([layer, *shares, f"{shared.origin_weight:.2f}"])
+    title = f"{name}: each expert's share of the context (* routed at the origin), and the shared gate there"
+    return [title, *terminal_table(rows)]

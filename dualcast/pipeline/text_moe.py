@@ -22,18 +22,16 @@ from dualcast.grammar import DECILES
 from dualcast.model.backbone import pick_device
 from dualcast.model.checkpoint import save_model
 from dualcast.moe.checkpoint import MoeCheckpoint
-from dualcast.moe.embedding import Embedder
-from dualcast.moe.explanation import ITEM_COLUMNS, Explanation, expert_use, item_effects
-from dualcast.moe.outlook import Outlook
-from dualcast.moe.selection import select_known
-from dualcast.moe.window import Window
+from dualcast.moe.outlook import ITEM_COLUMNS, Explanation, MoeOutlook, expert_use, item_effects
+from dualcast.moe.rollout import MoeWindow
+from dualcast.moe.text import Embedder, select_known
 from dualcast.results.forecast import Forecast
 
 logger = logging.getLogger("dualcast")
 
 
 class _Reading(NamedTuple):
-    windows: list[Window]
+    windows: list[MoeWindow]
     items: list[pd.DataFrame | None]
 
 
@@ -177,13 +175,13 @@ class TextMoE:
         for history, items, embeddings in zip(histories, kept, shares, strict=True):
             returns = np.diff(np.log(history.close[-self.context :]))
             bars = np.empty(0, np.intp) if items is None else items["bar"].to_numpy()
-            windows.append(Window(returns, bars, embeddings))
+            windows.append(MoeWindow(returns, bars, embeddings))
         return _Reading(windows, kept)
 
-    def _outlook(self, histories: Sequence[History], horizon: int, seed: int, progress: bool) -> Outlook:
+    def _outlook(self, histories: Sequence[History], horizon: int, seed: int, progress: bool) -> MoeOutlook:
         windows = self._read(histories, self._heeds_text(horizon), progress).windows
         last = np.array([history.close[-1] for history in histories], np.float64)
-        return Outlook.of(self.checkpoint, windows, last, horizon, seed, progress)
+        return MoeOutlook.of(self.checkpoint, windows, last, horizon, seed, progress)
 
 
 @dataclass(frozen=True)

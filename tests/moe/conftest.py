@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from dualcast.data import as_news, as_prices
-from dualcast.moe.calibration import Calibration
-from dualcast.moe.checkpoint import MoeCheckpoint
+from dualcast.moe.checkpoint import Calibration, MoeCheckpoint
 from dualcast.moe.config import HEADS, MoeConfig, TextConfig
 from dualcast.moe.network import Network
 from dualcast.pipeline.text_moe import TextMoE

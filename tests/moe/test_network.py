@@ -8,10 +8,8 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from dualcast.moe.config import HEADS
-from dualcast.moe.experts import Mixture, Routing, balance_loss
-from dualcast.moe.network import Inputs, Network, parameter_counts
-from dualcast.moe.rollout import outlooks_at_origin, plan, roll_out
-from dualcast.moe.window import Window, stack, step_roots
+from dualcast.moe.network import Inputs, Mixture, Network, Routing, balance_loss, parameter_counts
+from dualcast.moe.rollout import MoeWindow, outlooks_at_origin, plan, roll_out, stack, step_roots
 from dualcast.train.recipe import load_recipe
 
 
@@ -74,7 +72,7 @@ def test_a_bar_without_text_is_masked_not_filled_with_zeros(network):
 
 def test_a_bars_items_are_averaged():
     vectors = np.array([[1, 0], [0, 1], [4, 4]], np.float16)
-    inputs = stack([Window(np.full(4, 0.01), np.array([1, 1, 3]), vectors), Window(np.full(2, 0.5))], 2)
+    inputs = stack([MoeWindow(np.full(4, 0.01), np.array([1, 1, 3]), vectors), MoeWindow(np.full(2, 0.5))], 2)
     assert inputs.text[0].tolist() == [[0, 0], [0.5, 0.5], [0, 0], [4, 4]]
     assert inputs.has_text.tolist() == [[False, True, False, True], [False] * 4]
     torch.testing.assert_close(inputs.points, torch.tensor([[1.0, 1, 1, 1], [1, 1, 0, 0]]))
@@ -98,7 +96,7 @@ def test_the_plan_takes_the_longest_head_that_fits(horizon):
 
 def test_each_head_goes_on_from_the_returns_of_the_one_before(network):
     random = np.random.default_rng(0)
-    window = Window(random.normal(0, 0.01, 32), np.array([30]), random.standard_normal((1, 24)))
+    window = MoeWindow(random.normal(0, 0.01, 32), np.array([30]), random.standard_normal((1, 24)))
     moves = roll_out(network, [window, replace(window, returns=window.returns[1:])], 9)[0]
     first = outlooks_at_origin(network, [window])[8][0] * step_roots(8)
     np.testing.assert_allclose(moves[:8].cumsum(), first, atol=1e-5)

@@ -12,10 +12,7 @@ from hypothesis import strategies as st
 from dualcast.data import NewsIndex, known_at
 from dualcast.errors import CheckpointError
 from dualcast.moe.config import TextConfig
-from dualcast.moe.embedding import Embedder, cache_file
-from dualcast.moe.relevance import relevance
-from dualcast.moe.selection import select
-from dualcast.moe.summary import JOINT, summarise
+from dualcast.moe.text import JOINT, Embedder, cache_file, relevance, select, summarise
 
 CPU = torch.device("cpu")
 TAIL = "posts its results for the third quarter of the year on the usual day"

@@ -9,8 +9,8 @@ import torch
 from dualcast import backtest
 from dualcast.cli import main
 from dualcast.data import histories_at
-from dualcast.moe.embedding import Embedder
-from dualcast.moe.window import Window
+from dualcast.moe.rollout import MoeWindow
+from dualcast.moe.text import Embedder
 from dualcast.pipeline.text_moe import TextMoE
 from dualcast.train import loop
 from dualcast.train.corpus import Corpus
@@ -102,7 +102,7 @@ def test_a_validation_window_is_what_a_forecast_reads(recipe, market, examples, 
 
 
 def test_targets_are_later_returns_over_the_volatility_then():
-    window = Window(np.random.default_rng(0).normal(0, 0.01, 20))
+    window = MoeWindow(np.random.default_rng(0).normal(0, 0.01, 20))
     (table,) = targets([Example(window, np.array([0.02, 0.03]))]).numpy()
     assert table[19, 1] == pytest.approx(0.05 / window.volatility[19] / 2**0.5)
     assert table[17, 0] == pytest.approx(window.returns[18] / window.volatility[17])
@@ -111,7 +111,7 @@ def test_targets_are_later_returns_over_the_volatility_then():
 
 def test_a_windows_loss_ignores_the_padding_that_a_longer_one_causes(recipe, network):
     returns = np.random.default_rng(0).normal(0, 0.01, 99)
-    short, long = (Example(Window(returns[:bars]), returns[bars : bars + 64]) for bars in (20, 32))
+    short, long = (Example(MoeWindow(returns[:bars]), returns[bars : bars + 64]) for bars in (20, 32))
     alone, together = (window_losses(network, batch, recipe)[0] for batch in ([short], [short, long]))
     torch.testing.assert_close(alone, together)
 

@@ -10,8 +10,8 @@ from dualcast.data import NewsIndex, known_at
 from dualcast.errors import InputError
 from dualcast.grammar import PATCH, patches_for
 from dualcast.moe.config import HEADS, TextConfig
-from dualcast.moe.selection import select
-from dualcast.moe.window import FLAT, Window
+from dualcast.moe.rollout import FLAT, MoeWindow
+from dualcast.moe.text import select
 from dualcast.train.corpus import Corpus, Series
 from dualcast.train.moe.recipe import MoeRecipe
 
@@ -20,7 +20,7 @@ AHEAD = max(HEADS)
 
 @dataclass(frozen=True)
 class Example:
-    window: Window
+    window: MoeWindow
     future: np.ndarray
     """Up to AHEAD log returns after the window."""
 
@@ -97,7 +97,7 @@ class Examples:
         if not (self.has_text and random.random() < self.recipe.text_share):
             returns = self.corpus.training_window(random, patches_for(context + AHEAD)).ravel()
             cut = min(context, len(returns) - 1)
-            return Example(Window(returns[:cut]), returns[cut : cut + AHEAD])
+            return Example(MoeWindow(returns[:cut]), returns[cut : cut + AHEAD])
         number, origin = random.choice(self._text_origins)
         known = self.annotated[number].series.training_bars
         example = self._at(number, min(origin + random.integers(context // 2), known - 2), known)
@@ -130,7 +130,9 @@ class Examples:
         own, start = self.annotated[number], max(origin - self.recipe.moe.context, 0)
         returns = np.diff(own.series.log_close[start : min(origin + AHEAD + 1, known)])
         items = slice(*own.bars.searchsorted([start, origin]))
-        window = Window(returns[: origin - start], own.bars[items] - start, self._embeddings[number][items])
+        window = MoeWindow(
+            returns[: origin - start], own.bars[items] - start, self._embeddings[number][items]
+        )
         return Example(window, returns[origin - start :])
 
 

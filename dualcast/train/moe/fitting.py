@@ -7,11 +7,10 @@ import numpy as np
 from scipy import stats
 
 from dualcast.evaluate.inference import CONFIDENCE
-from dualcast.moe.calibration import Calibration
+from dualcast.moe.checkpoint import Calibration
 from dualcast.moe.config import HEADS
 from dualcast.moe.network import Network
-from dualcast.moe.rollout import outlooks_at_origin
-from dualcast.moe.window import step_roots
+from dualcast.moe.rollout import outlooks_at_origin, step_roots
 from dualcast.train.moe.examples import AHEAD, HeldOut
 
 _LARGEST_MOVE = 5.0

@@ -12,8 +12,8 @@ import torch
 
 from dualcast.distributed import Team
 from dualcast.moe.checkpoint import MoeCheckpoint
-from dualcast.moe.embedding import Embedder
 from dualcast.moe.network import Network
+from dualcast.moe.text import Embedder
 from dualcast.train import loop
 from dualcast.train.corpus import Corpus
 from dualcast.train.moe.card import head_table, model_card

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from dualcast.grammar import PATCH
 from dualcast.model.backbone import training_dtype
-from dualcast.moe.experts import balance_loss
-from dualcast.moe.network import Network
-from dualcast.moe.window import FLAT, stack, step_roots
+from dualcast.moe.network import Network, balance_loss
+from dualcast.moe.rollout import FLAT, stack, step_roots
 from dualcast.train.loop import Stage
 from dualcast.train.moe.examples import AHEAD, Example, Examples, HeldOut
 from dualcast.train.moe.fitting import Trial
