@@ -26,14 +26,13 @@ from dualcast.model.fast import FastModel
 from dualcast.model.vocabulary import Vocabulary
 from dualcast.train import fast, loop
 from dualcast.train.corpus import Corpus
-from dualcast.train.recipe import load_recipe
-from dualcast.train.settings import Schedule
+from dualcast.train.recipe import ScheduleConfig, load_recipe
 from dualcast.train.validation import token_scores
 
 STATE = Path("runs/ablation/gru.safetensors")
 WIDTH = 64
 VOCABULARY = VocabularyConfig(head_rank=64)
-SCHEDULE = Schedule(steps=1500, batch=32, learning_rate=0.01, checkpoint_every=500)
+SCHEDULE = ScheduleConfig(steps=1500, batch=32, learning_rate=0.01, checkpoint_every=500)
 """About as many windows as dualcast-mini sees in its two stages."""
 
 

@@ -17,8 +17,7 @@ from dualcast.cli import main as command
 from dualcast.distributed import ALONE
 from dualcast.model.checkpoint import Checkpoint, holds_model
 from dualcast.train.corpus import Corpus
-from dualcast.train.recipe import Recipe, load_recipe
-from dualcast.train.settings import DataConfig
+from dualcast.train.recipe import DataConfig, Recipe, load_recipe
 from dualcast.train.slow.examples import Builder
 from dualcast.train.slow.rollouts import rewards, roll_out
 from dualcast.train.slow.windows import NewsWindows

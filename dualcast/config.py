@@ -1,109 +1,195 @@
-"""Settings that are saved with a model, as plain data."""
+"""Settings as checked, plain data: how they are read and identified, and those saved with a model."""
 
-import dataclasses
+import json
 import os
-import types
-import typing
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import MISSING, Field, field, fields, is_dataclass, replace
+from typing import Annotated, Any, Literal, Self, TypeVar, dataclass_transform, get_args
 
+import pydantic
+import pydantic.dataclasses
+
+from dualcast.errors import InputError
 from dualcast.forecaster import Provenance
 
 T = TypeVar("T")
 
+Whole = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
+Count = Annotated[Whole, pydantic.Field(ge=1)]
+Positive = Annotated[float, pydantic.Field(gt=0)]
+NonNegative = Annotated[float, pydantic.Field(ge=0)]
+Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 
-@dataclass(frozen=True)
-class TokenizerConfig:
+
+def _in_order(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] > ends[1]:
+        raise ValueError(f"the lower end must come first, not {list(ends)}")
+    return ends
+
+
+Range = Annotated[tuple[Positive, Positive], pydantic.AfterValidator(_in_order)]
+
+MAY_CHANGE = {"may_change": True}
+"""The metadata of a field that may change when a run resumes. `canonical` leaves it out."""
+
+# A validator is built when its class is first used, since a forecast waits for every import.
+_RULES = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class _OneLineErrors(type):
+    def __call__(cls, *values: Any, **named: Any) -> Any:
+        with _explained(cls):
+            return super().__call__(*values, **named)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+class Validated(metaclass=_OneLineErrors):
+    """A subclass is a frozen pydantic dataclass. A wrong value raises an InputError that names its key."""
+
+    def __init_subclass__(cls) -> None:
+        pydantic.dataclasses.dataclass(cls, frozen=True, config=_RULES)
+
+
+def parse(kind: type[T], table: Any) -> T:
+    """Settings from JSON or TOML data, in which "8" is no number and 1 is not true."""
+    with _explained(kind):
+        # Strict mode takes a table for a dataclass, and a list for a tuple, only from JSON.
+        return pydantic.TypeAdapter(kind).validate_json(json.dumps(table, default=str), strict=True)
+
+
+@contextmanager
+def _explained(kind: Any) -> Iterator[None]:
+    try:
+        yield
+    except pydantic.ValidationError as failure:
+        # A misspelt key also shows as a missing one, and the spelling is the cause.
+        error = min(failure.errors(), key=lambda own: own["type"] != "unexpected_keyword_argument")
+        place = list(error["loc"])
+        if place and isinstance(place[0], int) and place[0] < len(fields(kind)):
+            place[0] = fields(kind)[place[0]].name
+        key = ".".join(part for part in place if isinstance(part, str))
+        if error["type"] == "unexpected_keyword_argument":
+            line = f"unknown key {key} (known: {', '.join(_keys(kind, place[:-1]))})"
+        elif error["type"] == "value_error":
+            line = f"{key}: {error['ctx']['error']}".removeprefix(": ")
+        elif error["type"] == "missing":
+            line = f"{key} has too few values" if isinstance(place[-1], int) else f"{key} is missing"
+        else:
+            rule = error["msg"].partition(" should ")[2] or f"be valid ({error['msg']})"
+            line = f"{key or 'the settings'} must {rule.partition(' after ')[0]}, not {error['input']!r:.80}"
+        raise InputError(line) from None
+
+
+def _keys(kind: Any, place: list[int | str]) -> list[str]:
+    """The keys of the table at `place`."""
+    hints = {own.name: own.type for own in fields(kind)}
+    if not place:
+        return list(hints)
+    hint = hints[str(place[0])]
+    return _keys(next(filter(is_dataclass, (hint, *get_args(hint)))), place[1:])
+
+
+def canonical(value: object) -> str:
+    """Text that identifies settings by their values alone, whatever their classes and order of fields.
+
+    Fields at their default are left out, so that a new field changes no identity. A released default
+    must therefore never change: change the recipes instead.
+    """
+    return json.dumps(_plain(value), sort_keys=True, separators=(",", ":"))
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        kept = [own for own in fields(value) if own.metadata != MAY_CHANGE]
+        pairs = ((own, _plain(getattr(value, own.name))) for own in kept)
+        return {own.name: item for own, item in pairs if item != _plain(_default(own))}
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _default(own: Field[Any]) -> Any:
+    return own.default if own.default_factory is MISSING else own.default_factory()
+
+
+class TokenizerConfig(Validated):
     codes: int = 1024
     """Size of each of the four vocabularies: a power of two."""
-    latent: int = 16
-    hidden: int = 64
-    candidates: int = 8
+    latent: Count = 16
+    hidden: Count = 64
+    candidates: Count = 8
     """First-level codewords tried per patch when encoding. 1 is the plain greedy search that fitting uses."""
-    steps: int = 4000
+    steps: Count = 4000
     """The fewest steps. A corpus with more batches than this is still read whole."""
-    batch: int = 4096
-    learning_rate: float = 1e-3
-    commitment: float = 0.1
-    ema_decay: float = 0.99
+    batch: Count = 4096
+    learning_rate: Positive = 1e-3
+    commitment: NonNegative = 0.1
+    ema_decay: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.99
     afe: bool = True
-    afe_every: int = 500
-    afe_pool: int = 64
-    afe_low: float = 0.5
-    afe_high: float = 2.0
-    seed: int = 0
+    afe_every: Count = 500
+    afe_pool: Count = 64
+    afe_low: NonNegative = 0.5
+    afe_high: NonNegative = 2.0
+    seed: Whole = 0
 
     def __post_init__(self) -> None:
-        require_positive(self, "latent", "hidden", "steps", "batch", "learning_rate", "afe_every", "afe_pool")
         if self.codes < 4 or self.codes & (self.codes - 1):
             raise ValueError(f"codes must be a power of two from 4 up, not {self.codes}")
-        if not 1 <= self.candidates <= self.codes:
+        if self.candidates > self.codes:
             raise ValueError(f"candidates must lie between 1 and codes, not {self.candidates}")
-        if not 0 < self.ema_decay < 1:
-            raise ValueError(f"ema_decay must lie between 0 and 1, not {self.ema_decay}")
 
 
-@dataclass(frozen=True)
-class VocabularyConfig:
+class VocabularyConfig(Validated):
     free_rows: bool = False
     """Train every embedding and head row on its own, starting from the map of its codeword."""
-    head_rank: int = 0
+    head_rank: Whole = 0
     """Width of the small network's output between the backbone and the head rows; 0 for no network."""
-    embedding_scale: float = 1.0
+    embedding_scale: NonNegative = 1.0
     """Starting size of the financial embeddings, in units of the backbone's own."""
-    drift_weight: float = 1.0
+    drift_weight: Share = 1.0
     """The share kept, after training, of the summary head's preference for a rise over the same fall."""
 
-    def __post_init__(self) -> None:
-        require_shares(self, "drift_weight")
 
-
-@dataclass(frozen=True)
-class SamplingConfig:
-    context_patches: int = 6
-    trajectories: int = 8
+class SamplingConfig(Validated):
+    context_patches: Count = 6
+    trajectories: Count = 8
     """Token sequences that go through the backbone."""
-    paths: int = 1024
+    paths: Count = 1024
     """Price paths behind the quantiles: the trajectories, and redraws from their distributions."""
-    volatility_range: tuple[float, float] = (0.008, 0.03)
+    volatility_range: Range = (0.008, 0.03)
     """A history whose volatility per bar lies outside is scaled to the nearer end, and the forecast back."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "context_patches", "trajectories")
         if self.paths < self.trajectories:
             raise ValueError("paths must be at least as many as trajectories")
-        if not 0 < self.volatility_range[0] <= self.volatility_range[1]:
-            raise ValueError("volatility_range must be two positive numbers in order")
 
 
-@dataclass(frozen=True)
-class SlowConfig:
-    rank: int = 16
-    layers: int | None = None
+class SlowConfig(Validated):
+    rank: Count = 16
+    layers: Count | None = None
     """How many of the top layers LoRA adapts; by default all."""
     tilt: bool = False
     """Write the forecast by tilting the fast path's distributions, not through the frozen heads."""
     greedy: bool = False
     """Show and reward against the greedy fast path, as the paper does, in place of the median."""
-    history_patches: int = 6
-    recent_bars: int = 5
+    history_patches: Count = 6
+    recent_bars: Count = 5
     """News is recent for this many bars, and for at least a day."""
-    news_tokens: int = 512
-    item_tokens: int = 96
-    rationale_tokens: int = 192
+    news_tokens: Count = 512
+    item_tokens: Count = 96
+    rationale_tokens: Count = 192
     system: str = "You are an analyst."
     question: str = "What does this news mean for the price? Answer in one short paragraph."
     bridge: str = "Revised forecast:"
     """The text between the rationale and the forecast tokens."""
 
-    def __post_init__(self) -> None:
-        sizes = "rank", "history_patches", "recent_bars", "news_tokens", "item_tokens", "rationale_tokens"
-        require_positive(self, *sizes, *["layers"] * (self.layers is not None))
 
-
-@dataclass(frozen=True)
-class ModelConfig:
+class ModelConfig(Validated):
     backbone: str
     revision: str | None = None
     name: str = "dualcast"
@@ -115,59 +201,16 @@ class ModelConfig:
     slow: SlowConfig = field(default_factory=SlowConfig)
     adapters: tuple[str, ...] = ()
     """The slow path's stages that are trained, in order. The last one forecasts."""
-    bits: int | None = None
+    bits: Literal[4, 8] | None = None
     """4 or 8 for a backbone that bitsandbytes quantises, in training and by default in forecasts."""
     backbone_mark: str | None = None
     """A hash of some of the backbone's weights, by which another backbone is refused."""
 
     def __post_init__(self) -> None:
-        if self.bits not in (None, 4, 8):
-            raise ValueError(f"bits must be 4 or 8, not {self.bits}")
         if self.adapters not in ((), ("sft",), ("sft", "grpo")):
             raise ValueError(f"adapters must be none, sft, or sft and grpo, not {self.adapters}")
 
     def on(self, backbone: str | os.PathLike[str]) -> Self:
         """The same model with its backbone somewhere else."""
         name = os.path.expanduser(backbone)
-        return dataclasses.replace(
-            self, backbone=os.path.abspath(name) if os.path.isdir(name) else name, revision=None
-        )
-
-
-def require_positive(config: object, *names: str) -> None:
-    for name in names:
-        if not getattr(config, name) > 0:
-            raise ValueError(f"{name} must be positive, not {getattr(config, name)}")
-
-
-def require_shares(config: object, *names: str) -> None:
-    for name in names:
-        if not 0 <= getattr(config, name) <= 1:
-            raise ValueError(f"{name} must lie between 0 and 1, not {getattr(config, name)}")
-
-
-def parse(kind: type[T], value: Any, where: str = "") -> T:
-    """Build a dataclass from JSON or TOML data. Unknown keys and wrong types raise ValueError."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    result: Any = value
-    if origin is types.UnionType:
-        result = None if value is None else parse(arguments[0], value, where)
-    elif origin is tuple and isinstance(value, list | tuple):
-        kinds = arguments[:1] * len(value) if arguments[-1] is Ellipsis else arguments
-        if len(kinds) != len(value):
-            raise ValueError(f"{where} must have {len(kinds)} values")
-        result = tuple(parse(k, v, where) for k, v in zip(kinds, value, strict=True))
-    elif dataclasses.is_dataclass(kind) and isinstance(value, Mapping):
-        hints = typing.get_type_hints(kind)
-        prefix = f"{where}." if where else ""
-        if unknown := sorted(set(value) - set(hints)):
-            raise ValueError(f"unknown key {prefix}{unknown[0]} (known: {', '.join(hints)})")
-        try:
-            result = kind(**{key: parse(hints[key], item, prefix + key) for key, item in value.items()})
-        except TypeError as error:
-            raise ValueError(str(error)) from error
-    elif kind is float and type(value) is int:
-        result = float(value)
-    elif type(value) is not kind:
-        raise ValueError(f"{where or 'the file'} must be of type {kind.__name__}, not {value!r}")
-    return typing.cast(T, result)
+        return replace(self, backbone=os.path.abspath(name) if os.path.isdir(name) else name, revision=None)

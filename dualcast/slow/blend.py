@@ -4,11 +4,11 @@ GRPO rewards a point error, so the slow path's own samples are too narrow to be 
 shifts the fast paths and scales them about their median, by as much as validation supports.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from dualcast.config import Validated
 from dualcast.grammar import REVISED_STEPS
 
 _LARGEST_SHIFT = 3.0
@@ -40,8 +40,7 @@ class Move(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
-class Blend:
+class Blend(Validated):
     """Fitted on validation. A weight of zero means that the signal showed no detectable worth there."""
 
     drift_weight: float = 0.0

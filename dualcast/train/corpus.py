@@ -10,7 +10,7 @@ import pandas as pd
 from dualcast.errors import InputError
 from dualcast.forecaster import Provenance
 from dualcast.grammar import PATCH
-from dualcast.train.settings import DataConfig
+from dualcast.train.recipe import DataConfig
 from dualcast.train.simulate import simulate
 
 VALIDATION_PATCHES = 4

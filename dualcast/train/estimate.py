@@ -13,8 +13,7 @@ from dualcast.model.backbone import first_line, without_text_head
 from dualcast.model.geometry import FEATURES
 from dualcast.model.vocabulary import Vocabulary
 from dualcast.train.plan import Plan
-from dualcast.train.recipe import Recipe
-from dualcast.train.settings import Schedule
+from dualcast.train.recipe import Recipe, ScheduleConfig
 
 QWEN3_8B = {
     "hidden_size": 4096,
@@ -77,7 +76,7 @@ def estimate_memory(recipe: Recipe, counts: Counts, number_bytes: int, processes
         number_bytes * (3 * getattr(settings, "intermediate_size", 4 * width) + 6 * width) + 16 * width
     )
 
-    def activations(schedule: Schedule, tokens: int, layers: int) -> float:
+    def activations(schedule: ScheduleConfig, tokens: int, layers: int) -> float:
         kept = (
             per_layer + layers * width * number_bytes
             if recipe.compute.gradient_checkpointing
@@ -115,7 +114,7 @@ def estimate_memory(recipe: Recipe, counts: Counts, number_bytes: int, processes
     return stages
 
 
-def _at_once(schedule: Schedule, processes: int) -> int:
+def _at_once(schedule: ScheduleConfig, processes: int) -> int:
     return min(schedule.micro_batch or schedule.batch, -(-schedule.batch // processes))
 
 

@@ -21,7 +21,7 @@ from dualcast.train.corpus import VALIDATION_PATCHES
 from dualcast.train.fast import describe_gain, held_out_patches
 from dualcast.train.job import Job
 from dualcast.train.loop import Stage
-from dualcast.train.settings import Schedule
+from dualcast.train.recipe import ScheduleConfig
 
 _WINDOWS_AT_ONCE = 4
 
@@ -52,7 +52,7 @@ def read_states(
 
 
 def heads_stage(
-    job: Job, schedule: Schedule, tokenizer: Tokenizer, vocabulary: Vocabulary, decoder: Decoder
+    job: Job, schedule: ScheduleConfig, tokenizer: Tokenizer, vocabulary: Vocabulary, decoder: Decoder
 ) -> Stage:
     recipe, corpus, team, config, device = job.recipe, job.corpus, job.team, job.recipe.fast, job.device
     vocabulary.embedding.requires_grad_(False)

@@ -19,7 +19,7 @@ from dualcast.distributed import Team
 from dualcast.errors import DualcastError
 from dualcast.files import atomic_path, writing
 from dualcast.storage import serialise
-from dualcast.train.settings import Schedule
+from dualcast.train.recipe import ScheduleConfig
 
 logger = logging.getLogger("dualcast")
 _WARM_UP = 0.03
@@ -29,7 +29,7 @@ _DECAY = 0.6
 @dataclass(frozen=True)
 class Stage:
     name: str
-    schedule: Schedule
+    schedule: ScheduleConfig
     trained: nn.Module
     """Its parameters that need gradients are optimised, and its whole state is saved."""
     losses: Callable[[int], Iterable[Tensor]]

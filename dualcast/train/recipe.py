@@ -1,111 +1,160 @@
 """Recipes: TOML files that say what to train and how."""
 
 import tomllib
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import field
+from datetime import date
 from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
 
-from dualcast.config import ModelConfig, TokenizerConfig, parse, require_positive, require_shares
+from pydantic import AfterValidator
+
+from dualcast.config import (
+    MAY_CHANGE,
+    Count,
+    ModelConfig,
+    NonNegative,
+    Positive,
+    Range,
+    Share,
+    TokenizerConfig,
+    Validated,
+    Whole,
+    parse,
+)
 from dualcast.errors import InputError
-from dualcast.train.moe.recipe import MoeRecipe
-from dualcast.train.settings import DataConfig, Schedule
+from dualcast.moe.config import MoeConfig
+
+T = TypeVar("T")
 
 BUILT_IN = Path(__file__).parent / "recipes"
-ATTENTIONS = ("auto", "sdpa", "flash-attn")
 
 
-@dataclass(frozen=True)
-class FastConfig:
-    embeddings: Schedule
+def _iso_day(day: str) -> str:
+    if day and date.fromisoformat(day).isoformat() != day:
+        raise ValueError(f"write the date {day} as YYYY-MM-DD")
+    return day
+
+
+Day = Annotated[str, AfterValidator(_iso_day)]
+
+
+class DataConfig(Validated):
+    train_end: Day | None = None
+    """Last training day. By default the last `validation_share` of the days is held out."""
+    validation_end: Day | None = None
+    validation_share: Share = 0.15
+    exclude: tuple[str, ...] = ()
+    """Series to leave out, as shell patterns."""
+    calendar: str | None = None
+    """The market whose closing times decide which news was known; by default each series' own."""
+    flipped: Share = 0.5
+    """Share of windows whose returns change sign. One half removes the drift of surviving stocks."""
+    rescale: NonNegative = 0.25
+    """Standard deviation of the log of the factor by which a window's returns are multiplied."""
+    resampled: Share = 0.1
+    """Share of windows that take every second to fifth bar."""
+    simulated: Share = 0.25
+    simulated_volatility: Range = (0.007, 0.03)
+
+
+class ScheduleConfig(Validated):
+    steps: Count
+    batch: Count
+    """Over all processes."""
+    learning_rate: Positive = field(default=0.02, repr=False, metadata=MAY_CHANGE)
+    weight_decay: NonNegative = 0.0
+    validate_every: Count = field(default=250, repr=False, metadata=MAY_CHANGE)
+    checkpoint_every: Count = field(default=25, repr=False, metadata=MAY_CHANGE)
+    micro_batch: Count | None = field(default=None, repr=False, metadata=MAY_CHANGE)
+    """The most of the batch that one process takes through the model at once. Gradients accumulate."""
+
+    def parts(self, items: Sequence[T], accelerator: Any) -> list[Sequence[T]]:
+        """This process's micro-batches of a whole batch."""
+        return chunks(items[accelerator.process_index :: accelerator.num_processes], self.micro_batch)
+
+
+def chunks(items: Sequence[T], size: int | None) -> list[Sequence[T]]:
+    step = size or max(len(items), 1)
+    return [items[first : first + step] for first in range(0, len(items), step)]
+
+
+class FastConfig(Validated):
+    embeddings: ScheduleConfig
     """Trains embeddings and heads together, through the backbone. Its batch counts windows."""
-    heads: Schedule | None = None
+    heads: ScheduleConfig | None = None
     """Then trains the heads alone on stored states, which cost far less. Its batch counts patches."""
-    head_windows: int = 1000
-    window_patches: int = 10
-    loss_weights: tuple[float, float, float, float] = (1.0, 0.5, 0.25, 0.125)
-    validation_windows: int = 48
+    head_windows: Count = 1000
+    window_patches: Count = 10
+    loss_weights: tuple[NonNegative, NonNegative, NonNegative, NonNegative] = (1.0, 0.5, 0.25, 0.125)
+    validation_windows: Count = 48
     """Windows in the checks made while training."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "head_windows", "validation_windows")
         if self.window_patches < 2:
             raise ValueError("window_patches must be at least 2: the first patch is context only")
 
 
-@dataclass(frozen=True)
-class SftConfig:
-    schedule: Schedule
-    examples: int = 2400
+class SftConfig(Validated):
+    schedule: ScheduleConfig
+    examples: Count = 2400
     """The most that are built. Training passes over them as often as its steps need."""
-    temperature: float = field(default=0.7, repr=False)
+    temperature: Positive = field(default=0.7, repr=False, metadata=MAY_CHANGE)
     """At which the backbone writes their rationales."""
-    trend_share: float = 0.25
+    trend_share: Share = 0.25
     """The share of rationales that begin by describing the recent trend."""
-    silent_share: float = 0.05
+    silent_share: Share = 0.05
     """The share of examples whose news is withheld, so that a prompt without any is not strange."""
-    rationale_weight: float = 0.1
+    rationale_weight: Share = 0.1
     """The weight of a rationale's mean loss, where a summary token's is 1."""
 
-    def __post_init__(self) -> None:
-        require_positive(self, "examples", "temperature")
-        require_shares(self, "trend_share", "silent_share", "rationale_weight")
 
-
-@dataclass(frozen=True)
-class GrpoConfig:
-    schedule: Schedule
+class GrpoConfig(Validated):
+    schedule: ScheduleConfig
     """Its batch counts prompts."""
-    prompts: int = 2400
+    prompts: Count = 2400
     """The most that are built."""
-    group: int = 8
+    group: Count = 8
     """Rollouts for each prompt."""
-    reward_weights: tuple[float, float, float] = (1.0, 0.3, 0.1)
+    reward_weights: tuple[NonNegative, NonNegative, NonNegative] = (1.0, 0.3, 0.1)
     """Of the improvement, rank and format rewards."""
-    delta: float = 0.1
-    clip: float = 0.2
-    kl_weight: float = 0.02
+    delta: Positive = 0.1
+    clip: Positive = 0.2
+    kl_weight: Share = 0.02
 
     def __post_init__(self) -> None:
-        require_positive(self, "prompts", "delta", "clip")
-        require_shares(self, "kl_weight")
         if self.group < 2:
             raise ValueError("group must be at least 2: a rollout is judged against the others of its group")
 
 
-@dataclass(frozen=True)
-class ComputeConfig:
+class ComputeConfig(Validated):
     """How the work is done, which may change when a run resumes."""
 
     gradient_checkpointing: bool = False
-    attention: str = "auto"
+    attention: Literal["auto", "sdpa", "flash-attn"] = "auto"
     bfloat16: bool = True
     """Where the hardware has it."""
 
-    def __post_init__(self) -> None:
-        if self.attention not in ATTENTIONS:
-            raise ValueError(f"attention must be one of {', '.join(ATTENTIONS)}, not {self.attention!r}")
 
-
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(Validated):
     model: ModelConfig
     fast: FastConfig
     fine_tune: FastConfig | None = None
     """Takes the place of `fast` in a run that starts from a checkpoint."""
     sft: SftConfig | None = None
     grpo: GrpoConfig | None = None
-    seed: int = 0
+    seed: Whole = 0
     data: DataConfig = field(default_factory=DataConfig)
-    compute: ComputeConfig = field(default_factory=ComputeConfig, repr=False)
+    compute: ComputeConfig = field(default_factory=ComputeConfig, repr=False, metadata=MAY_CHANGE)
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
-    tokenizer_patches: int = 4_000_000
-    report_windows: int = 1000
+    tokenizer_patches: Count = 4_000_000
+    report_windows: Count = 1000
     """Validation windows of each set behind the model card."""
-    int8_windows: int = 200
-    news_windows: int = 600
+    int8_windows: Count = 200
+    news_windows: Count = 600
     """Validation windows with news, on which the revision's weights are fitted."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "tokenizer_patches", "report_windows", "int8_windows", "news_windows")
         if self.grpo and not self.sft:
             raise ValueError("[grpo] needs [sft], whose adapter it starts from")
         model = self.model
@@ -113,27 +162,30 @@ class Recipe:
             raise ValueError("model.adapters, model.int8 and model.provenance are for training to set")
 
 
+class MoeRecipe(Validated):
+    moe: MoeConfig
+    schedule: ScheduleConfig
+    """Its batch counts windows."""
+    seed: Whole = 0
+    data: DataConfig = field(default_factory=DataConfig)
+    text_share: Share = 0.5
+    """Share of the training windows that are drawn around a bar with text. The rest hold prices only."""
+    text_noise: NonNegative = 1.0
+    """Length of the random vector added in training to an item's embedding, whose own length is 1."""
+    huber_delta: Positive = 2.0
+    balance_weight: NonNegative = 0.02
+    validation_windows: Count = 1000
+    """Windows behind the bands. With up to as many again that end at text, they also fit the weights."""
+
+
 def load_recipe(name: str) -> Recipe | MoeRecipe:
     """A built-in recipe by name, or a TOML file."""
     path = recipe_path(name)
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        _check_numbers(table)
         return parse(MoeRecipe, table) if "moe" in table else parse(Recipe, table)
     except (ValueError, OSError) as error:
         raise InputError(f"recipe {name}: {error}") from error
-
-
-def _check_numbers(value: object, where: str = "") -> None:
-    """No setting of any recipe is negative, infinite or NaN."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            _check_numbers(item, f"{where}.{key}".lstrip("."))
-    elif isinstance(value, list):
-        for item in value:
-            _check_numbers(item, where)
-    elif isinstance(value, int | float) and not 0 <= value < 2**63:
-        raise ValueError(f"{where} must be a finite number from 0 up, not {value}")
 
 
 def recipe_path(name: str) -> Path:

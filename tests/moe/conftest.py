@@ -11,8 +11,7 @@ from dualcast.moe.checkpoint import Calibration, MoeCheckpoint
 from dualcast.moe.config import HEADS, MoeConfig, TextConfig
 from dualcast.moe.network import Network
 from dualcast.pipeline.text_moe import TextMoE
-from dualcast.train.moe.recipe import MoeRecipe
-from dualcast.train.settings import DataConfig, Schedule
+from dualcast.train.recipe import DataConfig, MoeRecipe, ScheduleConfig
 
 WORDS = ["profit", "soars", "loss", "deepens", "acme", "bolt", "says", "today", "again", "meeting"]
 
@@ -78,6 +77,6 @@ def market():
 
 @pytest.fixture(scope="package")
 def recipe(config):
-    schedule = Schedule(steps=6, batch=6, learning_rate=0.02, validate_every=2, checkpoint_every=2)
+    schedule = ScheduleConfig(steps=6, batch=6, learning_rate=0.02, validate_every=2, checkpoint_every=2)
     data = DataConfig(train_end="2019-12-31", validation_end="2020-12-31", simulated=0.0)
     return MoeRecipe(config, schedule, data=data, text_noise=0.2, validation_windows=120)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dualcast.errors import InputError
 from dualcast.train.corpus import Corpus
-from dualcast.train.settings import DataConfig
+from dualcast.train.recipe import DataConfig
 from dualcast.train.simulate import simulate
 
 DAYS = pd.date_range("2020-01-01", periods=900)

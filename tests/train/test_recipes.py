@@ -20,9 +20,8 @@ from dualcast.train import job
 from dualcast.train.estimate import count_parameters
 from dualcast.train.gain import _verdict
 from dualcast.train.plan import make_plan
-from dualcast.train.recipe import BUILT_IN, ComputeConfig, Recipe, load_recipe
+from dualcast.train.recipe import BUILT_IN, ComputeConfig, DataConfig, Recipe, load_recipe
 from dualcast.train.run import train
-from dualcast.train.settings import DataConfig
 
 
 @pytest.fixture

@@ -79,9 +79,9 @@ def test_a_folder_with_other_files_is_left_alone(train, tmp_path):
     ("old", "new", "cause"),
     [
         ("head_rank", "head_rnak", "unknown key model.vocabulary.head_rnak"),
-        ("batch = 8", "batch = 0", "batch must be positive"),
-        ("batch = 8", "batch = '8'", "fast.embeddings.batch must be of type int"),
-        ("head_rank = 64", "head_rank = -1", "model.vocabulary.head_rank must be a finite number"),
+        ("batch = 8", "batch = 0", "fast.embeddings.batch must be greater than or equal to 1, not 0"),
+        ("batch = 8", "batch = '8'", "fast.embeddings.batch must be a valid integer, not '8'"),
+        ("head_rank = 64", "head_rank = -1", "model.vocabulary.head_rank must be greater than or equal to 0"),
         ("int8_windows = 500", "seed = -1", "seed must be"),
         ("embedding_scale = 200.0", "embedding_scale = nan", "embedding_scale must be"),
         ("int8_windows = 500", "data.simulated_volatility = [0.0, 0.03]", "simulated_volatility"),

@@ -16,8 +16,7 @@ from dualcast.data import as_news
 from dualcast.distributed import ALONE
 from dualcast.grammar import DECILES
 from dualcast.train.corpus import Corpus
-from dualcast.train.recipe import load_recipe
-from dualcast.train.settings import DataConfig
+from dualcast.train.recipe import DataConfig, load_recipe
 from dualcast.train.slow import rationales
 from dualcast.train.slow.examples import Builder
 from dualcast.train.slow.grpo import clipped_loss, kl_estimate

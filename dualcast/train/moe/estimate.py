@@ -11,7 +11,7 @@ from dualcast.moe.config import HEADS, MoeConfig
 from dualcast.moe.network import parameter_counts
 from dualcast.train.corpus import Corpus
 from dualcast.train.moe.examples import Annotated
-from dualcast.train.moe.recipe import MoeRecipe
+from dualcast.train.recipe import MoeRecipe
 
 _BYTES_PER_PARAMETER = 20
 """The weight, its best value so far, its gradient and AdamW's two moments."""

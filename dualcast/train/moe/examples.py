@@ -13,7 +13,7 @@ from dualcast.moe.config import HEADS, TextConfig
 from dualcast.moe.rollout import FLAT, MoeWindow
 from dualcast.moe.text import select
 from dualcast.train.corpus import Corpus, Series
-from dualcast.train.moe.recipe import MoeRecipe
+from dualcast.train.recipe import MoeRecipe
 
 AHEAD = max(HEADS)
 

@@ -20,10 +20,9 @@ from dualcast.train.moe.card import head_table, model_card
 from dualcast.train.moe.estimate import describe
 from dualcast.train.moe.examples import Examples, annotate
 from dualcast.train.moe.fitting import Trial
-from dualcast.train.moe.recipe import MoeRecipe
 from dualcast.train.moe.stage import Keeper, moe_stage
 from dualcast.train.output import new_accelerator, training_folder
-from dualcast.train.settings import Schedule
+from dualcast.train.recipe import MoeRecipe, ScheduleConfig
 
 logger = logging.getLogger("dualcast")
 
@@ -73,7 +72,7 @@ def describe_moe(
     return describe(recipe, corpus, annotate(corpus, news, recipe.moe.text))
 
 
-def _finish(keeper: Keeper, schedule: Schedule, corpus: Corpus, output: Path) -> None:
+def _finish(keeper: Keeper, schedule: ScheduleConfig, corpus: Corpus, output: Path) -> None:
     keeper.review()  # A run that resumed after its last step has had none.
     network, held_out = keeper.best, keeper.held_out
     trial = Trial.of(network, held_out)

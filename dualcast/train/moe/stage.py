@@ -17,7 +17,7 @@ from dualcast.moe.rollout import FLAT, stack, step_roots
 from dualcast.train.loop import Stage
 from dualcast.train.moe.examples import AHEAD, Example, Examples, HeldOut
 from dualcast.train.moe.fitting import Trial
-from dualcast.train.moe.recipe import MoeRecipe
+from dualcast.train.recipe import MoeRecipe
 
 
 def targets(examples: Sequence[Example]) -> Tensor:

@@ -19,8 +19,7 @@ from dualcast.slow.policy import Question
 from dualcast.slow.prompt import Digest
 from dualcast.slow.reviser import Outset
 from dualcast.slow.writer import Writer
-from dualcast.train.recipe import SftConfig
-from dualcast.train.settings import chunks
+from dualcast.train.recipe import SftConfig, chunks
 from dualcast.train.slow.rationales import write_rationales
 from dualcast.train.slow.windows import NewsWindows, Window
 

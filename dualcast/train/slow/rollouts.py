@@ -12,8 +12,7 @@ from dualcast.grammar import REVISED_STEPS
 from dualcast.slow.policy import FORECAST_TOKENS
 from dualcast.slow.reviser import Reviser
 from dualcast.slow.writer import Writer, Written
-from dualcast.train.recipe import GrpoConfig
-from dualcast.train.settings import chunks
+from dualcast.train.recipe import GrpoConfig, chunks
 from dualcast.train.slow.examples import Example
 
 

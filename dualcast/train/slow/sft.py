@@ -11,8 +11,7 @@ from dualcast.grammar import REVISED_PATCHES
 from dualcast.model.fast import weighted_loss
 from dualcast.slow.policy import Question, Reply, Scorer
 from dualcast.train.loop import Stage
-from dualcast.train.recipe import SftConfig
-from dualcast.train.settings import chunks
+from dualcast.train.recipe import SftConfig, chunks
 from dualcast.train.slow.examples import Example
 
 _CALIBRATION_EXAMPLES = 64
