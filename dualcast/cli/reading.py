@@ -16,7 +16,7 @@ from dualcast.errors import InputError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from dualcast.data.read.report import Reading
+    from dualcast.data.read.options import Reading
 
 _COMMON: dict[str, dict[str, Any]] = {
     "time_column": {"metavar": "NAME", "help": "the column of dates or times"},

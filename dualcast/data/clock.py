@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dualcast.data.read.news import as_news, localise_late
+from dualcast.data.read.news import as_news
+from dualcast.data.stamps import localise_late
 from dualcast.errors import InputError
 from dualcast.forecaster import History
 

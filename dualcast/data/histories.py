@@ -12,7 +12,7 @@ from dualcast.data.checks import failure, suspects
 from dualcast.data.clock import NewsIndex, known_news
 from dualcast.data.origin import Cutter
 from dualcast.data.read.frames import runs
-from dualcast.data.read.report import log
+from dualcast.data.read.options import log
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import History

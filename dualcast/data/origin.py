@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data.calendar.schedule import schedule_of
-from dualcast.data.read.bars import usual_gap
-from dualcast.data.stamps import DAY, instants, parse_stamps
+from dualcast.data.read.dates import parse_stamps
+from dualcast.data.stamps import DAY, instants, usual_gap
 from dualcast.errors import InputError
 
 

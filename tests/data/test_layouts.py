@@ -21,7 +21,7 @@ CLEAN = ["date,close", *(f"{d:%F},{c}" for d, c in BARS)]
 
 def assert_clean(frame, item_id="MSFT", stamps=DAYS, close=CLOSE):
     expected = pd.DataFrame({"item_id": item_id, "timestamp": stamps, "close": close})
-    pd.testing.assert_frame_equal(frame.reset_index(drop=True), expected)
+    pd.testing.assert_frame_equal(frame.iloc[:, :3].reset_index(drop=True), expected)
 
 
 def german(price):

@@ -17,8 +17,7 @@ from dualcast.data.calendar.pattern import (
     usual_week,
     weekday,
 )
-from dualcast.data.read.bars import usual_gap
-from dualcast.data.stamps import DAY
+from dualcast.data.stamps import DAY, usual_gap
 
 Days = Callable[[np.datetime64, np.datetime64], np.ndarray]
 """The days on which a bar could fall, between two dates."""

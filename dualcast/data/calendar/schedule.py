@@ -13,9 +13,8 @@ from dualcast.data.calendar.daily import daily_schedule
 from dualcast.data.calendar.intraday import intraday_schedule
 from dualcast.data.calendar.markets import hinted_market, market_named
 from dualcast.data.calendar.pattern import NO_FIT, Clues, Schedule
-from dualcast.data.read.bars import usual_gap
-from dualcast.data.read.report import log
-from dualcast.data.stamps import DAY, instants
+from dualcast.data.read.options import log
+from dualcast.data.stamps import DAY, instants, usual_gap
 from dualcast.errors import InputError
 from dualcast.forecaster import History
 

@@ -1,24 +1,18 @@
 """Choosing the columns of a table that hold times, ids and prices."""
 
 import re
-from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 
 from dualcast.data.read.aliases import has_role, key, named
 from dualcast.data.read.cells import as_text, is_numeric, matches
-from dualcast.data.read.options import ReadOptions
+from dualcast.data.read.dates import looks_like_stamp
+from dualcast.data.read.options import FileReport, ReadOptions, listing
 from dualcast.data.read.tables import Table
-from dualcast.data.stamps import looks_like_stamp
 from dualcast.errors import InputError
 
 _TIME_OF_DAY = r"\d\d?:\d\d.*|\d{1,6}|"
-
-
-def listing(names: Iterable[object], most: int = 12) -> str:
-    shown = [repr(str(name)[:40]) for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
 
 
 def chosen(cells: pd.DataFrame, name: str) -> str:
@@ -155,3 +149,16 @@ def _is_filler(name: str, cells: pd.Series) -> bool:
         return False
     numbers = pd.to_numeric(cells.head(50), errors="coerce").dropna().to_numpy()
     return bool((np.diff(numbers) == 1).all())
+
+
+def dated_rows(cells: pd.DataFrame, stamps: pd.Series, report: FileReport) -> np.ndarray:
+    """False for empty rows, and those with no digit in their stamp: totals, notes, repeated headers."""
+    if stamps.dtype.kind in "Miuf":
+        dated = stamps.notna().to_numpy()
+    else:
+        dated = matches(as_text(stamps), r"(?s).*\d.*")
+    if not dated.all():
+        rest = cells[~dated]
+        filled = (rest.notna() & (rest.astype("string") != "")).any(axis=1).to_numpy(dtype=bool)
+        report.drop("no date", rest.index, filled)
+    return dated

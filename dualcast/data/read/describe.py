@@ -8,10 +8,8 @@ import pandas as pd
 
 from dualcast.data.calendar.schedule import schedule_of
 from dualcast.data.checks import failure, suspects
-from dualcast.data.read.columns import listing
 from dualcast.data.read.frames import runs
-from dualcast.data.read.options import ReadOptions
-from dualcast.data.read.report import Reading
+from dualcast.data.read.options import Reading, ReadOptions, listing
 from dualcast.data.read.sources import Source, blamed_on, documents_in
 from dualcast.data.read.tables import holds_news, load_table
 from dualcast.data.stamps import stamp_text

@@ -3,7 +3,7 @@
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,8 @@ from dualcast.data.stamps import instants, stamp_text
 from dualcast.errors import InputError
 
 COLUMNS = ["item_id", "timestamp", "close"]
+FIELDS = ["open", "high", "low", "volume"]
+"""They follow COLUMNS, each only if the source has it. NaN is unknown."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Bars:
     """Each row's position in `ids`."""
     stamps: pd.Index
     close: np.ndarray
+    fields: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def with_one_spelling(bars: Bars) -> Bars:
@@ -54,7 +57,7 @@ def runs(frame: pd.DataFrame) -> tuple[list[str], np.ndarray]:
 
 def is_clean(frame: pd.DataFrame) -> bool:
     """Whether a frame is already what `assemble` gives."""
-    if frame.empty or frame.columns.tolist() != COLUMNS:
+    if frame.empty or frame.columns.tolist() != COLUMNS + [name for name in FIELDS if name in frame]:
         return False
     close, stamps = frame["close"], frame["timestamp"].array
     if close.dtype != np.float64 or not isinstance(stamps, pd.arrays.DatetimeArray):
@@ -83,10 +86,16 @@ def assemble(parts: Sequence[Bars], duplicates: str | None) -> tuple[pd.DataFram
     codes = np.concatenate([np.array([rank[i] for i in part.ids], np.int32)[part.codes] for part in parts])
     close = np.concatenate([part.close for part in parts])
     stamps = _joined([part.stamps for part in parts])
+    fields = {
+        name: np.concatenate([part.fields.get(name, np.full(len(part.close), np.nan)) for part in parts])
+        for name in FIELDS
+        if any(name in part.fields for part in parts)
+    }
 
     if not _in_order(codes, instants(stamps)).all():
         order = np.lexsort((instants(stamps), codes))
         codes, stamps, close = codes[order], stamps[order], close[order]
+        fields = {name: values[order] for name, values in fields.items()}
     repeats = ~_in_order(codes, instants(stamps))
     if repeats.any():
         conflicts = np.flatnonzero(repeats & (close[1:] != close[:-1]))
@@ -99,8 +108,9 @@ def assemble(parts: Sequence[Bars], duplicates: str | None) -> tuple[pd.DataFram
             )
         keep = np.r_[~repeats, True] if duplicates == "last" else np.r_[True, ~repeats]
         codes, stamps, close = codes[keep], stamps[keep], close[keep]
+        fields = {name: values[keep] for name, values in fields.items()}
     columns = {"item_id": pd.Index(ids).array.take(codes), "timestamp": stamps, "close": close}
-    return pd.DataFrame(columns, copy=False), int(repeats.sum())
+    return pd.DataFrame(columns | fields, copy=False), int(repeats.sum())
 
 
 def _in_order(codes: np.ndarray, values: np.ndarray) -> np.ndarray:

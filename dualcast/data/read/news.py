@@ -12,12 +12,12 @@ import pandas as pd
 
 from dualcast.data.read.aliases import named
 from dualcast.data.read.cells import as_text, clean_id
-from dualcast.data.read.columns import chosen, id_column, listing, stamp_cells, time_columns
-from dualcast.data.read.options import MAX_TEXT_LENGTH, ReadOptions
-from dualcast.data.read.report import FileReport, Reading, dated_rows
+from dualcast.data.read.columns import chosen, dated_rows, id_column, stamp_cells, time_columns
+from dualcast.data.read.dates import Stamps, parse_stamps
+from dualcast.data.read.options import MAX_TEXT_LENGTH, FileReport, Reading, ReadOptions, listing
 from dualcast.data.read.sources import Source, blamed_on, documents_in
 from dualcast.data.read.tables import Table, holds_news, load_table, table_from_frame
-from dualcast.data.stamps import Stamps, parse_stamps
+from dualcast.data.stamps import localise_late
 from dualcast.errors import InputError
 
 COLUMNS = ["item_id", "timestamp", "text", "source", "clock"]
@@ -63,15 +63,6 @@ def as_news(data: Any, **options: Any) -> pd.DataFrame:
 
 def no_news() -> pd.DataFrame:
     return pd.DataFrame(columns=COLUMNS).astype({"timestamp": "datetime64[us, UTC]"})
-
-
-def localise_late(wall: np.ndarray, zone: Any) -> np.ndarray:
-    """Clock readings as UTC. One that a change of the clocks repeats or skips takes the later meaning."""
-    standard_time = np.zeros(len(wall), dtype=bool)
-    local = pd.DatetimeIndex(wall).tz_localize(
-        zone, ambiguous=standard_time, nonexistent=pd.Timedelta(hours=1)
-    )
-    return local.tz_convert(None).to_numpy()
 
 
 def _reading(parts: list[pd.DataFrame], reports: list[FileReport]) -> Reading:

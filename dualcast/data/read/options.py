@@ -1,8 +1,15 @@
 """The choices that a user can make for the readers, and the limits on what they take."""
 
-from dataclasses import dataclass
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
+import numpy as np
+import pandas as pd
+
+from dualcast.display import terminal_text
 from dualcast.errors import InputError
 
 MAX_BYTES = 2 * 2**30
@@ -72,3 +79,53 @@ class ReadOptions:
             "".encode(self.encoding or "utf-8")
         except LookupError:
             raise InputError(f"unknown encoding {self.encoding!r}") from None
+
+
+log = logging.getLogger("dualcast")
+
+
+@dataclass
+class FileReport:
+    label: str
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    """By role: time, id, price or text."""
+    dropped: Counter[str] = field(default_factory=Counter)
+    first_row: dict[str, int] = field(default_factory=dict)
+    """For each reason in `dropped`."""
+    notes: list[str] = field(default_factory=list)
+
+    def drop(self, reason: str, rows: pd.Index, where: np.ndarray) -> None:
+        if where.any():
+            self.dropped[reason] += int(where.sum())
+            self.first_row.setdefault(reason, int(rows[where.argmax()]))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A frame, with the account of how it was read."""
+
+    frame: pd.DataFrame
+    files: Sequence[FileReport]
+    repeats: int = 0
+    """Rows left out because another has the same series and time."""
+    empty_series: Sequence[str] = ()
+    """Series that are named but have no price."""
+    news_files: Sequence[str] = ()
+    """Those passed over in a folder of prices."""
+
+    def log(self) -> None:
+        dropped = sum((file.dropped for file in self.files), Counter({"repeated": self.repeats}))
+        if dropped:
+            counts = ", ".join(f"{count:,} ({reason})" for reason, count in dropped.items())
+            log.info("rows left out: %s; `dualcast inspect` shows where", counts)
+        for note in dict.fromkeys(note for file in self.files for note in file.notes):
+            log.info(terminal_text(note, 300))
+
+    def warn_of_empty_series(self) -> None:
+        if self.empty_series:
+            log.warning("no prices for %s", listing(self.empty_series))
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    shown = [repr(str(name)[:40]) for name in names]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")

@@ -1,6 +1,7 @@
 """Prices, from files and from objects in memory, as one frame of item_id, timestamp and close."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,19 +9,18 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data.read.aliases import has_role, key, named
-from dualcast.data.read.bars import bar_ends, is_weekly_on_sundays, time_axis
+from dualcast.data.read.axis import bar_ends, is_weekly_on_sundays, time_axis
 from dualcast.data.read.cells import as_text, clean_id, is_numeric, matches, parse_ids, parse_numbers
 from dualcast.data.read.columns import (
+    dated_rows,
     id_column,
-    listing,
     prefixed_prices,
     price_columns,
     stamp_cells,
     time_columns,
 )
-from dualcast.data.read.frames import Bars, assemble, is_clean, with_one_spelling
-from dualcast.data.read.options import ReadOptions
-from dualcast.data.read.report import FileReport, Reading, dated_rows
+from dualcast.data.read.frames import FIELDS, Bars, assemble, is_clean, with_one_spelling
+from dualcast.data.read.options import FileReport, Reading, ReadOptions, listing
 from dualcast.data.read.sources import Source, blamed_on, documents_in
 from dualcast.data.read.tables import Table, holds_news, load_table, table_from_frame
 from dualcast.errors import InputError
@@ -174,7 +174,23 @@ def _bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
         time_axis(stamps if priced.all() else stamps[priced], options) if times else pd.Index(stamps[priced])
     )
     axis = _at_bar_ends(axis, cells, options, report)
-    return with_one_spelling(Bars(ids, codes, axis[(np.cumsum(priced) - 1)[rows]], values))
+    fields = _fields(cells, close[0], table, options) if len(prices) == 1 else {}
+    fields = {name: column[rows] for name, column in fields.items()}
+    return with_one_spelling(Bars(ids, codes, axis[(np.cumsum(priced) - 1)[rows]], values, fields))
+
+
+def _fields(
+    cells: pd.DataFrame, close: np.ndarray, table: Table, options: ReadOptions
+) -> dict[str, np.ndarray]:
+    """The rest of each bar, on the close's adjustment."""
+    found = {}
+    for name in cells:
+        if key(name) in (*FIELDS, "close"):
+            with suppress(InputError):
+                found[key(name)] = parse_numbers(cells[name], options.decimal, table.delimiter)
+    with np.errstate(all="ignore"):
+        factor = close / found.pop("close", close)
+    return {name: values if name == "volume" else values * factor for name, values in found.items()}
 
 
 def _closes(

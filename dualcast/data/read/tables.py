@@ -13,11 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from dualcast.data.read.aliases import named
-from dualcast.data.read.delimited import HEAD_ROWS, read_delimited
-from dualcast.data.read.header import find_header
+from dualcast.data.read.dates import looks_like_stamp
+from dualcast.data.read.delimited import HEAD_ROWS, find_header, read_delimited
 from dualcast.data.read.options import ReadOptions, check_shape, check_size
 from dualcast.data.read.sources import Document
-from dualcast.data.stamps import looks_like_stamp
 from dualcast.errors import InputError
 
 

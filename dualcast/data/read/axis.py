@@ -1,7 +1,6 @@
 """One time axis for a table of prices: dates, local times, moments in a zone, or numbered steps."""
 
 from datetime import UTC, timezone, tzinfo
-from typing import Any
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -9,8 +8,9 @@ import pandas as pd
 
 from dualcast.data.read.aliases import key
 from dualcast.data.read.cells import as_text, matches
+from dualcast.data.read.dates import Stamps, parse_stamps
 from dualcast.data.read.options import ReadOptions
-from dualcast.data.stamps import DAY, Stamps, instants, parse_stamps
+from dualcast.data.stamps import DAY, instants, usual_gap
 from dualcast.errors import InputError
 
 _ZONES_WITH_SUMMER_TIME = (
@@ -68,12 +68,6 @@ def _zone(stamps: Stamps) -> tzinfo:
         if all((utc[:n].tz_convert(zone).tz_localize(None) == stamps.wall[:n]).all() for n in (9, len(utc))):
             return ZoneInfo(zone)
     return UTC
-
-
-def usual_gap(values: np.ndarray) -> Any:
-    """The commonest distance between neighbours, of at least two sorted and distinct values."""
-    gaps, counts = np.unique(np.diff(values), return_counts=True)
-    return gaps[counts.argmax()]
 
 
 def is_weekly_on_sundays(axis: pd.Index) -> bool:
