@@ -54,7 +54,7 @@ def test_around_the_model(bench, series):
     quantiles = np.ones((series, horizon, len(DECILES)))
 
     def frame():
-        histories, _ = histories_at(as_prices(prices), None, 97)
+        histories, *_ = histories_at(as_prices(prices), None, 97)
         return Forecast(
             histories, DECILES, quantiles, quantiles[..., 4], None, None, quantiles.copy
         ).to_frame()

@@ -29,7 +29,18 @@ class History:
     news: pd.DataFrame | None = None
     """The items known at the origin, where news was given."""
     calendar: str | None = None
-    """The market whose closes decided that, if the user named one."""
+    """The market, if the user named one."""
+    holidays: tuple[tuple[str, str], ...] = ()
+    """The closures that the user added: a market's code, or "" for any market, and an ISO day."""
+    open: np.ndarray | None = None
+    """Like `high`, `low` and `volume`: a value for each close, NaN where unknown, or None if not given."""
+    high: np.ndarray | None = None
+    low: np.ndarray | None = None
+    volume: np.ndarray | None = None
+    events: pd.DataFrame | None = None
+    """Where events were given. They alone may lie after the origin, since they are scheduled."""
+    all_timestamps: pd.Index | None = None
+    """With earlier stamps too: 97 one-minute bars do not show when a market closes."""
 
 
 @dataclass(frozen=True)

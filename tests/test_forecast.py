@@ -14,7 +14,7 @@ DAYS = pd.date_range("2024-01-01", periods=30)
 
 def make_forecast(ids=("A", "B"), levels=(0.1, 0.5, 0.9), horizon=4, price=100.0, stamps=DAYS):
     """Every series stands at `price`; quantile q at step k is k * q percent higher."""
-    histories, _ = histories_at(as_prices(pd.DataFrame(price, stamps, list(ids))), None, 97)
+    histories, *_ = histories_at(as_prices(pd.DataFrame(price, stamps, list(ids))), None, 97)
     steps = np.tile(np.arange(1, horizon + 1), (len(ids), 1))
 
     def quantiles(levels):

@@ -1,9 +1,9 @@
 """Price and news files, market calendars, and what is known when. Nothing here imports torch."""
 
 from dualcast.data.calendar.markets import market_named
-from dualcast.data.calendar.schedule import future_timestamps, joined_future, known_at, schedule_of
+from dualcast.data.calendar.schedule import future_notes, joined_future, known_at, schedule_of
 from dualcast.data.clock import NewsIndex, has_recent_news, known_news, recent_news
-from dualcast.data.histories import check_forecastable, histories_at
+from dualcast.data.histories import Prepared, check_forecastable, histories_at
 from dualcast.data.read.news import as_news, no_news, read_news, scan_news
 from dualcast.data.read.options import ReadOptions
 from dualcast.data.read.prices import as_prices, read_prices, scan_prices
@@ -12,12 +12,13 @@ from dualcast.data.stamps import stamp_text
 
 __all__ = [
     "NewsIndex",
+    "Prepared",
     "ReadOptions",
     "as_news",
     "as_prices",
     "check_forecastable",
     "files_in",
-    "future_timestamps",
+    "future_notes",
     "has_recent_news",
     "histories_at",
     "joined_future",

@@ -1,18 +1,17 @@
 """What a forecaster may see of each series at an origin."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from dualcast.data.calendar.markets import market_named
-from dualcast.data.calendar.schedule import DatedHistory, moments_of, schedule_of
+from dualcast.data.calendar.schedule import moments_of, schedule_of
 from dualcast.data.checks import failure, suspects
 from dualcast.data.clock import NewsIndex, known_news
 from dualcast.data.origin import Cutter
 from dualcast.data.read.frames import runs
-from dualcast.data.read.options import log
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import History
@@ -21,9 +20,25 @@ from dualcast.grammar import MIN_PRICES
 _MOST_WARNINGS = 20
 
 
+class Prepared(NamedTuple):
+    histories: list[History]
+    failures: dict[str, str]
+    """Why each of the other series has no history."""
+    notes: list[str]
+    """For the caller to log."""
+
+
 def histories_at(
-    prices: pd.DataFrame, origin: Any, context: int, *, news: Any = None, calendar: str | None = None
-) -> tuple[list[History], dict[str, str]]:
+    prices: pd.DataFrame,
+    origin: Any,
+    context: int,
+    *,
+    news: Any = None,
+    events: Any = None,
+    calendar: str | None = None,
+    holidays: Any = None,
+    jumps: str | None = None,
+) -> Prepared:
     """Each series' last `context` prices known at the origin, and why the other series have none.
 
     `prices` is a frame from `as_prices`. `origin` is the last bar that may be seen; a bare date means that
@@ -36,8 +51,10 @@ def histories_at(
         raise InputError("news can be matched only to prices that have dates")
 
     histories: list[History] = []
-    failures, warnings = {}, []
-    for item_id, seen, all_close in _seen(prices, origin, calendar):
+    failures: dict[str, str] = {}
+    warnings: list[str] = []
+    notes: list[str] = []
+    for item_id, seen, all_close in _seen(prices, origin, calendar, notes):
         stamps, close = seen[-context:], all_close[-context:].copy()
         if reason := failure(close, stamps, at_origin=origin is not None):
             failures[item_id] = reason
@@ -46,16 +63,15 @@ def histories_at(
         if index is not None:
             items = known_news(index, item_id, moments_of(seen[-1:], schedule_of(seen, calendar, item_id))[0])
         warnings += [f"{terminal_text(item_id)}: {doubt}" for doubt in suspects(close, stamps)]
-        histories.append(DatedHistory(item_id, close, stamps, items, calendar, seen))
+        histories.append(History(item_id, close, stamps, items, calendar, all_timestamps=seen))
 
-    for warning in warnings[:_MOST_WARNINGS]:
-        log.warning(warning)
+    notes += warnings[:_MOST_WARNINGS]
     if len(warnings) > _MOST_WARNINGS:
-        log.warning("and %d more such jumps; `dualcast inspect` lists them", len(warnings) - _MOST_WARNINGS)
+        notes.append(f"and {len(warnings) - _MOST_WARNINGS} more such jumps; `dualcast inspect` lists them")
     if index is not None and len(index.frame) and not any(index.concerns(h.item_id) for h in histories):
         example = terminal_text(index.frame["item_id"].iloc[0])
-        log.warning("no news is used: its ids, such as %s, match none of the series", example)
-    return histories, failures
+        notes.append(f"no news is used: its ids, such as {example}, match none of the series")
+    return Prepared(histories, failures, notes)
 
 
 def check_forecastable(prices: pd.DataFrame, origin: Any, calendar: str | None = None) -> None:
@@ -63,7 +79,7 @@ def check_forecastable(prices: pd.DataFrame, origin: Any, calendar: str | None =
     if calendar is not None:
         market_named(calendar)
     failures = {}
-    for item_id, seen, close in _seen(prices, origin, calendar, quiet=True):
+    for item_id, seen, close in _seen(prices, origin, calendar, []):
         reason = failure(close[-MIN_PRICES:], seen[-MIN_PRICES:], at_origin=origin is not None)
         if reason is None:
             return
@@ -74,7 +90,7 @@ def check_forecastable(prices: pd.DataFrame, origin: Any, calendar: str | None =
 
 
 def _seen(
-    prices: pd.DataFrame, origin: Any, calendar: str | None, quiet: bool = False
+    prices: pd.DataFrame, origin: Any, calendar: str | None, notes: list[str]
 ) -> Iterator[tuple[str, pd.Index, np.ndarray]]:
     """Each series' id, and its stamps and prices up to the origin."""
     stamps, close = pd.Index(prices["timestamp"].array), prices["close"].to_numpy(dtype=np.float64)
@@ -84,8 +100,7 @@ def _seen(
         if origin is not None:
             stop = start + cutter.count(stamps[start:stop], item_id)
         yield item_id, stamps[start:stop], close[start:stop]
-    if cutter.unfinished is not None and not quiet:
-        log.info(
-            "the bar stamped %s may end after the origin and is not used; name it to use it",
-            cutter.unfinished,
+    if cutter.unfinished is not None:
+        notes.append(
+            f"the bar stamped {cutter.unfinished} may end after the origin and is not used; name it to use it"
         )

@@ -126,9 +126,11 @@ class DualCast:
         """
         levels = np.unique(check_levels(horizon, quantiles))
         request = self._request(mode, decode, seed)._replace(horizon=horizon)
-        histories, failures = histories_at(
+        histories, failures, notes = histories_at(
             as_prices(prices), origin, self.context, news=news, calendar=calendar
         )
+        for note in notes:
+            logger.warning("%s", note)
         if not histories:
             item_id, reason = next(iter(failures.items()))
             others = f" (nor can the other {len(failures) - 1:,} series)" if len(failures) > 1 else ""

@@ -154,9 +154,11 @@ class TextMoE:
     def _histories(
         self, prices: Any, news: Any, origin: Any, calendar: str | None
     ) -> tuple[list[History], dict[str, str]]:
-        histories, failures = histories_at(
+        histories, failures, notes = histories_at(
             as_prices(prices), origin, self.context, news=news, calendar=calendar
         )
+        for note in notes:
+            logger.warning("%s", note)
         if not histories:
             item_id, reason = next(iter(failures.items()))
             others = f" (nor can the other {len(failures) - 1:,} series)" if len(failures) > 1 else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from dualcast.data import joined_future, stamp_text
+from dualcast.data import future_notes, joined_future, stamp_text
 from dualcast.display import terminal_table, terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import History
@@ -60,7 +61,9 @@ class Forecast:
 
     @cached_property
     def _timestamps(self) -> pd.Index:
-        return joined_future(self.histories, self.horizon, self.calendar)
+        for note in future_notes(self.histories, self.horizon):
+            logging.getLogger("dualcast").info("%s", note)
+        return joined_future(self.histories, self.horizon)
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each series and step: item_id, timestamp, predictions (the median), and each quantile."""

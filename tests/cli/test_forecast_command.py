@@ -23,7 +23,7 @@ class NoChange(DualCast):
 
     def forecast(self, prices, horizon, *, origin, quantiles, news, calendar, **options):
         self.asked = options
-        histories, failures = histories_at(prices, origin, 97, news=news, calendar=calendar)
+        histories, failures, _ = histories_at(prices, origin, 97, news=news, calendar=calendar)
         median = np.array([[history.close[-1]] * horizon for history in histories])
         spread = median[..., None] + np.array(quantiles) - 0.5
         rise, band = np.full(len(median), 0.5), median[:, :1] + [-0.4, 0.4]

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dualcast.data import as_prices, check_forecastable, future_timestamps, histories_at
+from dualcast.data import as_prices, check_forecastable, histories_at, joined_future
 from dualcast.errors import InputError
 
 DAYS = pd.bdate_range("2020-01-01", periods=200)
@@ -18,7 +18,7 @@ def walk(stamps=DAYS, name="A"):
 
 
 def last_seen(stamps, origin):
-    (history,), _ = histories_at(as_prices(walk(stamps)), origin, 97)
+    (history,), *_ = histories_at(as_prices(walk(stamps)), origin, 97)
     return str(history.timestamps[-1])[:16]
 
 
@@ -29,7 +29,7 @@ def test_nothing_after_the_origin_matters(last, context):
     seen = [histories_at(as_prices(s), DAYS[last], context)[0][0] for s in (series[: last + 1], altered)]
     for history in seen:
         np.testing.assert_array_equal(history.close, series[: last + 1][-context:])
-    assert future_timestamps(seen[0], 5).equals(future_timestamps(seen[1], 5))
+    assert joined_future([seen[0]], 5).equals(joined_future([seen[1]], 5))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_negative_price_fails_only_in_the_history_used():
     series = walk(name="WTI")
     series["2020-04-20"] = -36.98
     prices = as_prices(pd.concat([series, walk(), walk(DAYS[:16], "NEW")], axis=1))
-    histories, failures = histories_at(prices, "2020-05-01", 97)
+    histories, failures, _ = histories_at(prices, "2020-05-01", 97)
     assert [history.item_id for history in histories] == ["A"]
     assert "2020-04-20 is -36.98" in failures["WTI"] and "remove that row" in failures["WTI"]
     assert "16 prices" in failures["NEW"]
@@ -141,10 +141,10 @@ def test_hopeless_prices_are_refused_without_a_model():
 def test_splits_and_unit_slips_are_named(notes, factor, cause):
     series = walk(name="ACME")
     series["2020-09-01":] *= factor
-    histories_at(as_prices(series), "2020-08-31", 97)
-    assert not notes.text
-    histories_at(as_prices(series), None, 97)
-    assert all(words in notes.text for words in ("ACME", "2020-09-01", cause))
+    assert not histories_at(as_prices(series), "2020-08-31", 97).notes
+    assert all(
+        words in histories_at(as_prices(series), None, 97).notes[0] for words in ("ACME", "2020-09-01", cause)
+    )
 
 
 def test_a_crash_is_no_split(notes):
@@ -156,4 +156,4 @@ def test_a_crash_is_no_split(notes):
 def test_news_that_matches_no_series_is_said(notes):
     news = pd.DataFrame({"date": ["2020-03-02"], "ticker": "A.US", "text": "Up"})
     assert histories_at(as_prices(walk()), None, 97, news=news)[0][0].news.empty
-    assert "A.US" in notes.text
+    assert "A.US" in histories_at(as_prices(walk()), None, 97, news=news).notes[0]

@@ -1,3 +1,5 @@
+import logging
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,13 +8,13 @@ from hypothesis import strategies as st
 
 from dualcast.data import (
     as_prices,
-    future_timestamps,
+    future_notes,
     histories_at,
+    joined_future,
     market_named,
-    markets,
-    schedule,
     schedule_of,
 )
+from dualcast.data.calendar import markets, schedule
 from dualcast.errors import InputError
 from dualcast.forecaster import History
 
@@ -21,7 +23,10 @@ NEW_YORK = "America/New_York"
 
 def following(stamps, horizon, calendar=None, item_id="A"):
     prices = as_prices(pd.Series(1.0, stamps, name=item_id))
-    return future_timestamps(histories_at(prices, None, 97)[0][0], horizon, calendar)
+    histories = histories_at(prices, None, 97, calendar=calendar).histories
+    for note in future_notes(histories, horizon):
+        logging.getLogger("dualcast").info(note)
+    return joined_future(histories, horizon)
 
 
 def bars(days, *spans, freq="5min"):
@@ -52,7 +57,7 @@ def test_days_follow_the_market(sessions, name, last, expected):
     days = sessions(name, "2024-01-04", last)[-97:]
     assert following(days, 2).strftime("%F").tolist() == expected
     halted = days.delete(slice(70, 80))
-    assert future_timestamps(History("A", np.ones(87), halted), 2).strftime("%F").tolist() == expected
+    assert joined_future([History("A", np.ones(87), halted)], 2).strftime("%F").tolist() == expected
 
 
 def test_the_first_market_that_fits_ends_the_search(sessions):

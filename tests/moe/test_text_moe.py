@@ -64,7 +64,7 @@ def test_quantiles_are_those_of_the_paths(model, market, horizon):
     last = np.array([history.close[-1] for history in forecast.histories])
     np.testing.assert_allclose(forecast.rise, (forecast.paths[..., -1] > last[:, None]).mean(1))
     assert len(forecast.to_frame()) == 2 * horizon
-    histories, _ = histories_at(market.prices, None, model.context, news=market.news)
+    histories, *_ = histories_at(market.prices, None, model.context, news=market.news)
     np.testing.assert_array_equal(model.predict(histories, horizon, DECILES), forecast.quantiles)
 
 

@@ -96,7 +96,7 @@ def test_a_validation_window_is_what_a_forecast_reads(recipe, market, examples, 
     assert held_out.moments.min() > pd.Timestamp(recipe.data.train_end).value
     for example, number, moment, _ in list(zip(*vars(held_out).values(), strict=True))[:6]:
         origin = pd.Timestamp(moment).date().isoformat()
-        histories, _ = histories_at(market.prices, origin, model.context, news=market.news)
+        histories, *_ = histories_at(market.prices, origin, model.context, news=market.news)
         window = model._read(histories, True, False).windows[number]
         assert contents(example) == contents(replace(example, window=window))
 

@@ -13,7 +13,6 @@ from dualcast.data.calendar.daily import daily_schedule
 from dualcast.data.calendar.intraday import intraday_schedule
 from dualcast.data.calendar.markets import hinted_market, market_named
 from dualcast.data.calendar.pattern import NO_FIT, Clues, Schedule
-from dualcast.data.read.options import log
 from dualcast.data.stamps import DAY, instants, usual_gap
 from dualcast.errors import InputError
 from dualcast.forecaster import History
@@ -22,13 +21,6 @@ _DAILY_EVIDENCE = 520
 _INTRADAY_EVIDENCE = 12_000  # over a week of minutes
 _MOST_OF_A_DAY = np.timedelta64(20, "h")
 _EASTMOST = pd.Timedelta(hours=14)
-
-
-@dataclass(frozen=True)
-class DatedHistory(History):
-    """A history that keeps earlier stamps too: 97 one-minute bars do not show when a market closes."""
-
-    all_timestamps: pd.Index | None = None
 
 
 @dataclass(frozen=True)
@@ -48,8 +40,7 @@ class _Evidence:
 
 def all_stamps(history: History) -> pd.Index:
     """With those before its first price, where it keeps them."""
-    stamps = history.all_timestamps if isinstance(history, DatedHistory) else None
-    return history.timestamps if stamps is None else stamps
+    return history.timestamps if history.all_timestamps is None else history.all_timestamps
 
 
 def schedule_of(timestamps: pd.DatetimeIndex, calendar: str | None = None, item_id: str = "") -> Schedule:
@@ -57,27 +48,23 @@ def schedule_of(timestamps: pd.DatetimeIndex, calendar: str | None = None, item_
     return _infer(_evidence(timestamps, calendar, item_id))
 
 
-def future_timestamps(history: History, horizon: int, calendar: str | None = None) -> pd.Index:
-    """The stamps of the `horizon` bars after a history."""
-    return joined_future([history], horizon, calendar)
-
-
-def joined_future(histories: Sequence[History], horizon: int, calendar: str | None = None) -> pd.Index:
-    """Every history's future stamps, end to end. Each doubt about a calendar is logged once."""
-    pieces, notes = [], {}
-    for history in histories:
-        stamps = all_stamps(history)
-        if isinstance(stamps, pd.DatetimeIndex):
-            future, note = _future(_evidence(stamps, calendar, history.item_id), horizon)
-            notes[note] = True
-        else:
-            future = stamps[-1] + usual_gap(stamps.to_numpy()) * np.arange(1, horizon + 1)
-        pieces.append(future)
-    for note in filter(None, notes):
-        log.info(note)
-    joined = pd.Index(np.concatenate(pieces))
+def joined_future(histories: Sequence[History], horizon: int) -> pd.Index:
+    """The stamps of the `horizon` bars after each history, end to end."""
+    joined = pd.Index(np.concatenate([_after(history, horizon)[0] for history in histories]))
     zone = getattr(histories[0].timestamps, "tz", None)
     return joined.tz_localize(UTC).tz_convert(zone) if zone else joined
+
+
+def future_notes(histories: Sequence[History], horizon: int) -> list[str]:
+    """Each doubt about those stamps, once."""
+    return list(dict.fromkeys(filter(None, (_after(history, horizon)[1] for history in histories))))
+
+
+def _after(history: History, horizon: int) -> tuple[np.ndarray, str | None]:
+    stamps = all_stamps(history)
+    if isinstance(stamps, pd.DatetimeIndex):
+        return _future(_evidence(stamps, history.calendar, history.item_id), horizon)
+    return stamps[-1] + usual_gap(stamps.to_numpy()) * np.arange(1, horizon + 1), None
 
 
 def known_at(timestamps: pd.Index, calendar: str | None = None, item_id: str = "") -> pd.DatetimeIndex:
