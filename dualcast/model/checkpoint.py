@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 from dualcast import storage
-from dualcast.config import ModelConfig
+from dualcast.config import ModelConfig, canonical
 from dualcast.errors import CheckpointError, InputError
 from dualcast.files import atomic_path
 from dualcast.model.adapter import Adapter
@@ -77,10 +77,11 @@ class Checkpoint:
 
     def digest(self) -> str:
         """A hash of all that decides the forecasts."""
-        parts = [storage.serialise(part.state_dict()) for part in (self.tokenizer, self.vocabulary)]
-        for trained in self.adapters.values():
-            parts += [repr(trained.blend).encode(), storage.serialise(trained.tensors())]
-        return hashlib.sha256(b"".join([repr(self.config).encode(), *parts])).hexdigest()
+        blends = [trained.blend for trained in self.adapters.values()]
+        settings = canonical((self.config, self.tokenizer.config, blends)).encode()
+        tensors = [self.tokenizer.state_dict(), self.vocabulary.state_dict()]
+        tensors += [trained.tensors() for trained in self.adapters.values()]
+        return hashlib.sha256(b"".join([settings, *map(storage.serialise, tensors)])).hexdigest()
 
 
 def _load_stage(folder: Path, stage: str, config: ModelConfig) -> Trained:

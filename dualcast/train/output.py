@@ -1,19 +1,24 @@
 """A run's output folder: whose it is, its state files, and its metrics."""
 
 import hashlib
+import json
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import is_dataclass
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from accelerate import Accelerator
 from accelerate.tracking import TensorBoardTracker
 
+from dualcast.config import canonical
 from dualcast.distributed import Team, new_accelerator
 from dualcast.errors import InputError
 from dualcast.files import SCRATCH_PREFIX, atomic_path, writing
-from dualcast.model.checkpoint import kind_in
+from dualcast.model.checkpoint import Checkpoint, kind_in
+from dualcast.storage import serialise
 from dualcast.train.corpus import Corpus
 
 __all__ = ["AlreadyFinished", "first_stage_in", "new_accelerator", "training_folder"]
@@ -23,6 +28,9 @@ STATE = "training"
 LOGS = "logs"
 _IDENTITY = f"{LOGS}/run.sha256"
 _FIRST_STAGE = f"{STATE}/first-stage"
+_BY_VALUES = "values:"
+"""Begins an identity, and tells it from those that dualcast 0.1 wrote."""
+_NEWS_COLUMNS = ["item_id", "timestamp", "text", "source", "clock"]
 
 
 class AlreadyFinished(InputError):
@@ -38,14 +46,17 @@ def training_folder(
     accelerator: Accelerator,
     resume: bool,
     *,
+    start: Checkpoint | None = None,
     finishes: bool = True,
     first_stage: str | None = None,
 ) -> Iterator[Path]:
     """Yield the folder for state files. If the block `finishes` the run, they are removed after it."""
-    team, identity = Team.current(), _identity(recipe, corpus, news)
+    team, identity = Team.current(), _identity(recipe, start, corpus, news)
 
     def begin() -> None:
-        _check(output, identity, resume)
+        earlier = (output / _IDENTITY).read_text() if (output / _IDENTITY).is_file() else None
+        is_same = bool(earlier) and earlier in (identity, _identity_in_0_1(recipe, start, corpus, news))
+        _check(output, earlier, is_same, resume)
         with writing(output):
             (output / STATE).mkdir(parents=True, exist_ok=True)
             for scratch in list(output.rglob(SCRATCH_PREFIX + "*")):  # Left by a run that was killed.
@@ -85,20 +96,9 @@ def _discard(folder: Path) -> None:
         shutil.rmtree(folder.rename(folder.parent / LOGS / f"{SCRATCH_PREFIX}state"))
 
 
-def _identity(recipe: object, corpus: Corpus, news: Mapping[str, pd.DataFrame]) -> str:
-    digest = hashlib.sha256(repr((recipe, corpus.provenance)).encode())
-    for members in corpus.sets.values():
-        for series in members:
-            digest.update(series.log_close.tobytes())
-    for items in news.values():
-        digest.update(pd.util.hash_pandas_object(items, index=False).to_numpy().tobytes())
-    return digest.hexdigest()
-
-
-def _check(output: Path, identity: str, resume: bool) -> None:
-    earlier = (output / _IDENTITY).read_text() if (output / _IDENTITY).is_file() else None
+def _check(output: Path, earlier: str | None, is_same: bool, resume: bool) -> None:
     if kind_in(output) and not (earlier and (output / STATE).is_dir()):
-        if resume and earlier == identity:
+        if resume and is_same:
             raise AlreadyFinished(f"the run in {output} is finished")
         raise InputError(f"{output} already holds a finished model; choose another --output")
     if earlier is None:
@@ -108,8 +108,11 @@ def _check(output: Path, identity: str, resume: bool) -> None:
         return
     elif not resume:
         raise InputError(f"{output} holds an unfinished run; go on with --resume, or choose another --output")
-    elif earlier != identity:
-        raise InputError(f"the run in {output} began with another recipe or other data, so it cannot go on")
+    elif not is_same:
+        hint = "" if earlier.startswith(_BY_VALUES) else _HINT_0_1
+        raise InputError(
+            f"the run in {output} began with another recipe or other data, so it cannot go on{hint}"
+        )
 
 
 def _holds_nothing(output: Path) -> bool:
@@ -120,3 +123,84 @@ def _holds_nothing(output: Path) -> bool:
         and all(inner.name.startswith(SCRATCH_PREFIX) for inner in path.iterdir())
         for path in output.iterdir()
     )
+
+
+def _identity(
+    recipe: object, start: Checkpoint | None, corpus: Corpus, news: Mapping[str, pd.DataFrame]
+) -> str:
+    """In float32, since the last bit of a log can depend on the processor, and a run may move to another."""
+    settings = canonical((recipe, start and start.digest(), corpus.provenance))
+    return _BY_VALUES + _hash(settings, corpus, news, np.float32)
+
+
+def _hash(settings: str, corpus: Corpus, news: Mapping[str, pd.DataFrame], dtype: type) -> str:
+    digest = hashlib.sha256(settings.encode())
+    for members in corpus.sets.values():
+        for series in members:
+            digest.update(series.log_close.astype(dtype).tobytes())
+    for items in news.values():
+        digest.update(
+            pd.util.hash_pandas_object(items.filter(_NEWS_COLUMNS), index=False).to_numpy().tobytes()
+        )
+    return digest.hexdigest()
+
+
+# dualcast 0.1 identified a run by the repr of its settings. These are its classes and the fields that they
+# showed, by the key that holds each.
+_SHOWN_IN_0_1 = {
+    "recipe": "Recipe model fast fine_tune sft grpo seed data tokenizer tokenizer_patches report_windows "
+    "int8_windows news_windows",
+    "model": "ModelConfig backbone revision name vocabulary sampling int8 provenance slow adapters bits "
+    "backbone_mark",
+    "vocabulary": "VocabularyConfig free_rows head_rank embedding_scale drift_weight",
+    "sampling": "SamplingConfig context_patches trajectories paths volatility_range",
+    "provenance": "Provenance train_start train_end validation_end series",
+    "slow": "SlowConfig rank layers tilt greedy history_patches recent_bars news_tokens item_tokens "
+    "rationale_tokens system question bridge",
+    **dict.fromkeys(
+        ["fast", "fine_tune"],
+        "FastConfig embeddings heads head_windows window_patches loss_weights validation_windows",
+    ),
+    **dict.fromkeys(["embeddings", "heads", "schedule"], "Schedule steps batch weight_decay"),
+    "sft": "SftConfig schedule examples trend_share silent_share rationale_weight",
+    "grpo": "GrpoConfig schedule prompts group reward_weights delta clip kl_weight",
+    "data": "DataConfig train_end validation_end validation_share exclude calendar flipped rescale resampled "
+    "simulated simulated_volatility",
+    "tokenizer": "TokenizerConfig codes latent hidden candidates steps batch learning_rate commitment "
+    "ema_decay afe afe_every afe_pool afe_low afe_high seed",
+    "blend": "Blend drift_weight volatility_weight drift_centre volatility_centre",
+    "moe_recipe": "MoeRecipe moe schedule seed data text_share text_noise huber_delta balance_weight "
+    "validation_windows",
+    "moe": "MoeConfig name context layers width attention_heads experts routed expert_width shared_width "
+    "text reads_news provenance",
+    "text": "TextConfig encoder revision width keep summary_characters",
+}
+_HINT_0_1 = ". dualcast 0.1 began it: what was the recipe mini is now mini-0.1"
+
+
+def _identity_in_0_1(
+    recipe: object, start: Checkpoint | None, corpus: Corpus, news: Mapping[str, pd.DataFrame]
+) -> str:
+    if hasattr(recipe, "moe"):
+        run = _repr_in_0_1(recipe, "moe_recipe")
+    else:
+        run = f"({_repr_in_0_1(recipe, 'recipe')}, {start and _digest_in_0_1(start)!r})"
+    return _hash(f"({run}, {_repr_in_0_1(corpus.provenance, 'provenance')})", corpus, news, np.float64)
+
+
+def _digest_in_0_1(start: Checkpoint) -> str:
+    digest = hashlib.sha256(_repr_in_0_1(start.config, "model").encode())
+    digest.update(serialise(start.tokenizer.state_dict()) + serialise(start.vocabulary.state_dict()))
+    for trained in start.adapters.values():
+        digest.update(_repr_in_0_1(trained.blend, "blend").encode() + serialise(trained.tensors()))
+    return digest.hexdigest()
+
+
+def _repr_in_0_1(value: object, key: str) -> str:
+    """A later field shows only if it is set, and then no run of 0.1 matches."""
+    if not is_dataclass(value):
+        return repr(value)
+    kind, *names = _SHOWN_IN_0_1[key].split()
+    shown = [f"{name}={_repr_in_0_1(getattr(value, name), name)}" for name in names]
+    later = sorted(json.loads(canonical(value)).keys() - names)
+    return f"{kind}({', '.join(shown + later)})"

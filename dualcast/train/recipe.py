@@ -62,11 +62,11 @@ class ScheduleConfig(Validated):
     steps: Count
     batch: Count
     """Over all processes."""
-    learning_rate: Positive = field(default=0.02, repr=False, metadata=MAY_CHANGE)
+    learning_rate: Positive = field(default=0.02, metadata=MAY_CHANGE)
     weight_decay: NonNegative = 0.0
-    validate_every: Count = field(default=250, repr=False, metadata=MAY_CHANGE)
-    checkpoint_every: Count = field(default=25, repr=False, metadata=MAY_CHANGE)
-    micro_batch: Count | None = field(default=None, repr=False, metadata=MAY_CHANGE)
+    validate_every: Count = field(default=250, metadata=MAY_CHANGE)
+    checkpoint_every: Count = field(default=25, metadata=MAY_CHANGE)
+    micro_batch: Count | None = field(default=None, metadata=MAY_CHANGE)
     """The most of the batch that one process takes through the model at once. Gradients accumulate."""
 
     def parts(self, items: Sequence[T], accelerator: Any) -> list[Sequence[T]]:
@@ -99,7 +99,7 @@ class SftConfig(Validated):
     schedule: ScheduleConfig
     examples: Count = 2400
     """The most that are built. Training passes over them as often as its steps need."""
-    temperature: Positive = field(default=0.7, repr=False, metadata=MAY_CHANGE)
+    temperature: Positive = field(default=0.7, metadata=MAY_CHANGE)
     """At which the backbone writes their rationales."""
     trend_share: Share = 0.25
     """The share of rationales that begin by describing the recent trend."""
@@ -145,7 +145,7 @@ class Recipe(Validated):
     grpo: GrpoConfig | None = None
     seed: Whole = 0
     data: DataConfig = field(default_factory=DataConfig)
-    compute: ComputeConfig = field(default_factory=ComputeConfig, repr=False, metadata=MAY_CHANGE)
+    compute: ComputeConfig = field(default_factory=ComputeConfig, metadata=MAY_CHANGE)
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     tokenizer_patches: Count = 4_000_000
     report_windows: Count = 1000

@@ -53,10 +53,17 @@ def train(
     dtype = training_dtype(device, recipe.compute.bfloat16)
     attention_for(recipe.compute.attention, device, dtype)
 
-    identity = recipe, start and start.digest()
     goes_on, first = resume or bool(stages), plan.stages[0] if start else None
     with training_folder(
-        output, identity, corpus, news, accelerator, goes_on, finishes=plan.finishes, first_stage=first
+        output,
+        recipe,
+        corpus,
+        news,
+        accelerator,
+        goes_on,
+        start=start,
+        finishes=plan.finishes,
+        first_stage=first,
     ) as state:
         if plan.stages == ["tokenizer"]:
             _tokenizer(plan, output, device, progress)

@@ -1,0 +1,120 @@
+"""What makes a run the same run, and that those of dualcast 0.1.0 still go on."""
+
+import hashlib
+import shutil
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from dualcast import DualCast, TextMoE, read_prices
+from dualcast.cli import main
+from dualcast.config import SamplingConfig
+from dualcast.model.checkpoint import Checkpoint
+from dualcast.train import output
+from dualcast.train.corpus import Corpus
+from dualcast.train.recipe import load_recipe
+
+RUNS = Path(__file__).parent / "runs-0.1"
+FORMAT_1 = Path(__file__).parents[1] / "model" / "format-1"
+DATA = ["--data", str(RUNS / "data"), "--train-end", "2018-06-29", "--output", "run"]
+COMMANDS = {
+    "dualcast": ["train", str(RUNS / "dualcast.toml"), *DATA],
+    "tuned": ["train", str(RUNS / "dualcast.toml"), *DATA, "--from", "model"],
+    "moe": ["train", str(RUNS / "moe.toml"), *DATA],
+}
+
+
+@pytest.fixture
+def command(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "here"))
+    shutil.copytree(RUNS / run, "run")
+    return [*COMMANDS[run.partition("-")[0]], "--resume"]
+
+
+def files():
+    return {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("run", "stages"),
+    [
+        ("dualcast-embeddings", ["embeddings", "heads", "sft", "grpo"]),
+        ("dualcast-grpo", ["grpo"]),
+        ("tuned-heads", ["heads", "sft", "grpo"]),
+        ("moe-unfinished", ["moe"]),
+    ],
+)
+def test_an_unfinished_run_of_0_1_goes_on_from_its_last_step(command, stages, capsys):
+    before = files()
+    assert main([*command, "--train-end", "2018-06-28"]) == 1
+    assert "mini-0.1" in capsys.readouterr().err and files() == before
+
+    assert main(command) == 0
+    events = EventAccumulator("run/logs").Reload()
+    losses = [tag for tag in events.Tags()["scalars"] if tag.endswith("/loss")]
+    steps = {tag.partition("/")[0]: [event.step for event in events.Scalars(tag)] for tag in losses}
+    assert steps == {stages[0]: [3, 4]} | {stage: [1, 2, 3, 4] for stage in stages[1:]}
+    model = (TextMoE if stages == ["moe"] else DualCast).from_pretrained("run")
+    assert np.isfinite(model.forecast(read_prices(RUNS / "data" / "prices.csv"), 4).median).all()
+    assert main(command) == 0 and "is finished" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("run", ["dualcast-finished", "moe-finished"])
+def test_a_finished_run_of_0_1_is_recognised_and_left_alone(command, capsys):
+    before = files()
+    assert main(command) == 0 and "is finished" in capsys.readouterr().err
+    assert main([*command, "--train-end", "2018-06-28"]) == 1
+    assert files() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "in_0_1"),
+    [
+        ("mini-0.1", "recipe", "91b981dc0aff5fe5"),
+        ("qwen3-8b", "recipe", "177655bf1ddfb819"),
+        ("moe-mini", "moe_recipe", "189f93ee12842e7a"),
+        ("moe-113m", "moe_recipe", "445b5cf7618dfa6d"),
+    ],
+)
+def test_the_recipes_of_0_1_keep_their_values_and_defaults(name, key, in_0_1):
+    assert hashlib.sha256(output._repr_in_0_1(load_recipe(name), key).encode()).hexdigest()[:16] == in_0_1
+
+
+class Renamed(SamplingConfig):
+    added: int = 0
+
+
+def test_a_new_field_changes_an_identity_only_once_it_is_set():
+    recipe, start = load_recipe(str(RUNS / "dualcast.toml")), Checkpoint.load(FORMAT_1 / "model")
+    corpus = Corpus({"data": read_prices(RUNS / "data" / "prices.csv")}, recipe.data)
+
+    def identities(**added):
+        def changed(model):
+            return replace(model, sampling=Renamed(**asdict(model.sampling), **added)) if added else model
+
+        own = replace(recipe, model=changed(recipe.model))
+        runs = (own, None), (recipe, replace(start, config=changed(start.config)))
+        return {
+            name(*run, corpus, {}) for name in (output._identity, output._identity_in_0_1) for run in runs
+        }
+
+    assert identities() == identities(added=0)
+    assert len(identities() | identities(added=1)) == 8
+
+
+def test_an_identity_follows_prices_and_weights_but_not_a_last_bit_or_a_learning_rate():
+    recipe, start = load_recipe(str(RUNS / "moe.toml")), Checkpoint.load(FORMAT_1 / "model")
+    corpus = Corpus({"data": read_prices(RUNS / "data" / "prices.csv")}, recipe.data)
+    first, logs = output._identity(recipe, start, corpus, {}), corpus.sets["data"][0].log_close
+    logs[:] = np.nextafter(logs, np.inf)
+    slower = replace(recipe, schedule=replace(recipe.schedule, learning_rate=1e-9, micro_batch=1))
+    assert output._identity(slower, start, corpus, {}) == first
+    logs[7] += 1e-5
+    second = output._identity(recipe, start, corpus, {})
+    with torch.no_grad():
+        next(start.vocabulary.parameters()).add_(1e-3)
+    assert len({first, second, output._identity(recipe, start, corpus, {})}) == 3
