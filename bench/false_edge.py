@@ -23,6 +23,7 @@ import numpy as np
 import pandas as pd
 from scipy import signal, special
 
+from dualcast.display import terminal_frame
 from dualcast.evaluate import scores
 from dualcast.evaluate.inference import Verdict, compare
 from dualcast.evaluate.market import Market, Series
@@ -147,7 +148,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     tables = {name: study(shape, args.trials, args.seed) for name, shape in SHAPES.items()}
-    print(pd.concat(tables).to_string(float_format="{:.1f}".format, na_rep="-"))
+    print(terminal_frame(pd.concat(tables).map("{:.1f}".format, "ignore").fillna("-").reset_index()))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,14 @@
 """Showing a user's text on terminals and charts, where it must stay text."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Container, Iterable
 from functools import cache
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+_WIDEST_CELL = 120
 _CJK_FONTS = (
     *("Noto Sans CJK SC", "Noto Sans CJK JP", "Source Han Sans SC", "PingFang SC", "Hiragino Sans GB"),
     *("Microsoft YaHei", "SimHei", "WenQuanYi Micro Hei", "WenQuanYi Zen Hei", "Arial Unicode MS"),
@@ -19,19 +24,23 @@ def terminal_text(text: object, width: int = 60) -> str:
     return shown if len(shown) <= width else shown[: width - 3] + "..."
 
 
-def terminal_table(rows: Sequence[Sequence[object]]) -> list[str]:
-    """Lines with the first column flush left and the others flush right."""
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    lines = []
-    for row in cells:
-        padding = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
-        lines.append("  ".join([row[0] + padding[0], *map(str.__add__, padding[1:], row[1:])]))
-    return lines
+def terminal_table(rows: Iterable[Iterable[object]], left: Container[int] = (0,)) -> list[str]:
+    """A line for each row, with the columns numbered in `left` flush left and the others flush right.
+
+    Cells are shown as `terminal_text` shows them, and Chinese characters count as two columns.
+    """
+    from tabulate import tabulate
+
+    cells = [[terminal_text(cell, _WIDEST_CELL) for cell in row] for row in rows]
+    if not any(cells):
+        return []
+    sides = ["left" if column in left else "right" for column in range(len(cells[0]))]
+    return tabulate(cells, tablefmt="plain", colalign=sides, disable_numparse=True).split("\n")
 
 
-def _width(text: str) -> int:
-    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
+def terminal_frame(frame: "pd.DataFrame") -> str:
+    """A frame of text as a table, under its columns' names."""
+    return "\n".join(terminal_table([frame.columns, *frame.itertuples(index=False)]))
 
 
 @cache
@@ -49,6 +58,7 @@ def chart_text(text: object, width: int = 40, *, fit: bool = False) -> str:
     With `fit`, it is cut to `width` columns after that.
     """
     from matplotlib import font_manager
+    from wcwidth import wcswidth
 
     fonts = [font_manager.get_font(font_manager.findfont(name)) for name in chart_fonts()]
     drawable = (
@@ -56,6 +66,6 @@ def chart_text(text: object, width: int = 40, *, fit: bool = False) -> str:
         for char in terminal_text(text, width)
     )
     label = "".join(drawable)
-    while fit and _width(label) > width:
+    while fit and wcswidth(label) > width:
         label = label[:-4] + "..."
     return label.replace("$", r"\$")

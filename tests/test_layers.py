@@ -58,5 +58,5 @@ def test_help_imports_nothing_heavy(command):
 
 def test_info_names_each_operators_back_end(capsys):
     assert main(["info", "--device", "cpu"]) == 0
-    assert "rvq_encode      cpp" in capsys.readouterr().out
+    assert "rvq_encode cpp" in " ".join(capsys.readouterr().out.split())
     assert main(["info", "--device", "cuda:99"]) == 1

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
+    from dualcast.display import terminal_table
     from dualcast.model.backbone import pick_device, training_dtype
     from dualcast.ops import backends
     from dualcast.ops.decoder_int8 import gains_from_int8
@@ -44,8 +45,7 @@ def run(args: argparse.Namespace) -> int:
     dtype = training_dtype(device)
     attention = attention_for("auto", device, dtype).replace(FLASH, "flash-attn (sdpa in GRPO)")
     lines["training"] = f"{str(dtype).removeprefix('torch.')}, {attention}"
-    for name, value in lines.items():
-        print(f"{name:<16}{value}")
+    print(*terminal_table(lines.items(), left=(0, 1)), sep="\n")
     return 0
 
 

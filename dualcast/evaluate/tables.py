@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dualcast.display import terminal_text
+from dualcast.display import terminal_table
 from dualcast.evaluate import provenance
 from dualcast.evaluate.scorecard import BANDS
 
@@ -31,9 +31,7 @@ class Table:
 
     def __str__(self) -> str:
         lines = [self.header, *([f"{c.text} {c.verdict}".strip() for c in row] for row in self.rows)]
-        lines = [[terminal_text(text) for text in line] for line in lines]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join([self.title, *("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)])
+        return "\n".join([self.title, *terminal_table(lines, left=range(len(self.header)))])
 
 
 def number(value: float | None, form: str) -> Cell:

@@ -106,20 +106,15 @@ class Explanation:
         if items.empty:
             return [f"{name}: no text was read"]
         shown = items.head(most)
-        rows = [["published (UTC)", "bars ago", "effect", "before weights"]] + [
-            [
-                f"{row.timestamp:%Y-%m-%d %H:%M}",
-                row.bars_ago,
-                f"{row.effect:+.3f}%",
-                f"{row.raw_effect:+.3f}%",
-            ]
-            for row in shown.itertuples()
-        ]
-        texts = ["summary", *(terminal_text(summary, 64) for summary in shown["summary"])]
+        rows = [["published (UTC)", "bars ago", "effect", "before weights", "summary"]]
+        for row in shown.itertuples():
+            effects = f"{row.effect:+.3f}%", f"{row.raw_effect:+.3f}%"
+            when, summary = f"{row.timestamp:%Y-%m-%d %H:%M}", terminal_text(row.summary, 64)
+            rows.append([when, row.bars_ago, *effects, summary])
         title = (
             f"{name}: effect on the median at step {self.horizon}, for {len(shown)} of {len(items):,} items"
         )
-        return [title, *map("  ".join, zip(terminal_table(rows), texts, strict=True))]
+        return [title, *terminal_table(rows, left=(0, 4))]
 
 
 def item_effects(

@@ -10,6 +10,7 @@ import torch
 from dualcast.config import ModelConfig
 from dualcast.decode.runners import make_runner, takes_int8
 from dualcast.decode.trajectories import Decoder
+from dualcast.display import terminal_frame
 from dualcast.grammar import TOKENS_PER_PATCH
 from dualcast.model.adapter import twin
 from dualcast.model.backbone import start_embedding
@@ -40,7 +41,7 @@ def fast_checkpoint(
     logger.info("scoring the validation windows, which takes minutes on a CPU")
     model, note = _choose_precision(job, checkpoint)
     table = validation_table(model, corpus, count, job.team)
-    logger.info("%s\nIn brackets: unigrams, or no change. %s", table.to_string(index=False), note)
+    logger.info("%s\nIn brackets: unigrams, or no change. %s", terminal_frame(table), note)
     gain = None
     if start is not None:
         gain = fine_tuning_report(model, job.model(start, model.precision), corpus, count, job.team)

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from dualcast.display import terminal_text
+from dualcast.display import terminal_frame, terminal_text
 from dualcast.distributed import Team
 from dualcast.evaluate.baselines import Ewma, NoChange
 from dualcast.evaluate.inference import CONFIDENCE, Verdict, compare, dates_covered
@@ -39,7 +39,7 @@ def fine_tuning_report(tuned: DualCast, start: DualCast, corpus: Corpus, count: 
             f"The starting model has seen dates up to {seen.validation_end}, and validation here begins "
             "earlier, so both models' scores may be too good."
         )
-    return "\n".join([table.to_string(index=False), *verdicts])
+    return "\n".join([terminal_frame(table), *verdicts])
 
 
 def _verdict(tuned: np.ndarray, start: np.ndarray, origins: np.ndarray, overlap: float) -> str:

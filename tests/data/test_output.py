@@ -6,7 +6,7 @@ import sys
 import pandas as pd
 import pytest
 
-from dualcast.display import terminal_table, terminal_text
+from dualcast.display import terminal_frame, terminal_table, terminal_text
 from dualcast.errors import InputError
 from dualcast.results.saving import write_table
 
@@ -55,6 +55,13 @@ def test_terminal_text_cannot_move_the_cursor():
 
 def test_wide_characters_line_up():
     assert terminal_table([["茅台", 1], ["A", 22]]) == ["茅台   1", "A     22"]
+    assert terminal_table([["e\u0301", "x"], ["ab", "yz"]], left=(0, 1)) == ["e\u0301   x", "ab  yz"]
+
+
+def test_a_tables_cells_stay_text():
+    cells = ["000001", "1e5", "[bold]a[/bold]", "\x1b[2J", "a\nb"]
+    lines = terminal_frame(pd.DataFrame({"series": cells})).splitlines()
+    assert lines == ["series", "000001", "1e5", "[bold]a[/bold]", r"\x1b[2J", r"a\nb"]
 
 
 def test_reading_needs_no_torch():

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from dualcast.display import terminal_text
+from dualcast.display import terminal_frame, terminal_text
 from dualcast.moe.config import HEADS, MoeConfig
 from dualcast.moe.network import parameter_counts
 from dualcast.train.corpus import Corpus
@@ -41,7 +41,7 @@ under its own licence. `dualcast backtest` starts after the dates below.
 
 ## Validation
 
-{_verbatim(heads.to_string(index=False).splitlines())}
+{_verbatim(terminal_frame(heads).splitlines())}
 
 "Saved" is the share of the no-change forecast's squared error that a head removes before it is weighted, on
 {windows:,} overlapping windows that also chose the step to keep. A weight is 0 unless the gain can be told

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from dualcast.display import terminal_frame
 from dualcast.distributed import Team
 from dualcast.moe.checkpoint import MoeCheckpoint
 from dualcast.moe.network import Network
@@ -80,9 +81,7 @@ def _finish(keeper: Keeper, schedule: ScheduleConfig, corpus: Corpus, output: Pa
     heads = head_table(trial.gains(), calibration.weights, network.config.reads_news)
     card = model_card(network.config, corpus, heads, len(held_out.examples))
     MoeCheckpoint(network, calibration, card).write(output)
-    logger.info(
-        "%s\nSaved: the share of no change's squared error, in validation.", heads.to_string(index=False)
-    )
+    logger.info("%s\nSaved: the share of no change's squared error, in validation.", terminal_frame(heads))
     if not calibration.weights.any():
         logger.info("no head beat no change detectably, so the median will be the last price")
     logger.info("wrote %s", output)

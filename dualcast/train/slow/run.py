@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from dualcast.display import terminal_frame
 from dualcast.errors import InputError
 from dualcast.model.adapter import Adapter, with_lora
 from dualcast.model.checkpoint import Checkpoint, Trained
@@ -48,7 +49,7 @@ class SlowRun:
             trained[stage], row = self._finish(adapter)
             rows.append({"stage": stage.upper(), **row})
         table, checkpoint, blend = pd.DataFrame(rows), self.model.checkpoint, [*trained.values()][-1].blend
-        logger.info("%s", table.to_string(index=False))
+        logger.info("%s", terminal_frame(table))
         if not (blend.drift_weight or blend.volatility_weight):
             logger.info("news brought no detectable gain in validation, so it will not move a forecast")
         card = with_slow_path(checkpoint.card, self.job.corpus, self.windows, len(self._validation), table)
