@@ -2,11 +2,9 @@
 
 from dualcast.ops import backends
 from dualcast.ops.afe import afe_rebalance
-from dualcast.ops.loss import IGNORE, head_loss
+from dualcast.ops.head import IGNORE, head_loss, head_sample
 from dualcast.ops.rewards import format_rewards, improvement_rewards, rank_rewards
-from dualcast.ops.rvq import rvq_encode
-from dualcast.ops.sample import head_sample
-from dualcast.ops.stats import codebook_stats
+from dualcast.ops.rvq import codebook_stats, rvq_encode
 
 __all__ = [
     "IGNORE",

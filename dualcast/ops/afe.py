@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from dualcast.errors import InputError
-from dualcast.ops.arguments import check_finite, check_indices, check_shapes, dense
-from dualcast.ops.backends import choose
-from dualcast.ops.split import split_entries
+from dualcast.ops.backends import buffer, check_finite, check_indices, check_shapes, choose, dense, native
 
+_ITERATIONS = 8
 _PERTURBATION = 0.01
 
 
@@ -61,7 +60,7 @@ def afe_rebalance(
     while len(overloaded) and relocated < len(starved):
         parts = _parts(counts[overloaded] / uniform, len(starved) - relocated)
         parents, overloaded = np.split(overloaded, [len(parts)])
-        centres, sizes = split_entries(residuals, codes, counts, parents, parts, random, backend)
+        centres, sizes = _split_entries(residuals, codes, counts, parents, parts, random, backend)
         relocated += _relocate(
             centres, sizes, np.repeat(parents, parts), starved[relocated:], codebook, ema_count, ema_sum
         )
@@ -104,3 +103,85 @@ def _relocate(
     ema_count[rows] = weights
     ema_sum[rows] = (positions * weights[:, None]).to(ema_sum)
     return moved
+
+
+def _split_entries(
+    residuals: Tensor,
+    codes: Tensor,
+    counts: np.ndarray,
+    parents: np.ndarray,
+    parts: np.ndarray,
+    random: np.random.Generator,
+    backend: str,
+) -> tuple[np.ndarray, np.ndarray]:
+    """K-means within each entry `parents[i]`, into `parts[i]`: sub-centres [C, D] and their sizes [C]."""
+    members = counts[parents]
+    family_of = np.full(len(counts), len(parents), np.int32)
+    family_of[parents] = np.arange(len(parents))
+    families = torch.from_numpy(family_of).to(codes.device)[codes]
+    (rows,) = torch.where(families < len(parents))
+    points = residuals.index_select(0, rows[families[rows].argsort(stable=True)])
+    centres = points[torch.from_numpy(_seeds(members, parts, random))]
+    centres, sizes = _BACKENDS[backend](points, members, centres, parts)
+    return centres.cpu().numpy(), sizes.cpu().numpy()
+
+
+def _seeds(members: np.ndarray, parts: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Starting points: one random member from each of a family's `parts` equal stretches."""
+    family = np.repeat(np.arange(len(parts)), parts)
+    stretch = np.arange(len(family)) - _starts(parts)[family]
+    offsets = (stretch * members[family] + random.integers(members[family])) // parts[family]
+    return _starts(members)[family] + offsets
+
+
+def _reference(
+    points: Tensor, members: np.ndarray, centres: Tensor, parts: np.ndarray
+) -> tuple[Tensor, Tensor]:
+    families = zip(points.split(members.tolist()), centres.split(parts.tolist()), strict=True)
+    fitted, sizes = zip(*(_kmeans(*family) for family in families), strict=True)
+    return torch.cat(fitted), torch.cat(sizes)
+
+
+def _kmeans(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    for _ in range(_ITERATIONS):
+        nearest = torch.cdist(points, centres, compute_mode="donot_use_mm_for_euclid_dist").argmin(1)
+        sizes = torch.bincount(nearest, minlength=len(centres))
+        sums = torch.zeros_like(centres).index_add_(0, nearest, points)
+        centres = _means(sums, sizes, centres)
+    return centres, sizes
+
+
+def _cpp(points: Tensor, members: np.ndarray, centres: Tensor, parts: np.ndarray) -> tuple[Tensor, Tensor]:
+    fitted, sizes = native().split_families(
+        buffer(points),
+        _starts(members),
+        buffer(centres),
+        _starts(parts),
+        _ITERATIONS,
+        torch.get_num_threads(),
+    )
+    return torch.from_numpy(fitted), torch.from_numpy(sizes).long()
+
+
+def _triton(points: Tensor, members: np.ndarray, centres: Tensor, parts: np.ndarray) -> tuple[Tensor, Tensor]:
+    from dualcast.kernels.afe_assign import afe_assign
+
+    families = torch.from_numpy(np.repeat(np.arange(len(parts)), members)).to(points.device)
+    starts = torch.from_numpy(_starts(parts)).to(points.device)
+    with torch.cuda.device_of(points):
+        for _ in range(_ITERATIONS):
+            sizes, sums = afe_assign(points, families, centres, starts)
+            centres = _means(sums, sizes, centres)
+    return centres, sizes
+
+
+def _means(sums: Tensor, sizes: Tensor, previous: Tensor) -> Tensor:
+    return torch.where(sizes[:, None] > 0, sums / sizes[:, None], previous)
+
+
+def _starts(lengths: np.ndarray) -> np.ndarray:
+    """Where each of consecutive runs starts, and then where the last one ends."""
+    return np.concatenate([[0], lengths.cumsum()])
+
+
+_BACKENDS = {"torch": _reference, "cpp": _cpp, "triton": _triton}

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dualcast.ops.arguments import buffer, dense
-from dualcast.ops.backends import choose, native
+from dualcast.ops.backends import buffer, choose, dense, native
 from dualcast.ops.decoder import SEGMENT, Weights, rms_norm
 
 PANEL, ROTATION = 48, 64  # As in csrc/decoder.h.

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dualcast.ops.arguments import buffer
-from dualcast.ops.backends import native
+from dualcast.ops.backends import buffer, native
 from dualcast.ops.decoder_int8 import pack
 
 

@@ -1,4 +1,4 @@
-"""Residual vector quantisation: the nearest codeword at every level."""
+"""Residual vector quantisation: the nearest codeword at every level, and the statistics that move them."""
 
 from typing import overload
 
@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from dualcast.errors import InputError
-from dualcast.ops.arguments import buffer, check_finite, check_shapes, dense
-from dualcast.ops.backends import choose, native
+from dualcast.ops.backends import buffer, check_finite, check_indices, check_shapes, choose, dense, native
 
 _REFERENCE_ROWS = 4096
 
@@ -32,7 +31,7 @@ def rvq_encode(
         books = books.to(points.device)
     check_shapes(latents=(points, "ND"), codebooks=(books, "LKD"))
     check_finite(latents=points, codebooks=books)
-    codes = _BACKENDS[choose("rvq_encode", points.device, backend)](points, books)
+    codes = _SEARCHES[choose("rvq_encode", points.device, backend)](points, books)
     return codes if isinstance(latents, Tensor) else codes.numpy()
 
 
@@ -44,7 +43,7 @@ def _as_tensor(name: str, values: Tensor | np.ndarray) -> Tensor:
     raise InputError(f"{name} must be a tensor or a NumPy array of real numbers")
 
 
-def _reference(latents: Tensor, codebooks: Tensor) -> Tensor:
+def _search_reference(latents: Tensor, codebooks: Tensor) -> Tensor:
     half_norms = codebooks.square().sum(2) / 2
     blocks = []
     with torch.autocast(latents.device.type, enabled=False):
@@ -58,11 +57,11 @@ def _reference(latents: Tensor, codebooks: Tensor) -> Tensor:
     return torch.cat(blocks)
 
 
-def _cpp(latents: Tensor, codebooks: Tensor) -> Tensor:
+def _search_cpp(latents: Tensor, codebooks: Tensor) -> Tensor:
     return torch.from_numpy(native().rvq_encode(buffer(latents), buffer(codebooks), torch.get_num_threads()))
 
 
-def _triton(latents: Tensor, codebooks: Tensor) -> Tensor:
+def _search_triton(latents: Tensor, codebooks: Tensor) -> Tensor:
     from dualcast.kernels.rvq_search import MAX_DIM, rvq_search
 
     if latents.shape[1] > MAX_DIM:
@@ -71,4 +70,45 @@ def _triton(latents: Tensor, codebooks: Tensor) -> Tensor:
         return rvq_search(latents, codebooks)
 
 
-_BACKENDS = {"torch": _reference, "cpp": _cpp, "triton": _triton}
+_SEARCHES = {"torch": _search_reference, "cpp": _search_cpp, "triton": _search_triton}
+
+
+def codebook_stats(
+    latents: Tensor, codebooks: Tensor, codes: Tensor, *, backend: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """Counts [L, K] and sums [L, K, D] (float32) of the residuals that enter each level, per code.
+
+    Takes latents [N, D], codebooks [L, K, D] and codes [N, L]. On a CPU the result does not depend on
+    the number of threads.
+    """
+    check_shapes(latents=(latents, "ND"), codebooks=(codebooks, "LKD"), codes=(codes, "NL"))
+    check_indices("codes", codes, codebooks.shape[1])
+    run = _STATS[choose("codebook_stats", latents.device, backend)]
+    return run(dense(latents), dense(codebooks), codes.contiguous())
+
+
+def _stats_reference(latents: Tensor, codebooks: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
+    counts, sums = codebooks.new_zeros(codebooks.shape[:2]), torch.zeros_like(codebooks)
+    residuals = latents
+    for level, chosen in enumerate(codes.T.contiguous()):
+        counts[level] = torch.bincount(chosen, minlength=codebooks.shape[1])
+        sums[level].index_add_(0, chosen, residuals)
+        residuals = residuals - codebooks[level, chosen]
+    return counts, sums
+
+
+def _stats_cpp(latents: Tensor, codebooks: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
+    counts, sums = native().codebook_stats(
+        buffer(latents), buffer(codebooks), buffer(codes), torch.get_num_threads()
+    )
+    return torch.from_numpy(counts), torch.from_numpy(sums)
+
+
+def _stats_triton(latents: Tensor, codebooks: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
+    from dualcast.kernels.rvq_stats import rvq_stats
+
+    with torch.cuda.device_of(latents):
+        return rvq_stats(latents, codebooks, codes)
+
+
+_STATS = {"torch": _stats_reference, "cpp": _stats_cpp, "triton": _stats_triton}

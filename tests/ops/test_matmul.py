@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dualcast.ops import matmul as module
+from dualcast.ops import head as module
 
 
 @pytest.mark.parametrize("onednn", {False, torch.backends.mkldnn.is_available()})

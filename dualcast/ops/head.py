@@ -1,7 +1,9 @@
-"""Cross-entropy of the restricted head: each row's softmax covers only its own token type."""
+"""The restricted head, whose softmax covers only one token type: its cross-entropy, and draws from it."""
 
 from collections.abc import Callable
+from functools import cache
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,9 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dualcast.errors import InputError
-from dualcast.ops.arguments import buffer, check_indices, check_shapes, product_dtype
-from dualcast.ops.backends import choose, native
-from dualcast.ops.matmul import matmul
+from dualcast.ops.backends import buffer, check_indices, check_shapes, choose, dense, native, product_dtype
 
 IGNORE = -100
 """The target of a row that is not scored."""
@@ -47,10 +47,10 @@ def head_loss(
         check_indices("types", types[scored], weight.shape[0])
         check_indices("targets", targets[scored], weight.shape[1])
     with torch.autocast(hidden.device.type, enabled=False):
-        return _BACKENDS[backend](hidden, weight, bias, types, targets)
+        return _LOSSES[backend](hidden, weight, bias, types, targets)
 
 
-def _reference(hidden: Tensor, weight: Tensor, bias: Tensor, types: Tensor, targets: Tensor) -> Tensor:
+def _loss_reference(hidden: Tensor, weight: Tensor, bias: Tensor, types: Tensor, targets: Tensor) -> Tensor:
     nats = hidden.new_zeros(len(hidden), dtype=torch.float32)
     for kind, (rows_of_kind, offsets) in enumerate(zip(weight.float(), bias.float(), strict=True)):
         (rows,) = torch.where((types == kind) & (targets != IGNORE))
@@ -144,8 +144,82 @@ class _TritonLoss(torch.autograd.Function):
         return to_hidden, to_weight, to_bias, None, None
 
 
-_BACKENDS: dict[str, Callable[..., Tensor]] = {
-    "torch": _reference,
+_LOSSES: dict[str, Callable[..., Tensor]] = {
+    "torch": _loss_reference,
     "cpp": _CppLoss.apply,
     "triton": _TritonLoss.apply,
 }
+
+
+def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """`left @ right` for float32 matrices, by this CPU's fastest library, outside autograd and autocast."""
+    if _prefers_onednn() and left.numel():
+        product = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+        return product if out is None else out.copy_(product)
+    return torch.mm(left, right, out=left.new_empty(len(left), right.shape[1]) if out is None else out)
+
+
+@cache
+def _prefers_onednn() -> bool:
+    """torch's default, MKL, runs at under half of oneDNN's rate on AMD's Zen 5."""
+    info = Path("/proc/cpuinfo")
+    return torch.backends.mkldnn.is_available() and info.exists() and "AuthenticAMD" in info.read_text()
+
+
+def head_sample(
+    hidden: Tensor, weight: Tensor, bias: Tensor, uniforms: Tensor | None, *, backend: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """Tokens [N] (int64) and probabilities [N, K] (float32) for hidden [N, H], weight [K, H] and bias [K].
+
+    Each of uniforms [N], in [0, 1], picks the first token whose cumulative probability exceeds it, and
+    never one of probability zero. None picks the likeliest. A row's result does not depend on the other
+    rows, and nothing waits for the device.
+    """
+    shapes = {"hidden": (hidden, "NH"), "weight": (weight, "KH"), "bias": (bias, "K")}
+    if uniforms is not None:
+        shapes["uniforms"] = (uniforms, "N")
+        uniforms = dense(uniforms)
+    check_shapes(**shapes)
+    return _SAMPLERS[choose("head_sample", hidden.device, backend)](hidden, weight, bias, uniforms)
+
+
+def _sample_reference(
+    hidden: Tensor, weight: Tensor, bias: Tensor, uniforms: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    hidden, weight, bias = dense(hidden), dense(weight), dense(bias)
+    logits = hidden.new_empty(len(hidden), len(weight))
+    # Row by row: a matrix product sums in an order that depends on how many rows it is given.
+    for row, out in zip(hidden, logits, strict=True):
+        torch.addmv(bias, weight, row.clone(), out=out)
+    probs = logits.softmax(1)
+    if uniforms is None:
+        return logits.argmax(1), probs
+    cumulative = probs.cumsum(1)
+    tokens = torch.arange(len(weight), device=probs.device)
+    last = torch.where(probs > 0, tokens, 0).amax(1, keepdim=True)
+    passed = (cumulative > uniforms[:, None] * cumulative[:, -1:]) & (probs > 0)
+    return torch.where(passed, tokens, last).amin(1), probs
+
+
+def _sample_cpp(
+    hidden: Tensor, weight: Tensor, bias: Tensor, uniforms: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    operands = (buffer(tensor.float()) for tensor in (hidden, weight, bias))
+    draws = None if uniforms is None else buffer(uniforms)
+    tokens, probs = native().head_sample(*operands, draws, torch.get_num_threads())
+    return torch.from_numpy(tokens), torch.from_numpy(probs)
+
+
+def _sample_triton(
+    hidden: Tensor, weight: Tensor, bias: Tensor, uniforms: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    from dualcast.kernels.head_draw import head_draw
+    from dualcast.kernels.head_logits import head_logits
+
+    dtype = product_dtype(hidden, weight)
+    with torch.cuda.device_of(hidden):
+        values = head_logits(hidden.to(dtype).contiguous(), weight.to(dtype).contiguous(), bias.contiguous())
+        return head_draw(values, uniforms), values
+
+
+_SAMPLERS = {"torch": _sample_reference, "cpp": _sample_cpp, "triton": _sample_triton}
