@@ -26,10 +26,9 @@ from scipy import signal, special
 from dualcast.display import terminal_frame
 from dualcast.evaluate import scores
 from dualcast.evaluate.inference import Verdict, compare
-from dualcast.evaluate.market import Market, Series
+from dualcast.evaluate.panel import Panel, Quotes, Settings
 from dualcast.evaluate.portfolio import sharpe_terms
-from dualcast.evaluate.scorecard import direction, ranking
-from dualcast.evaluate.settings import Settings
+from dualcast.evaluate.scores import direction, ranking
 from dualcast.evaluate.windows import Windows, origin_range, sample_windows
 from dualcast.grammar import DECILES
 
@@ -60,7 +59,7 @@ SHAPES = {
 def windows_for(shape: Shape) -> Windows:
     """Sampling ignores prices, so one sample serves every trial."""
     bars = np.arange(SETTINGS.min_history - 1 + shape.bars)
-    market = Market(pd.Index(bars), [Series(str(n), np.ones(len(bars)), bars) for n in range(shape.series)])
+    market = Panel(pd.Index(bars), [Quotes(str(n), np.ones(len(bars)), bars) for n in range(shape.series)])
     return sample_windows(market, origin_range(market, SETTINGS), SETTINGS)
 
 

@@ -24,7 +24,7 @@ from dualcast.cli.backtest import horizons
 from dualcast.evaluate import scores
 from dualcast.evaluate.inference import compare
 from dualcast.evaluate.models import REFERENCE
-from dualcast.evaluate.result import Backtest
+from dualcast.evaluate.walk import Backtest
 from dualcast.files import atomic_path
 from dualcast.pipeline.text_moe import TextMoE
 

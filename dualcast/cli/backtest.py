@@ -53,8 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from dualcast.evaluate import backtest
     from dualcast.evaluate.models import DEFAULT
-    from dualcast.evaluate.result import FILES
-    from dualcast.evaluate.settings import Settings
+    from dualcast.evaluate.panel import Settings
+    from dualcast.evaluate.walk import FILES
 
     options = {f.name: value for f in fields(Settings) if (value := getattr(args, f.name)) is not None}
     outputs = [Path(args.output, name) for name in FILES]

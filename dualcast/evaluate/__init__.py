@@ -1,6 +1,5 @@
 """Walk-forward backtests: does a forecaster beat doing nothing on these prices?"""
 
-from dualcast.evaluate.result import Backtest
-from dualcast.evaluate.walk import backtest
+from dualcast.evaluate.walk import Backtest, backtest
 
 __all__ = ["Backtest", "backtest"]

@@ -10,7 +10,7 @@ import pandas as pd
 from dualcast.data import NewsIndex, has_recent_news, known_at, known_news, schedule_of
 from dualcast.data.calendar.schedule import moments_of
 from dualcast.errors import InputError
-from dualcast.evaluate.market import Market
+from dualcast.evaluate.panel import Panel
 from dualcast.evaluate.windows import Windows
 from dualcast.forecaster import DELAYED, REMOVED, SHUFFLED
 
@@ -64,7 +64,7 @@ def shuffled(news: pd.DataFrame, seed: int) -> pd.DataFrame:
     return news.assign(text=news["text"].array[donors])[older > 0]
 
 
-def bars_with_news(market: Market, index: NewsIndex, bars: int, calendar: str | None) -> list[np.ndarray]:
+def bars_with_news(market: Panel, index: NewsIndex, bars: int, calendar: str | None) -> list[np.ndarray]:
     """For each series, whether each of its bars has news from the last `bars` bars."""
     found = []
     for series in market.series:
@@ -80,7 +80,7 @@ def bars_with_news(market: Market, index: NewsIndex, bars: int, calendar: str | 
     return found
 
 
-def index_news(news: object, market: Market) -> NewsIndex:
+def index_news(news: object, market: Panel) -> NewsIndex:
     if not market.dated:
         raise InputError("news can be matched only to prices that have dates")
     return NewsIndex(news)

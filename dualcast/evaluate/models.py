@@ -1,17 +1,25 @@
-"""From what a user names to forecasters. This is the only module here that knows models by name."""
+"""From what a user names to forecasters, and keeping each away from the dates that it learned from.
+
+This is the only module here that knows models by name.
+"""
 
 import inspect
+import logging
 import pkgutil
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from dualcast.errors import InputError
 from dualcast.evaluate import peers
 from dualcast.evaluate.baselines import Drift, Ewma, GarchT, NoChange
 from dualcast.evaluate.controls import CONTROLS
-from dualcast.forecaster import Forecaster
+from dualcast.evaluate.panel import Panel
+from dualcast.evaluate.windows import Windows
+from dualcast.forecaster import Forecaster, Provenance
 
 BUNDLED = "dualcast"
 PROMPTED = "prompted"
@@ -24,6 +32,14 @@ PEERS = {model.name: model for model in (peers.Chronos2, peers.TimesFM)}
 _CHECKPOINT_OPTIONS = ("mode", "decode", "adapter", "news", "precision", "backbone")
 _SPEC = re.compile(r"(?P<source>.*?)(?P<options>(?:,\s*\w+=[^,]*)*)", re.DOTALL)
 _IMPORT = re.compile(r"[\w.]+:[\w.]+")
+OUT_OF_SAMPLE = "out-of-sample"
+UNSEEN_SERIES = "unseen series, overlapping dates"
+UNDATED = "undated prices, possibly in-sample"
+IN_SAMPLE = "in-sample"
+LABELS = (OUT_OF_SAMPLE, UNSEEN_SERIES, UNDATED, IN_SAMPLE)
+"""From the most to the least trustworthy."""
+
+log = logging.getLogger("dualcast")
 
 
 def load_models(
@@ -162,3 +178,50 @@ def _check(model: Any, spec: Any) -> None:
             f"{spec!r} is not a forecaster: it must be an object with a name, a context (the most prices "
             "that it reads) and predict(histories, horizon, quantiles)"
         )
+
+
+def first_unseen_bar(market: Panel, seen: Provenance) -> int:
+    """Bars before the training dates are not safe either: the model has learned what followed them."""
+    if not market.dated:
+        return len(market.stamps)
+    return int((market.days <= pd.Timestamp(max(seen.train_end, seen.validation_end))).sum())
+
+
+def unseen_origins(market: Panel, origins: range, models: Mapping[str, Forecaster]) -> range:
+    """The origins after every model's training and validation dates."""
+    for name, model in models.items():
+        seen = getattr(model, "provenance", None)
+        if seen is None or (first := first_unseen_bar(market, seen)) <= origins.start:
+            continue
+        learned = f"{name} was trained and validated on prices up to {seen.validation_end}"
+        if first >= origins.stop:
+            last = market.when(origins[-1])
+            cause = f"the last origin here is {last}" if market.dated else "these prices have no dates"
+            raise InputError(
+                f"{learned}, and {cause}: give later prices, or pass --allow-in-sample "
+                "(allow_in_sample=True) for a result that is labelled as such"
+            )
+        log.info(
+            "%s, so origins start at %s; --allow-in-sample keeps earlier ones", learned, market.when(first)
+        )
+        origins = range(first, origins.stop)
+    return origins
+
+
+def label(model: Forecaster, windows: Windows) -> str | None:
+    """How far a model's scores on these windows can be trusted; None if it states no provenance."""
+    seen = getattr(model, "provenance", None)
+    if seen is None:
+        return None
+    if not windows.market.dated:
+        return UNDATED
+    overlapping = set(windows.series[windows.origin < first_unseen_bar(windows.market, seen)])
+    if not overlapping:
+        return OUT_OF_SAMPLE
+    tickers = {_ticker(windows.market.series[number].item_id) for number in overlapping}
+    return UNSEEN_SERIES if seen.series and tickers.isdisjoint(map(_ticker, seen.series)) else IN_SAMPLE
+
+
+def _ticker(item_id: str) -> str:
+    """AAPL for aapl.us, and 600000 for 600000.SH: vendors differ in case and exchange suffix."""
+    return item_id.upper().replace("-", ".").partition(".")[0]

@@ -1,12 +1,17 @@
-"""Asking one model for every window's forecast, and showing it nothing from after the origin."""
+"""Asking one model for every window's forecast, and showing it nothing from after the origin.
+
+Finished forecasts are kept on disk, so that an interrupted backtest resumes.
+"""
 
 import hashlib
 import logging
+import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +22,6 @@ from dualcast import __version__
 from dualcast.distributed import ALONE, Team
 from dualcast.errors import InputError
 from dualcast.evaluate.controls import CONTROLS, WindowNews
-from dualcast.evaluate.store import Store
 from dualcast.evaluate.windows import Windows
 from dualcast.forecaster import Forecaster, History, Reviser
 from dualcast.grammar import DECILES
@@ -29,6 +33,48 @@ _Inputs = dict[str | None, list[History]]
 log = logging.getLogger("dualcast")
 
 
+class Store:
+    """Batches of forecasts, each under a hash of all that produced it. With no path it keeps nothing."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self._database = None
+        if path is not None:
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                self._database = sqlite3.connect(path, isolation_level=None)
+            except (OSError, sqlite3.Error) as error:
+                raise InputError(f"cannot write to the folder {path.parent}: {error}") from error
+        self._execute("PRAGMA auto_vacuum = FULL")
+        self._execute("CREATE TABLE IF NOT EXISTS batches (key PRIMARY KEY, model, seconds, forecast)")
+
+    def get_all(self, keys: Iterable[str]) -> list[Any]:
+        """For each batch, its forecasts, flattened, and the seconds that they took; or None."""
+        found = (self._execute("SELECT forecast, seconds FROM batches WHERE key = ?", key) for key in keys)
+        return [(np.frombuffer(rows[0][0], "<f8"), rows[0][1]) if rows else None for rows in found]
+
+    def put_all(self, model: str, batches: Mapping[str, tuple[np.ndarray, float]]) -> None:
+        for key, (forecast, seconds) in batches.items():
+            values = forecast.astype("<f8").tobytes()
+            self._execute("REPLACE INTO batches VALUES (?, ?, ?, ?)", key, model, seconds, values)
+
+    def forget(self, *models: str) -> None:
+        for model in models:
+            self._execute("DELETE FROM batches WHERE model = ?", model)
+
+    def close(self) -> None:
+        if self._database is not None:
+            self._database.close()
+
+    def _execute(self, statement: str, *values: Any) -> list[Any]:
+        if self._database is None:
+            return []
+        try:
+            return self._database.execute(statement, values).fetchall()
+        except sqlite3.Error as error:
+            raise InputError(f"cannot use {self.path} ({error}): delete it to start afresh") from error
+
+
 @dataclass(frozen=True)
 class Run:
     quantiles: np.ndarray
@@ -38,7 +84,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Runner:
+class Examiner:
     """In a team, the processes take the batches in turn, and the first keeps the store."""
 
     windows: Windows

@@ -1,36 +1,89 @@
-"""A backtest from start to finish."""
+"""A backtest from start to finish, and its result."""
 
+import json
 import logging
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import closing
-from dataclasses import fields
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import pandas as pd
 
 from dualcast import __version__
 from dualcast.data import as_prices
 from dualcast.distributed import ALONE, Team, is_launched, new_accelerator
 from dualcast.errors import InputError
-from dualcast.evaluate import provenance
 from dualcast.evaluate.controls import WindowNews, bars_with_news, index_news
 from dualcast.evaluate.inference import CONFIDENCE
-from dualcast.evaluate.market import Market
-from dualcast.evaluate.models import DEFAULT, REFERENCE, load_models
+from dualcast.evaluate.models import DEFAULT, LABELS, REFERENCE, label, load_models, unseen_origins
+from dualcast.evaluate.panel import Panel, Settings
 from dualcast.evaluate.portfolio import portfolios
-from dualcast.evaluate.result import Backtest
-from dualcast.evaluate.runner import Run, Runner
-from dualcast.evaluate.scorecard import scorecard
-from dualcast.evaluate.settings import Settings
-from dualcast.evaluate.store import Store
-from dualcast.evaluate.study import revised_windows, study_scores
-from dualcast.evaluate.tables import sample_text
+from dualcast.evaluate.report.page import render
+from dualcast.evaluate.report.tables import sample_text, summary
+from dualcast.evaluate.runner import Examiner, Run, Store
+from dualcast.evaluate.scores import MEDIAN, revised_windows, scorecard, study_scores
 from dualcast.evaluate.windows import Windows, check_prices, origin_range, sample_windows
+from dualcast.files import atomic_path
 from dualcast.forecaster import Forecaster
+from dualcast.grammar import DECILES
 
+FILES = ("forecasts.parquet", "scores.json", "report.html")
 RESUME_FILE = "resume.sqlite"
 
 log = logging.getLogger("dualcast")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Backtest:
+    """Printing one gives the terminal's tables."""
+
+    scores: dict[str, Any]
+    """The contents of scores.json."""
+    equity: pd.DataFrame
+    """The value of one unit invested, with a column for each (model, strategy)."""
+    windows: Windows
+    quantiles: Mapping[str, np.ndarray]
+    """Each model's price deciles, [window, step, quantile]."""
+
+    def __repr__(self) -> str:
+        return summary(self.scores)
+
+    def to_frame(self) -> pd.DataFrame:
+        """Every forecast, a row per model, window and step. Steps after a series ends have no timestamp."""
+        windows, market = self.windows, self.windows.market
+        item_ids = pd.Index([series.item_id for series in market.series])
+        stamps = market.stamps.array if market.dated else pd.array(market.stamps, dtype="Int64")
+        targets = {
+            "item_id": item_ids.take(windows.series).repeat(windows.horizon),
+            "origin": market.stamps.take(windows.origin).repeat(windows.horizon),
+            "last_close": windows.prices[:, 0].repeat(windows.horizon),
+            "step": np.tile(np.arange(1, windows.horizon + 1), len(windows)),
+            "timestamp": stamps.take(windows.bars[:, 1:].ravel(), allow_fill=True),
+            "actual": windows.prices[:, 1:].ravel(),
+            "scored": windows.scored.repeat(windows.horizon),
+        }
+        frames = []
+        for name, quantiles in self.quantiles.items():
+            columns = quantiles.reshape(-1, len(DECILES)).T
+            deciles = dict(zip(map(str, DECILES), columns, strict=True))
+            frames.append(pd.DataFrame({"model": name, **targets, "predictions": columns[MEDIAN], **deciles}))
+        return pd.concat(frames, ignore_index=True)
+
+    def to_html(self) -> str:
+        return render(self.scores, self.equity, self.windows, self.quantiles)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the three files. None replaces an earlier one until all are complete."""
+        with ExitStack() as stack:
+            forecasts, scores, report = (
+                stack.enter_context(atomic_path(Path(folder, name))) for name in FILES
+            )
+            self.to_frame().to_parquet(forecasts, index=False, compression="zstd")
+            scores.write_text(json.dumps(self.scores, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+            report.write_text(self.to_html(), encoding="utf-8")
 
 
 def backtest(
@@ -53,7 +106,7 @@ def backtest(
     if unknown := options.keys() - names:
         raise InputError(f"backtest has no option {', '.join(sorted(unknown))}; it has {', '.join(names)}")
     settings = Settings(**options)
-    market = Market.of(as_prices(prices), settings.end, settings.calendar)
+    market = Panel.of(as_prices(prices), settings.end, settings.calendar)
     origins = origin_range(market, settings)
     index = None if news is None else index_news(news, market)
     eligible = None
@@ -69,7 +122,7 @@ def backtest(
     specs = models if isinstance(models, Iterable) and not isinstance(models, str) else [models]
     forecasters = load_models(specs, settings.seed, device)
     if not settings.allow_in_sample:
-        origins = provenance.unseen_origins(market, origins, forecasters)
+        origins = unseen_origins(market, origins, forecasters)
     windows = sample_windows(market, origins, settings, eligible)
     check_prices(windows, max(model.context for model in forecasters.values()))
     protocol = _protocol(windows, settings, with_news=news is not None)
@@ -80,7 +133,7 @@ def backtest(
         known.warn_if_unused()
     folder = None if output is None or not team.leads else Path(output).expanduser()
     with closing(Store(None if folder is None else folder / RESUME_FILE)) as store:
-        runner = Runner(windows, store, known, team)
+        runner = Examiner(windows, store, known, team)
         runs = {name: runner.run(name, model) for name, model in forecasters.items()}
         revisers = {name: m for name, m in forecasters.items() if known and getattr(m, "revises", False)}
         studies = {name: _study(runner, name, model, settings) for name, model in revisers.items()}
@@ -129,11 +182,11 @@ def _result(
     studies: dict[str, Any],
 ) -> Backtest:
     forecasts = {name: run.quantiles for name, run in runs.items()}
-    labels = {name: provenance.label(model, windows) for name, model in models.items()}
+    labels = {name: label(model, windows) for name, model in models.items()}
     table, equity = portfolios(windows, forecasts, settings)
     scores = {
         "version": __version__,
-        "label": max(filter(None, labels.values()), key=provenance.LABELS.index, default=None),
+        "label": max(filter(None, labels.values()), key=LABELS.index, default=None),
         "protocol": protocol,
         "models": {
             name: {
@@ -151,7 +204,7 @@ def _result(
     return Backtest(scores, equity, windows, forecasts)
 
 
-def _study(runner: Runner, name: str, model: Any, settings: Settings) -> dict[str, Any]:
+def _study(runner: Examiner, name: str, model: Any, settings: Settings) -> dict[str, Any]:
     variants = runner.study(name, model)
     return {
         "windows_revised": revised_windows(runner.windows, variants),

@@ -16,8 +16,7 @@ from dualcast.data.checks import suspects
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.evaluate.inference import dates_covered
-from dualcast.evaluate.market import Market
-from dualcast.evaluate.settings import Settings
+from dualcast.evaluate.panel import Panel, Settings
 
 CROSS_SECTION = 10
 """Series kept on each date before dates are thinned."""
@@ -36,7 +35,7 @@ log = logging.getLogger("dualcast")
 class Windows:
     """Windows in order of origin. Each array has one entry per window."""
 
-    market: Market
+    market: Panel
     horizon: int
     stride: int
     """Bars between origins."""
@@ -83,7 +82,7 @@ class Windows:
         return table
 
 
-def origin_range(market: Market, settings: Settings) -> range:
+def origin_range(market: Panel, settings: Settings) -> range:
     """The bars from the first at which a series has enough history to the last with a whole target."""
     needed = settings.min_history + settings.horizon
     long_enough = [series.bars for series in market.series if len(series.bars) >= needed]
@@ -135,7 +134,7 @@ def _round_the_clock(stride: int, bars_per_day: int) -> int:
 
 
 def sample_windows(
-    market: Market, origins: range, settings: Settings, allowed: list[np.ndarray] | None = None
+    market: Panel, origins: range, settings: Settings, allowed: list[np.ndarray] | None = None
 ) -> Windows:
     """Choose windows without looking at any price, among the `allowed` bars of each series.
 

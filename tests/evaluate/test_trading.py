@@ -3,8 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dualcast.evaluate.portfolio import long_positive, long_short, max_drawdown, sharpe_terms
-from dualcast.evaluate.trading import trade
+from dualcast.evaluate.portfolio import long_positive, long_short, max_drawdown, sharpe_terms, trade
 
 NAN = np.nan
 

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dualcast.errors import InputError
-from dualcast.evaluate.market import Market, Series
-from dualcast.evaluate.settings import Settings
+from dualcast.evaluate.panel import Panel, Quotes, Settings
 from dualcast.evaluate.windows import origin_range, sample_windows
 from tests.evaluate.markets import walks
 
@@ -18,7 +17,7 @@ def sample(market, **options):
 
 def full(series, stamps):
     bars = np.arange(len(stamps))
-    return Market(pd.Index(stamps), [Series(str(n), 1.0 + bars, bars) for n in range(series)])
+    return Panel(pd.Index(stamps), [Quotes(str(n), 1.0 + bars, bars) for n in range(series)])
 
 
 @given(st.integers(1, 60), st.integers(161, 3000), st.integers(1, 2000))
@@ -68,7 +67,7 @@ def test_intraday_origins_fall_at_every_time_of_day():
 def test_with_two_calendars_every_series_is_sampled_and_trades_fall_on_weekdays(cap):
     prices = walks(4, 600, stamps=pd.date_range("2021-01-01", periods=600))
     prices = prices[(prices["item_id"] > "S000") | (prices["timestamp"].dt.day_of_week < 5)]
-    windows = sample(Market.of(prices), windows=cap, start="2021-07-03")  # a Saturday; 204 gives whole weeks
+    windows = sample(Panel.of(prices), windows=cap, start="2021-07-03")  # a Saturday; 204 gives whole weeks
     assert np.mean(windows.series == 0) > 0.15
     assert windows.market.stamps[windows.origin[windows.traded]].day_of_week.max() < 5
 
@@ -76,14 +75,14 @@ def test_with_two_calendars_every_series_is_sampled_and_trades_fall_on_weekdays(
 def test_a_series_about_to_end_is_traded_but_not_scored():
     prices = walks(3, 400)
     prices = prices.drop(prices.index[250:400])
-    windows = sample(Market.of(prices))
+    windows = sample(Panel.of(prices))
     doomed = (windows.series == 0) & (windows.origin > 249 - 64)
     assert doomed.any() and windows.traded[doomed].all()
     assert (windows.scored == ~doomed).all()
 
 
 def test_a_halted_series_has_no_origin_and_its_target_steps_over_the_halt():
-    windows = sample(Market.of(walks(2, 300).drop(range(150, 160))))
+    windows = sample(Panel.of(walks(2, 300).drop(range(150, 160))))
     assert not np.isin(windows.origin[windows.series == 0], range(150, 160)).any()
     assert windows.bars[(windows.series == 0) & (windows.origin == 149), 1] == [160]
 

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from dualcast.display import terminal_table
-from dualcast.evaluate import provenance
-from dualcast.evaluate.scorecard import BANDS
+from dualcast.evaluate.inference import CONFIDENCE
+from dualcast.evaluate.models import IN_SAMPLE, UNDATED, UNSEEN_SERIES
+from dualcast.evaluate.scores import BANDS, FAST
 
 Scores = Mapping[str, Any]
 
 WARNINGS = {
-    provenance.IN_SAMPLE: "was trained or tuned on these dates, so its scores say nothing about the future",
-    provenance.UNSEEN_SERIES: "never saw a series of these names, but learned from others over these dates",
-    provenance.UNDATED: "may have been trained on these prices, which have no dates to check",
+    IN_SAMPLE: "was trained or tuned on these dates, so its scores say nothing about the future",
+    UNSEEN_SERIES: "never saw a series of these names, but learned from others over these dates",
+    UNDATED: "may have been trained on these prices, which have no dates to check",
 }
 
 
@@ -24,7 +25,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Table:
+class ScoreTable:
     title: str
     header: list[str]
     rows: list[list[Cell]]
@@ -60,7 +61,7 @@ def relative(result: Scores, rival: float) -> Cell:
     return comparison(result, ".2f", 100 / rival, "%") if rival else comparison(result, ".3f")
 
 
-def losses(scores: Scores, horizon: str) -> Table:
+def losses(scores: Scores, horizon: str) -> ScoreTable:
     cards, spans = scores["horizons"][horizon]["models"], scores["horizons"][horizon]["spans"]
     rows = [
         [
@@ -74,10 +75,10 @@ def losses(scores: Scores, horizon: str) -> Table:
         for name, card in cards.items()
     ]
     header = ["Model", "MAPE", "against no change", "Pinball", "against no change", "80% band"]
-    return Table(f"Horizon {horizon} ({spans:.1f} separate spans)", header, rows)
+    return ScoreTable(f"Horizon {horizon} ({spans:.1f} separate spans)", header, rows)
 
 
-def rivals(scores: Scores) -> Table:
+def rivals(scores: Scores) -> ScoreTable:
     rows = []
     for horizon, result in scores["horizons"].items():
         cards = result["models"]
@@ -87,18 +88,18 @@ def rivals(scores: Scores) -> Table:
                 row += [Cell(rival["model"]), loss_comparison(cards, name, "against_best_other", score)]
             rows.append(row)
     header = ["Model", "Horizon", "Best other MAPE", "against it", "Best other pinball", "against it"]
-    return Table("Against the best other model", header, rows)
+    return ScoreTable("Against the best other model", header, rows)
 
 
-def bands(scores: Scores, horizon: str) -> Table:
+def bands(scores: Scores, horizon: str) -> ScoreTable:
     rows = [
         [Cell(name), *(number(share, ".1f") for share in card["coverage"].values())]
         for name, card in scores["horizons"][horizon]["models"].items()
     ]
-    return Table(f"Coverage at horizon {horizon}", ["Band", *(f"{band}%" for band in BANDS)], rows)
+    return ScoreTable(f"Coverage at horizon {horizon}", ["Band", *(f"{band}%" for band in BANDS)], rows)
 
 
-def calls(scores: Scores) -> Table:
+def calls(scores: Scores) -> ScoreTable:
     rows = [
         [
             Cell(name),
@@ -113,10 +114,10 @@ def calls(scores: Scores) -> Table:
         if (direction := (card := result["models"][name])["direction"]) is not None
     ]
     header = ["Model", "Horizon", "Right", "Base rate", "against the base rate", "Rank IC against 0"]
-    return Table("Direction and ranking", header, rows)
+    return ScoreTable("Direction and ranking", header, rows)
 
 
-def trading(scores: Scores) -> Table:
+def trading(scores: Scores) -> ScoreTable:
     rows = [
         [
             Cell(row["strategy"] if row["model"] is None else f"{row['model']} {row['strategy']}"),
@@ -129,10 +130,10 @@ def trading(scores: Scores) -> Table:
         for row in scores["portfolios"]
     ]
     header = ["Portfolio", "Return", "Sharpe", "against equal weight", "Drawdown", "Turnover"]
-    return Table("Portfolios", header, rows)
+    return ScoreTable("Portfolios", header, rows)
 
 
-def speed(scores: Scores) -> Table:
+def speed(scores: Scores) -> ScoreTable:
     rows = [
         [
             Cell(name),
@@ -142,7 +143,7 @@ def speed(scores: Scores) -> Table:
         ]
         for name, about in scores["models"].items()
     ]
-    return Table("Models", ["Model", "Prices read", "ms per forecast", "Label"], rows)
+    return ScoreTable("Models", ["Model", "Prices read", "ms per forecast", "Label"], rows)
 
 
 def sample_text(protocol: Scores) -> str:
@@ -175,3 +176,83 @@ def warnings(scores: Scores) -> list[str]:
 
 def _every(bars: int) -> str:
     return "every bar" if bars == 1 else f"every {bars:,} bars"
+
+
+def stages(name: str, study: Scores) -> ScoreTable:
+    """The paper's Fast, SFT and Slow table."""
+    rows = []
+    for horizon, result in study["horizons"].items():
+        fast = result["variants"][FAST]
+        for variant, card in result["variants"].items():
+            if variant in result["slow_against"]:
+                continue
+            row = [Cell(variant), Cell(horizon)]
+            for score in ("mape", "pinball", "raw_mape"):
+                against = result["against_fast"].get(variant)
+                row += [
+                    number(card[score], "#.4g"),
+                    relative(against[score], fast[score]) if against else Cell(),
+                ]
+            rows.append(
+                [*row[:6], number(card["coverage"] / 100, ".1%"), *(row[6:] if against else [Cell()] * 2)]
+            )
+    header = [
+        "Path",
+        "Horizon",
+        "MAPE",
+        "against fast",
+        "Pinball",
+        "against fast",
+        "80% band",
+        "Raw MAPE",
+        "against fast",
+    ]
+    return ScoreTable(f"Fast, SFT and slow: {name}", header, rows)
+
+
+def ablation(name: str, study: Scores) -> ScoreTable:
+    """The paper's news ablation, with two more controls."""
+    rows = [
+        [
+            Cell(control),
+            Cell(horizon),
+            *(
+                relative(against[score], result["variants"][control][score])
+                for score in ("pinball", "raw_mape")
+            ),
+            number(result["variants"]["slow"]["raw_direction"] / 100, ".1%"),
+            comparison(against["raw_direction"], ".1f"),
+        ]
+        for horizon, result in study["horizons"].items()
+        for control, against in result["slow_against"].items()
+    ]
+    header = ["Control", "Horizon", "Pinball", "Raw MAPE", "Raw direction", "against the control"]
+    return ScoreTable(f"Real news against each control: {name}", header, rows)
+
+
+def weights_text(study: Scores) -> str:
+    fitted = "; ".join(
+        f"{stage.upper()} drift {blend['drift_weight']:.3g}, volatility {blend['volatility_weight']:.3g}"
+        for stage, blend in study["weights"].items()
+    )
+    return (
+        f"{study['windows_revised']:,} scored windows were revised. Weights fitted on validation: {fitted}. "
+        "Raw is the one path that the slow path writes, before those weights."
+    )
+
+
+def summary(scores: Scores) -> str:
+    parts: list[ScoreTable | str] = [losses(scores, horizon) for horizon in scores["horizons"]]
+    for name, study in scores["news"].items():
+        parts += [
+            stages(name, study),
+            ablation(name, study),
+            weights_text(study),
+        ]
+    parts += [table for make in (calls, trading, speed) if (table := make(scores)).rows]
+    notes = [
+        sample_text(scores["protocol"]),
+        trading_text(scores["protocol"]),
+        f"MAPE and pinball loss are in percent of the price. ± gives a {CONFIDENCE:.0%} interval.",
+    ]
+    return "\n\n".join([*warnings(scores), *map(str, parts), "\n".join(notes)])

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dualcast.evaluate import news_tables, tables
 from dualcast.evaluate.models import REFERENCE, SIMPLE
 from dualcast.evaluate.portfolio import EQUAL_WEIGHT, RULES
+from dualcast.evaluate.report import tables
 from dualcast.evaluate.windows import Windows
 
 EXAMPLES = 3
@@ -20,7 +20,7 @@ def render(
 ) -> str:
     import jinja2
 
-    from dualcast.evaluate import figures
+    from dualcast.evaluate.report import figures
 
     rivals = [name for name in quantiles if name != REFERENCE]
     colours = {**dict(zip(rivals, cycle(figures.PALETTE))), REFERENCE: figures.GREY}
@@ -52,17 +52,16 @@ def render(
         curves[EQUAL_WEIGHT[1]] = figures.equity(equity.droplevel("strategy", axis=1), colours)
 
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("dualcast.evaluate", "."),
+        loader=jinja2.PackageLoader("dualcast.evaluate.report", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("report.jinja").render(
+    return environment.get_template("page.jinja").render(
         scores=scores,
         protocol=scores["protocol"],
         tables=tables,
-        news_tables=news_tables,
         featured=featured,
         colours=colours,
         calibration=calibration,

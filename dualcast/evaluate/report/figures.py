@@ -12,8 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
-from dualcast.evaluate.scorecard import BANDS
-from dualcast.evaluate.scores import MEDIAN
+from dualcast.evaluate.scores import BANDS, MEDIAN
 from dualcast.grammar import DECILES
 
 INK = "#1c2430"

@@ -1,0 +1,1 @@
+"""A backtest as tables for the terminal, and as one HTML page."""
