@@ -10,11 +10,10 @@ from bench import chat, store
 from bench.harness import Settings
 from dualcast import DualCast
 from dualcast.config import ModelConfig, SlowConfig, VocabularyConfig
-from dualcast.model.adapter import Adapter
+from dualcast.model.adapter import Adapter, Blend
 from dualcast.model.backbone import without_text_head
 from dualcast.model.checkpoint import Checkpoint, Trained
 from dualcast.model.vocabulary import Vocabulary
-from dualcast.slow.blend import Blend
 from dualcast.slow.prompt import Chat
 from dualcast.slow.reviser import Reviser
 from dualcast.train.estimate import QWEN3_8B

@@ -38,7 +38,7 @@ def train(folder: Path) -> None:
 
 def held_out_rewards(model: DualCast, folder: Path) -> pd.DataFrame:
     """Each stage's mean rewards on the test series, with the same random numbers, and their difference."""
-    recipe, reviser = load_recipe("mini"), model.slow.reviser
+    recipe, reviser = load_recipe("mini"), model.slow
     assert isinstance(recipe, Recipe)
     assert recipe.grpo
     corpus = Corpus({"test": read_prices(folder / "test")}, DataConfig(train_end=planted.VALIDATION_END))

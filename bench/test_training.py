@@ -69,7 +69,7 @@ def examples(model, recipe, corpus, tmp_path_factory):
 def scorer(model, recipe, text_weight, masked):
     adapter = copy.deepcopy(model.checkpoint.adapters["sft"].adapter).to(text_weight.device)
     body = job.prepare(with_lora(model.backbone, adapter), recipe.compute, masked)
-    return Scorer(model.slow.reviser.language, body, adapter, text_weight)
+    return Scorer(model.slow.language, body, adapter, text_weight)
 
 
 def time_step(bench, stage, tokens):
@@ -105,7 +105,7 @@ def test_grpo_step(bench, model, recipe, examples):
     """With its rollouts. Each token counts once, though it is written, scored and scored by the reference."""
     text_weight = model.backbone.text_head.weight.float()
     scorers = [scorer(model, recipe, text_weight, masked=True) for _ in range(2)]
-    stage = grpo_stage(recipe.grpo, model.slow.reviser, *scorers, examples, [], 0, new_accelerator())
+    stage = grpo_stage(recipe.grpo, model.slow, *scorers, examples, [], 0, new_accelerator())
     reply = model.slow.config.rationale_tokens + FORECAST_TOKENS
     time_step(bench, stage, sum(len(e.prompt) + recipe.grpo.group * reply for e in examples))
 

@@ -1,7 +1,8 @@
 """Showing a user's text on terminals and charts, where it must stay text."""
 
 import unicodedata
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -41,6 +42,18 @@ def terminal_table(rows: Iterable[Iterable[object]], left: Container[int] = (0,)
 def terminal_frame(frame: "pd.DataFrame") -> str:
     """A frame of text as a table, under its columns' names."""
     return "\n".join(terminal_table([frame.columns, *frame.itertuples(index=False)]))
+
+
+@contextmanager
+def progress_bar(label: str, total: int, unit: str, shown: bool) -> Iterator[Callable[[int], object]]:
+    """Yield a function that advances a bar, which appears after two seconds."""
+    if not shown or total < 2:
+        yield int
+        return
+    from tqdm import tqdm
+
+    with tqdm(None, label, total, leave=False, unit=unit, delay=2) as bar:
+        yield bar.update
 
 
 @cache

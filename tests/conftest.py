@@ -156,8 +156,8 @@ def revising(slow_checkpoint):
     from dataclasses import replace
 
     from dualcast import DualCast
+    from dualcast.model.adapter import Blend
     from dualcast.model.checkpoint import Checkpoint
-    from dualcast.slow.blend import Blend
 
     saved = Checkpoint.load(slow_checkpoint)
     adapters = {stage: own._replace(blend=Blend(1.0, 0.5)) for stage, own in saved.adapters.items()}

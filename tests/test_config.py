@@ -9,7 +9,7 @@ import pytest
 
 from dualcast.config import MAY_CHANGE, ModelConfig, TokenizerConfig, Validated, canonical, parse
 from dualcast.errors import InputError
-from dualcast.slow.blend import Blend
+from dualcast.model.adapter import Blend
 from dualcast.train.recipe import BUILT_IN, DataConfig, ScheduleConfig, load_recipe
 
 

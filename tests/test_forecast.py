@@ -1,5 +1,6 @@
 import warnings
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -27,7 +28,7 @@ def make_forecast(ids=("A", "B"), levels=(0.1, 0.5, 0.9), horizon=4, price=100.0
         median=quantiles([0.5])[..., 0],
         rise=np.full(len(ids), 0.62),
         band=quantiles([0.1, 0.9])[:, -1],
-        make_paths=lambda: np.ones((len(ids), 8, horizon)),
+        source=SimpleNamespace(paths=lambda: np.ones((len(ids), 8, horizon))),
     )
 
 
@@ -50,7 +51,9 @@ def test_editing_the_frame_leaves_the_forecast():
 
 def test_paths_are_made_once_and_only_when_asked_for():
     calls = []
-    forecast = replace(make_forecast(), make_paths=lambda: calls.append(1) or np.ones((2, 8, 4)))
+    forecast = replace(
+        make_forecast(), source=SimpleNamespace(paths=lambda: calls.append(1) or np.ones((2, 8, 4)))
+    )
     forecast.to_frame(), forecast.summary(), forecast.plot()
     assert not calls
     assert forecast.paths is forecast.paths and calls == [1]

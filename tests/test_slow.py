@@ -14,7 +14,8 @@ from dualcast.cli import main
 from dualcast.data import NewsIndex, has_recent_news, known_at, known_news, recent_news
 from dualcast.errors import InputError
 from dualcast.forecaster import History
-from dualcast.slow.blend import Blend
+from dualcast.model.adapter import Blend
+from dualcast.pipeline.base import Request
 
 LAST = pd.Timestamp("2017-09-06", tz="UTC")
 
@@ -100,14 +101,12 @@ def test_with_no_weight_news_changes_nothing_and_says_so(revising, prices):
 
 
 def test_the_prompt_holds_the_median_or_on_request_the_greedy_path(revising, prices):
-    close, reviser = prices["close"].to_numpy()[:700], revising.slow.reviser
-    for greedy, decode in ((False, "sample"), (True, "greedy")):
-        (outset,) = reviser.outsets([close], 0, greedy=greedy)
-        expected = np.log(revising.forecast(close, 64, decode=decode).median[0, -1] / close[-1])
-        spread = np.ptp(outset.deciles[-1])
-        assert reviser.raw_path(outset.fast, outset.scale, 64)[-1] == pytest.approx(
-            expected, abs=0.1 * spread
-        )
+    for decode in ("sample", "greedy"):
+        forecast = revising.forecast(prices["close"].to_numpy()[:700], 64, decode=decode)
+        (outset,) = revising.start(forecast.histories, 64, np.empty(0), Request(decode=decode)).outsets
+        expected = np.log(forecast.median[0, -1] / forecast.histories[0].close[-1])
+        shown = revising.slow.raw_path(outset.fast, outset.scale, 64)[-1]
+        assert shown == pytest.approx(expected, abs=0.1 * np.ptp(outset.deciles[-1]))
     revision = revising.forecast(prices, news=SOME, decode="greedy").revisions["walk00"]
     assert np.array_equal(revision.final, revision.raw)
 

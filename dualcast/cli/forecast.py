@@ -80,21 +80,15 @@ def run(args: argparse.Namespace) -> int:
     news = load_news(args)
     data.check_forecastable(reading.frame, args.origin, args.calendar)
 
-    from dualcast.pipeline.dualcast import DualCast
     from dualcast.pipeline.loading import load_model
 
     model = load_model(args.model, device=args.device, precision=args.precision, backbone=args.backbone)
     seen = {"news": news, "origin": args.origin, "calendar": args.calendar}
-    paths = {"mode": args.mode, "decode": args.decode}
-    if not isinstance(model, DualCast):
-        if args.mode == "slow" or args.decode == "greedy":
-            raise InputError("FTS-Text-MoE has no slow path and no greedy decoding")
-        seen, paths = seen | {"news": None if args.mode == "fast" else news}, {}
-    elif args.explain:
+    explain = getattr(model, "explain", None)
+    if args.explain and explain is None:
         raise InputError("--explain is for FTS-Text-MoE; DualCast shows its revisions without being asked")
-    forecast = model.forecast(
-        reading.frame, args.horizon, quantiles=args.quantiles, seed=args.seed, **seen, **paths
-    )
+    settings = {"mode": args.mode, "decode": args.decode, "seed": args.seed}
+    forecast = model.forecast(reading.frame, args.horizon, quantiles=args.quantiles, **seen, **settings)
     failures = forecast.failures | dict.fromkeys(reading.empty_series, "it has no prices")
     for item_id, reason in failures.items():
         log.warning("not forecast: %s: %s", terminal_text(item_id), reason)
@@ -116,8 +110,9 @@ def run(args: argparse.Namespace) -> int:
             len(forecast.revisions),
             sum(revision.moved for revision in forecast.revisions.values()),
         )
-    if args.explain:
-        explanation = str(model.explain(reading.frame, args.horizon, **seen))
+    if args.explain and explain:
+        read = seen | {"news": None if args.mode == "fast" else news}
+        explanation = str(explain(reading.frame, args.horizon, **read))
         if sys.stdout.isatty() or args.output is not None:
             show("\n" * sys.stdout.isatty() + explanation)
         else:  # The pipe holds the CSV.

@@ -3,7 +3,7 @@
 from dualcast.data.calendar.markets import market_named
 from dualcast.data.calendar.schedule import future_notes, joined_future, known_at, schedule_of
 from dualcast.data.clock import NewsIndex, has_recent_news, known_news, recent_news
-from dualcast.data.histories import Prepared, check_forecastable, histories_at
+from dualcast.data.histories import Prepared, check_forecastable, histories_at, nothing_to_forecast
 from dualcast.data.read.news import as_news, no_news, read_news, scan_news
 from dualcast.data.read.options import ReadOptions
 from dualcast.data.read.prices import as_prices, read_prices, scan_prices
@@ -26,6 +26,7 @@ __all__ = [
     "known_news",
     "market_named",
     "no_news",
+    "nothing_to_forecast",
     "read_news",
     "read_prices",
     "recent_news",

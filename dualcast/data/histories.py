@@ -84,9 +84,13 @@ def check_forecastable(prices: pd.DataFrame, origin: Any, calendar: str | None =
         if reason is None:
             return
         failures[item_id] = reason
+    raise nothing_to_forecast(failures)
+
+
+def nothing_to_forecast(failures: dict[str, str]) -> InputError:
     item_id, reason = next(iter(failures.items()))
     others = f" (nor can the other {len(failures) - 1:,} series)" if len(failures) > 1 else ""
-    raise InputError(f"cannot forecast {terminal_text(item_id)}: {reason}{others}")
+    return InputError(f"cannot forecast {terminal_text(item_id)}: {reason}{others}")
 
 
 def _seen(

@@ -5,20 +5,18 @@ import math
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from dualcast.decode.graphs import Graphs
 from dualcast.decode.weights import has_own_layers, shared_weights, with_updates
 from dualcast.errors import BackendError
 from dualcast.model.adapter import Adapter, with_lora
 from dualcast.model.backbone import Backbone, bits_of
 from dualcast.ops import backends
 from dualcast.ops.decoder import Weights, run_layers, steps_for
-from dualcast.ops.decoder_int8 import ROTATION, Int8Layers
-from dualcast.ops.linear_int8 import Packed
+from dualcast.ops.decoder_int8 import ROTATION, Int8Layers, Packed
 
 
 class Runner(Protocol):
@@ -157,3 +155,50 @@ def text_projection(backbone: Backbone, runner: Runner) -> Callable[[Tensor], Te
         return Packed(weight)
     linear = steps_for(runner.name).linear
     return lambda states: linear(states.to(weight.dtype), weight, states.new_zeros(len(states), len(weight)))
+
+
+class _Captured(NamedTuple):
+    graph: "torch.cuda.CUDAGraph"
+    embeddings: Tensor
+    rows: Tensor
+    states: Tensor
+
+
+def graph_size(count: int) -> int:
+    """Batch sizes share graphs: at most four sizes between one power of two and the next."""
+    step = max(1, (1 << (count - 1).bit_length()) // 8)
+    return -(-count // step) * step
+
+
+def padded(values: Tensor, size: int) -> Tensor:
+    """Repeat the last token. It writes the same keys and values to the same cell again, which is harmless."""
+    return torch.cat([values, values[-1:].expand(size - len(values), -1)])
+
+
+class Graphs:
+    """A pass through the backbone as one launch, not several hundred: a CUDA graph for each batch size."""
+
+    def __init__(self, run: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self._run = run
+        self._pool = torch.cuda.graph_pool_handle()
+        self._captured: dict[int, _Captured] = {}
+
+    def __call__(self, embeddings: Tensor, rows: Tensor) -> Tensor:
+        count, size = len(rows), graph_size(len(rows))
+        embeddings, rows = padded(embeddings, size), padded(rows, size)
+        with torch.cuda.device(rows.device):
+            if size not in self._captured:
+                self._captured[size] = self._capture(embeddings, rows)
+            captured = self._captured[size]
+            captured.embeddings.copy_(embeddings)
+            captured.rows.copy_(rows)
+            captured.graph.replay()
+        # The graphs share their memory, so the next replay overwrites this output.
+        return captured.states[:count].clone()
+
+    def _capture(self, embeddings: Tensor, rows: Tensor) -> _Captured:
+        self._run(embeddings, rows)  # Triton compiles on first use, which a capture does not allow.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            states = self._run(embeddings, rows)
+        return _Captured(graph, embeddings, rows, states)

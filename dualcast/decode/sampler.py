@@ -1,7 +1,9 @@
 """From price histories to price paths."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,13 +11,12 @@ import torch
 from dualcast.config import SamplingConfig
 from dualcast.decode import randomness
 from dualcast.decode.paths import PathSampler
-from dualcast.decode.trajectories import Decoder, Trajectories
-from dualcast.grammar import MAX_HORIZON, PATCH, TOKENS_PER_PATCH, patches_for
+from dualcast.decode.trajectories import Decoder
+from dualcast.grammar import MAX_HORIZON, TOKENS_PER_PATCH, patches_for
 from dualcast.tokenizer import Tokenizer, to_patches
 
 _FLAT = 1e-9
 """The volatility of a history that never moves."""
-_LARGEST_LOG_PRICE = 700.0
 
 
 def positions_for(config: SamplingConfig) -> int:
@@ -23,86 +24,86 @@ def positions_for(config: SamplingConfig) -> int:
     return 1 + (config.context_patches + patches_for(MAX_HORIZON)) * TOKENS_PER_PATCH
 
 
+class Past:
+    """Some series' histories as the model reads them."""
+
+    def __init__(self, closes: Sequence[np.ndarray], tokenizer: Tokenizer, config: SamplingConfig) -> None:
+        self._tokenizer = tokenizer
+        own = [to_patches(close, config.context_patches) for close in closes]
+        volatility = np.array([np.sqrt(np.mean(returns**2)) for returns in own]).clip(_FLAT)
+        self.scale = volatility / volatility.clip(*config.volatility_range)
+        """[series]: the size of each one's returns, relative to those that the model is shown."""
+        self.lengths = np.array([len(returns) for returns in own])
+        self.patches = np.concatenate(own) / self.scale.repeat(self.lengths)[:, None]
+        """[patch, PATCH]: all the series' returns, end to end."""
+
+    @cached_property
+    def tokens(self) -> list[np.ndarray]:
+        """[patch, type] for each series."""
+        return np.split(self._tokenizer.encode(self.patches), self.lengths.cumsum()[:-1])
+
+
 @dataclass(frozen=True)
-class Sample:
-    """One series' paths as tokens, a sixteenth of their size as prices."""
+class Paths:
+    """Some series' paths as tokens, a sixteenth of their size as prices."""
 
     tokens: np.ndarray
-    """[path, patch, type]"""
-    scale: float
-    """The size of the series' returns, relative to those that the tokens stand for."""
-    last_close: float
-    shares: np.ndarray | None = None
-    """[patch, type, code]: each token's distribution, averaged over the trajectories."""
+    """[series, path, patch, type]"""
+    scale: np.ndarray
+    tokenizer: Tokenizer
 
-    def prices(self, log_returns: np.ndarray) -> np.ndarray:
-        """From returns since the origin, already at the series' own scale."""
-        level = np.log(self.last_close)
-        limits = -_LARGEST_LOG_PRICE - level, _LARGEST_LOG_PRICE - level
-        return np.exp(level + np.clip(log_returns, *limits))
+    def log_returns(self, at: int, horizon: int) -> np.ndarray:
+        """One series' returns since the origin, [step, path]."""
+        tokens = torch.from_numpy(self.tokens[at].astype(np.int64))
+        drift, volatility = (values.float()[tokens[..., :1]] for values in self.tokenizer.regimes())
+        returns = torch.addcmul(drift, volatility, self.tokenizer.codec.decode(tokens[..., 1:]))
+        return self.scale[at] * returns.flatten(1)[:, :horizon].cumsum(1).T.double().contiguous().numpy()
+
+
+class Sample(NamedTuple):
+    """The fast path's view of some series, in log returns since the origin."""
+
+    quantiles: np.ndarray
+    """[series, step, level]"""
+    rise: np.ndarray
+    """[series, step]: the share of the paths that lie above the origin."""
+    paths: Paths
+    shares: np.ndarray
+    """[series, patch, type, code]: each token's distribution, averaged over the trajectories."""
 
 
 class Sampler:
     def __init__(self, tokenizer: Tokenizer, decoder: Decoder, config: SamplingConfig) -> None:
         self.tokenizer, self.decoder, self.config = tokenizer, decoder, config
         self._paths = PathSampler(tokenizer)
-        self._drift, self._volatility = (values.float() for values in tokenizer.regimes())
 
-    def sample(
-        self,
-        closes: Sequence[np.ndarray],
-        horizon: int,
-        seed: int,
-        *,
-        greedy: bool = False,
-        shares: bool = False,
-    ) -> Iterator[Sample]:
-        """A sample for each series, in order. Memory is bounded: only a few series are decoded at a time."""
-        patches, size = patches_for(horizon), self.decoder.runner.series_at_once
-        for first in range(0, len(closes), size):
-            chunk = closes[first : first + size]
-            histories, scales = zip(*map(self.encode, chunk), strict=True)
-            streams = [randomness.stream(seed, tokens) for tokens in histories]
-            drawn = self.trajectories(histories, patches, None if greedy else streams)
-            redraws = 0 if greedy else self.config.paths - self.config.trajectories
-            tokens, probabilities = drawn.tokens.cpu().numpy(), drawn.probabilities.cpu().numpy()
-            for i, close in enumerate(chunk):
-                paths = tokens[i]
-                if redraws:
-                    uniforms = randomness.for_paths(streams[i], redraws, patches)
-                    paths = self._paths.redraw(paths, probabilities[i], uniforms)
-                compact = paths.astype(np.min_scalar_type(self.tokenizer.config.codes))
-                yield Sample(
-                    compact, scales[i], float(close[-1]), probabilities[i].mean(0) if shares else None
-                )
+    def read(self, closes: Sequence[np.ndarray]) -> Past:
+        return Past(closes, self.tokenizer, self.config)
 
-    def encode(self, close: np.ndarray) -> tuple[np.ndarray, float]:
-        """A history's tokens [patch, type], and the factor by which its returns were divided."""
-        returns = to_patches(close, self.config.context_patches)
-        volatility = max(float(np.sqrt(np.mean(returns**2))), _FLAT)
-        low, high = self.config.volatility_range
-        scale = volatility / min(max(volatility, low), high)
-        return self.tokenizer.encode(returns / scale), scale
-
-    def trajectories(
-        self,
-        histories: Sequence[np.ndarray],
-        patches: int,
-        streams: Sequence[np.random.Generator] | None,
-        speculate: bool = True,
-    ) -> Trajectories:
-        uniforms = None
-        if streams is not None:
-            draws = [randomness.for_trajectories(s, self.config.trajectories, patches) for s in streams]
+    def sample(self, past: Past, horizon: int, levels: np.ndarray, seed: int | None) -> Sample:
+        """Without a seed, each series has the one greedy path."""
+        patches, config, histories = (
+            patches_for(horizon),
+            self.config,
+            list(map(torch.from_numpy, past.tokens)),
+        )
+        streams, uniforms = [randomness.stream(seed or 0, tokens) for tokens in past.tokens], None
+        if seed is not None:
+            draws = [randomness.for_trajectories(own, config.trajectories, patches) for own in streams]
             uniforms = torch.from_numpy(np.stack(draws))
-        return self.decoder.generate([torch.from_numpy(h) for h in histories], patches, uniforms, speculate)
-
-    def log_returns(self, sample: Sample, horizon: int) -> np.ndarray:
-        """Returns since the origin before `sample.scale`, [step, path]."""
-        tokens = torch.from_numpy(sample.tokens.astype(np.int64))
-        shapes = self.tokenizer.codec.decode(tokens[..., 1:])
-        returns = torch.addcmul(self._drift[tokens[..., :1]], self._volatility[tokens[..., :1]], shapes)
-        return returns.view(-1, tokens.shape[1] * PATCH)[:, :horizon].cumsum(1).T.contiguous().numpy()
+        drawn = self.decoder.generate(histories, patches, uniforms)
+        tokens, probabilities = drawn.tokens.cpu().numpy(), drawn.probabilities.cpu().numpy()
+        if seed is not None and (redraws := config.paths - config.trajectories):
+            points = (randomness.for_paths(own, redraws, patches) for own in streams)
+            tokens = np.stack(list(map(self._paths.redraw, tokens, probabilities, points)))
+        paths = Paths(
+            tokens.astype(np.min_scalar_type(self.tokenizer.config.codes)), past.scale, self.tokenizer
+        )
+        ordered = [np.sort(paths.log_returns(at, horizon)) for at in range(len(tokens))]
+        quantiles = np.stack([sorted_quantiles(own, levels) for own in ordered])
+        return Sample(
+            quantiles, np.stack([(own > 0).mean(1) for own in ordered]), paths, probabilities.mean(1)
+        )
 
 
 def sorted_quantiles(ordered: np.ndarray, levels: np.ndarray) -> np.ndarray:

@@ -10,18 +10,15 @@ Decoding one token a pass evaluates the same function, and gives the same tokens
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dualcast.decode.branches import Branches, Heads, inverse_cdf
 from dualcast.decode.runners import Runner
 from dualcast.grammar import TOKENS_PER_PATCH as TYPES
-from dualcast.model.vocabulary import Vocabulary, rectify
-from dualcast.ops import head_sample
-from dualcast.ops.decoder import SEGMENT, project
-
-Cells = TypeVar("Cells", int, Tensor)
+from dualcast.model.vocabulary import Vocabulary
 
 PICK, ACCEPT, REPLACE = range(3)
 """The three uniform numbers of each token. A summary token uses only the first."""
@@ -36,13 +33,6 @@ class Trajectories(NamedTuple):
     """Through the backbone, with the one that reads the histories."""
     acceptance: float | None
     """The share of drafts that were kept; None for greedy decoding."""
-
-
-def inverse_cdf(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """Draws [..., n] from weights [..., code]. Integer sums are the same in any order, so in any batch."""
-    cumulative = (weights * 2.0**40).long().cumsum(-1)
-    marks = (uniforms.double() * cumulative[..., -1:]).long()
-    return torch.searchsorted(cumulative, marks, right=True).clamp_max(weights.shape[-1] - 1)
 
 
 def correct_drafts(model: Tensor, draft: Tensor, drafts: Tensor, uniforms: Tensor) -> Tensor:
@@ -62,8 +52,7 @@ class _Work:
     probabilities: Tensor
     uniforms: Tensor | None
     drafts: Tensor
-    origins: Tensor
-    """The row of each trajectory's first token."""
+    branches: Branches
 
 
 class Decoder:
@@ -71,8 +60,7 @@ class Decoder:
         self.runner, self.width = runner, len(start)
         with torch.no_grad():
             self._embeddings = vocabulary.embeddings()
-            self._heads = vocabulary.heads()
-            self._readout = vocabulary.readout.folded() if vocabulary.readout else None
+        self._heads = Heads(vocabulary)
         self.draft = vocabulary.log_frequency.softmax(-1)
         """[type, code]: the unigram, from which shape tokens are drafted."""
         self._start = start[None]
@@ -83,8 +71,8 @@ class Decoder:
     def states(self, sequences: Sequence[Tensor]) -> list[Tensor]:
         """For each sequence of tokens [patch, type], all its states [1 + patch * type, width]."""
         with self._lock:
-            states, rows = self._read(sequences, 0)
-        return list(states.split((rows[:, 1]).tolist()))
+            states = self._read(sequences, 0, 0).read
+        return list(states.split([1 + tokens.numel() for tokens in sequences]))
 
     @torch.no_grad()
     def generate(
@@ -103,47 +91,31 @@ class Decoder:
         tokens, probabilities = (x.unflatten(0, (-1, count)) for x in (work.tokens, work.probabilities))
         return Trajectories(tokens, probabilities, passes, kept)
 
-    def _read(self, histories: Sequence[Tensor], extra_cells: int) -> tuple[Tensor, Tensor]:
-        """Run the histories. Returns all their states, and each one's (start, length, end of its cells)."""
+    def _read(self, histories: Sequence[Tensor], count: int, room: int) -> Branches:
         device = self._start.device
-        lengths = torch.tensor([1 + tokens.numel() for tokens in histories])
-        ends = (whole_segments(lengths) + extra_cells).cumsum(0)
-        starts = torch.cat([ends.new_zeros(1), ends[:-1]])
-        self.runner.reserve(int(ends[-1]))
-        rows = torch.zeros(int(lengths.sum()), 4, dtype=torch.int32)
-        rows[:, 2] = starts.repeat_interleave(lengths)
-        rows[:, 3] = torch.cat([torch.arange(length) for length in lengths.tolist()])
         embedded = [self._embeddings[self._types, tokens.to(device)].flatten(0, 1) for tokens in histories]
-        states = self.runner(torch.cat([x for own in embedded for x in (self._start, own)]), rows.to(device))
-        return states, torch.stack([starts, lengths, ends], 1)
+        prompts = torch.cat([part for own in embedded for part in (self._start, own)])
+        return Branches(self.runner, prompts, [1 + len(own) for own in embedded], count, room)
 
     def _begin(self, histories: Sequence[Tensor], count: int, patches: int, uniforms: Tensor | None) -> _Work:
         """Read each history once, draft every shape token, and draw the first summary tokens."""
         device, total = self._start.device, len(histories) * count
-        span = whole_segments(patches * TYPES)
-        states, layout = self._read(histories, count * span)
-        starts, lengths, ends = layout.repeat_interleave(count, 0).T
-        own_starts = ends - span * (count - torch.arange(total) % count)
-        origins = torch.stack([starts, lengths, own_starts, torch.zeros_like(starts)], 1).int().to(device)
-
+        branches = self._read(histories, count, patches * TYPES)
         drafts = torch.zeros(total, patches, TYPES, dtype=torch.int64, device=device)
         if uniforms is not None:
             uniforms = uniforms.flatten(0, 1).to(device)
             picks = uniforms[..., PICK].flatten(0, 1).T.contiguous()
             drafts = inverse_cdf(self.draft, picks).T.reshape(drafts.shape)
         probabilities = torch.zeros(*drafts.shape, self.draft.shape[1], device=device)
-        work = _Work(drafts.clone(), probabilities, uniforms, drafts, origins)
-        last = (layout[:, 1].cumsum(0) - 1).repeat_interleave(count).to(device)
-        self._draw(work, states[last], torch.arange(total, device=device), 0, 0)
+        work = _Work(drafts.clone(), probabilities, uniforms, drafts, branches)
+        self._draw(work, branches.last.repeat_interleave(count, 0), torch.arange(total, device=device), 0, 0)
         return work
 
     def _draw(self, work: _Work, states: Tensor, which: Tensor, patch: Tensor | int, kind: int) -> None:
         """Set the tokens of one type in the given trajectories and patches, from the states before them."""
-        if self._readout:
-            states = rectify(project(states, self._readout.weight[kind]) + self._readout.bias[kind])
         uniforms = None if work.uniforms is None else work.uniforms[which, patch, kind]
         picks = uniforms[:, PICK] if uniforms is not None and kind == 0 else None
-        tokens, model = head_sample(states, self._heads.weight[kind], self._heads.bias[kind], picks)
+        tokens, model = self._heads.draw(states, kind, picks)
         if uniforms is not None and kind > 0:
             tokens = correct_drafts(model, self.draft[None, kind], work.drafts[which, patch, kind], uniforms)
         work.tokens[which, patch, kind] = tokens
@@ -154,9 +126,9 @@ class Decoder:
         passes = work.tokens[0].numel() - 1
         for position in range(passes):
             patch, kind = divmod(position, TYPES)
-            rows = work.origins.clone()
-            rows[:, 3] = position
-            states = self.runner(self._embeddings[kind, work.tokens[:, patch, kind]], rows)
+            states = work.branches.run(self._embeddings[kind, work.tokens[:, patch, kind, None]], position)[
+                :, 0
+            ]
             self._draw(work, states, everyone, *divmod(position + 1, TYPES))
         return passes
 
@@ -169,10 +141,8 @@ class Decoder:
         while len(live):
             patch = progress[live]
             tried = work.tokens[live, patch]
-            rows = work.origins[live, None].repeat(1, TYPES, 1)
-            rows[..., 3] = patch[:, None] * TYPES + self._types
-            states = self.runner(self._embeddings[self._types, tried].flatten(0, 1), rows.flatten(0, 1))
-            states = states.unflatten(0, (-1, TYPES))
+            offsets = patch[:, None] * TYPES + self._types
+            states = work.branches.run(self._embeddings[self._types, tried], offsets, live)
             # The next summary token is drawn again if this patch changes. After the last patch there is
             # none: the draw lands on that patch's own summary token, which is then put back.
             is_last = patch == patches - 1
@@ -188,7 +158,3 @@ class Decoder:
             if passes >= patches:
                 live = (progress < patches).nonzero()[:, 0]
         return passes
-
-
-def whole_segments(cells: Cells) -> Cells:
-    return (cells + SEGMENT - 1) // SEGMENT * SEGMENT

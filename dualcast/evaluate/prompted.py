@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from dualcast.config import canonical
 from dualcast.decode.runners import make_runner
 from dualcast.errors import CheckpointError
 from dualcast.evaluate.baselines import SHORT_CONTEXT
 from dualcast.forecaster import History
 from dualcast.grammar import MAX_HORIZON
 from dualcast.pipeline.dualcast import DualCast
-from dualcast.slow.reviser import slow_positions
-from dualcast.slow.writer import Branches
+from dualcast.slow.reviser import recent_items, slow_positions
+from dualcast.slow.writer import Replies
 
 _QUESTION = "\nWrite the last {past} prices, oldest first, and then the next {horizon}."
 _DIGITS = 3
@@ -27,12 +28,14 @@ class Prompted:
     context = SHORT_CONTEXT
 
     def __init__(self, model: DualCast) -> None:
-        self._slow, self._reviser, config = model.slow, model.slow.reviser, model.checkpoint.config
-        self.fingerprint = repr((config.backbone, config.revision, config.slow, model.precision, _QUESTION))
-        symbols = [self._reviser.prompter.chat.encode(symbol) for symbol in "0123456789,"]
+        self._slow, config = model.slow, model.config
+        self.fingerprint = canonical(
+            [config.backbone, config.revision, config.slow, model.precision, _QUESTION]
+        )
+        symbols = [self._slow.prompter.chat.encode(symbol) for symbol in "0123456789,"]
         if any(len(ids) != 1 for ids in symbols):
             raise CheckpointError(f"{self.name} needs a backbone with a token for each digit")
-        self._symbols = torch.tensor(symbols, device=self._reviser.language.device)[:, 0]
+        self._symbols = torch.tensor(symbols, device=self._slow.language.device)[:, 0]
         self._head = model.backbone.text_head.weight[self._symbols[:10]].float()
         positions = slow_positions(config.slow) + (self.context + MAX_HORIZON) * (_DIGITS + 1)
         self._runner = make_runner(model.backbone, positions, model.precision == "int8")
@@ -49,24 +52,23 @@ class Prompted:
         prompts = [
             self._prompt(history, own, horizon) for history, own in zip(histories, numbers, strict=True)
         ]
-        branches = Branches(self._runner, self._reviser.language.embed, prompts, 1, horizon * (_DIGITS + 1))
+        replies = Replies(self._runner, self._slow.language, prompts, 1, horizon * (_DIGITS + 1))
         written = np.zeros((len(histories), horizon))
         for position in range(horizon * _DIGITS):
-            digits = (branches.states[:, None] * self._head).sum(-1).argmax(1)
+            digits = (replies.states[:, None] * self._head).sum(-1).argmax(1)
             step, place = divmod(position, _DIGITS)
             written[:, step] = 10 * written[:, step] + digits.cpu().numpy()
             ends = [torch.full_like(digits, 10)] * (place == _DIGITS - 1)
-            branches.feed(self._symbols[torch.stack([digits, *ends], 1)])
+            replies.feed(self._symbols[torch.stack([digits, *ends], 1)])
         return written.clip(1) * np.array(
             [[close[-1] / own[-1]] for close, own in zip(closes, numbers, strict=True)]
         )
 
-    def _prompt(self, history: History, numbers: np.ndarray, horizon: int) -> torch.Tensor:
+    def _prompt(self, history: History, numbers: np.ndarray, horizon: int) -> list[int]:
         """The history begins the reply: if it is in the question, a small model copies it out again."""
-        prompter = self._reviser.prompter
+        prompter = self._slow.prompter
         encode, turn = prompter.chat.encode, prompter.plain_turn
         prices = "".join(f"{number:0{_DIGITS}}," for number in numbers)
         question = _QUESTION.format(past=len(numbers), horizon=horizon)
-        news = prompter.digest(self._slow.recent(history)).ids
-        ids = [*turn.before, *encode("News:"), *news, *encode(question), *turn.after, *encode(prices)]
-        return torch.tensor(ids, device=self._symbols.device)
+        news = prompter.digest(recent_items(history, prompter.config)).ids
+        return [*turn.before, *encode("News:"), *news, *encode(question), *turn.after, *encode(prices)]

@@ -1,15 +1,17 @@
-"""The slow path's trained weights: LoRA on the attention projections, never merged into the backbone."""
+"""What the slow path learns: LoRA on the frozen backbone, a tilt, and how far a reply moves a forecast."""
 
 import copy
 from collections.abc import Mapping
 from itertools import chain
-from typing import Self
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dualcast.config import SlowConfig
+from dualcast.config import SlowConfig, Validated
 from dualcast.errors import CheckpointError
+from dualcast.grammar import REVISED_STEPS
 from dualcast.model.backbone import Backbone
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -96,6 +98,12 @@ _WEIGHT_GAIN, _BIAS_GAIN = 6.0, 30.0
 
 
 class Tilt(nn.Module):
+    """A forecast head for small backbones: the fast path's own distributions, tilted by what was read.
+
+    The fast heads were fitted on states that follow a financial token. After text they give nonsense, which
+    an adapter must first undo. A tilt starts at the fast forecast and has only the news to learn.
+    """
+
     mean: Tensor
     whitening: Tensor
 
@@ -129,3 +137,56 @@ class Tilt(nn.Module):
         scores = _LIMIT * torch.tanh(scores / _LIMIT)
         lift = (torch.cat([scores, scores.square() / 2], -2) * strengths[:, None, :, None]).sum(-2)
         return anchor + nn.functional.pad(lift[:, :, None], (0, 0, 0, anchor.shape[2] - 1))
+
+
+_LARGEST_SHIFT = 3.0
+"""In standard deviations."""
+_LARGEST_FACTOR = 4.0
+
+
+class Move(NamedTuple):
+    """Both hold one value, or one for each window."""
+
+    shift: np.ndarray
+    """Of the log price after REVISED_STEPS."""
+    factor: np.ndarray
+    """On the volatility up to then."""
+
+    def widening(self, horizon: int) -> np.ndarray:
+        """The factor on the spread at each step, [..., step, 1]. Later steps add their usual variance."""
+        steps = np.arange(1, horizon + 1)[:, None]
+        return np.sqrt(1 + (self.factor[..., None, None] ** 2 - 1) * np.minimum(REVISED_STEPS / steps, 1))
+
+    def apply(self, log_returns: np.ndarray, median: np.ndarray) -> np.ndarray:
+        """Move paths or quantiles [..., step, n] whose median is [..., step, 1]. Their order is kept."""
+        horizon = log_returns.shape[-2]
+        ramp = np.minimum(np.arange(1, horizon + 1)[:, None] / REVISED_STEPS, 1)
+        return (
+            log_returns
+            + (self.widening(horizon) - 1) * (log_returns - median)
+            + self.shift[..., None, None] * ramp
+        )
+
+
+class Blend(Validated):
+    """How a reply moves the fast paths. A weight of zero showed no detectable worth on validation.
+
+    GRPO rewards a point error, so the slow path's own samples are too narrow to be a forecast. A reply only
+    shifts the fast paths and scales them about their median.
+    """
+
+    drift_weight: float = 0.0
+    volatility_weight: float = 0.0
+    drift_centre: float = 0.0
+    """The median signal, which moves nothing; likewise for volatility."""
+    volatility_centre: float = 0.0
+
+    def move(
+        self, drift: np.ndarray | float, volatility: np.ndarray | float, spread: np.ndarray | float
+    ) -> Move:
+        shift = np.clip(self.drift_weight * (drift - self.drift_centre), -_LARGEST_SHIFT, _LARGEST_SHIFT)
+        limit = np.log(_LARGEST_FACTOR)
+        factor = np.exp(
+            np.clip(self.volatility_weight * (volatility - self.volatility_centre), -limit, limit)
+        )
+        return Move(np.asarray(shift * spread), np.asarray(factor))

@@ -14,10 +14,8 @@ from dualcast import storage
 from dualcast.config import ModelConfig, canonical
 from dualcast.errors import CheckpointError, InputError
 from dualcast.files import atomic_path
-from dualcast.model.adapter import Adapter
-from dualcast.model.geometry import token_features
-from dualcast.model.vocabulary import Vocabulary
-from dualcast.slow.blend import Blend
+from dualcast.model.adapter import Adapter, Blend
+from dualcast.model.vocabulary import Vocabulary, token_features
 from dualcast.tokenizer import Tokenizer
 
 BUNDLED = Path(__file__).parents[1] / "pretrained" / "dualcast-mini"

@@ -1,4 +1,4 @@
-"""The decoder's layers in C++ with int8 weights and activations.
+"""The decoder's layers in C++ with int8 weights and activations, and their products alone for training.
 
 Inputs are first mixed in blocks by a Hadamard matrix, and the weights by its inverse. The product is
 unchanged, but a few huge channels no longer use up the range of a row's scale.
@@ -6,11 +6,14 @@ unchanged, but a few huge channels no longer use up the range of a row's scale.
 
 import copy
 import math
-from typing import Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dualcast.ops.backends import buffer, choose, dense, native
@@ -106,3 +109,42 @@ def pack(matrices: list[Tensor]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         fours = mixed.to(torch.int8).view(torch.int32).view(count, PANEL, -1)
         torch.from_numpy(panels[index]).view(torch.int32)[..., 0] = fours.mT
     return panels, scales.numpy(), sums.numpy()
+
+
+class Packed:
+    """A weight [out, in] in int8, called on float32 values [..., in]."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._projection, self._outputs = pack([weight]), len(weight)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        rows = buffer(values.detach().flatten(0, -2))
+        product = torch.from_numpy(native().int8_product(rows, self._projection, torch.get_num_threads()))
+        return product[:, : self._outputs].unflatten(0, values.shape[:-1])
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, weight: Packed, transposed: Packed, values: Tensor) -> Tensor:
+        context.transposed = transposed
+        return weight(values)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, context.transposed(gradient)
+
+
+@contextmanager
+def int8_linears(module: nn.Module) -> Iterator[None]:
+    """Inside the block, the module's linear layers use int8 copies of their weights.
+
+    They must be frozen and without bias, take float32, and have sizes that are multiples of ROTATION.
+    """
+    linears = [child for child in module.modules() if isinstance(child, nn.Linear)]
+    for linear in linears:
+        vars(linear)["forward"] = partial(_Product.apply, Packed(linear.weight), Packed(linear.weight.T))
+    try:
+        yield
+    finally:
+        for linear in linears:
+            del vars(linear)["forward"]

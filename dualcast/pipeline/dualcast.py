@@ -1,42 +1,53 @@
-"""DualCast: a checkpoint on its backbone, from prices to a forecast."""
+"""DualCast: a checkpoint on its backbone. The fast path forecasts, and the slow path may revise that."""
 
-import logging
 import os
-from collections.abc import Sequence
-from dataclasses import replace
-from numbers import Integral
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
-from dualcast.configured import Configured
-from dualcast.data import as_prices, histories_at, no_news
+from dualcast.config import ModelConfig
+from dualcast.data import no_news
 from dualcast.decode.runners import make_runner
-from dualcast.decode.sampler import Sampler, positions_for
+from dualcast.decode.sampler import Paths, Sample, Sampler, positions_for
 from dualcast.decode.trajectories import Decoder
+from dualcast.display import progress_bar
 from dualcast.errors import CheckpointError, InputError
-from dualcast.forecaster import History, Provenance, check_levels
-from dualcast.grammar import DECILES, PATCH, PRECISIONS
-from dualcast.model.backbone import Backbone, bits_of, load_backbone, pick_device, start_embedding
-from dualcast.model.checkpoint import Checkpoint, save_model
+from dualcast.forecaster import DELAYED, REMOVED, SHUFFLED, History, check_levels
+from dualcast.grammar import DECILES, PATCH, REVISED_STEPS
+from dualcast.model.adapter import Move
+from dualcast.model.backbone import Backbone, bits_of, load_backbone, start_embedding
+from dualcast.model.checkpoint import Checkpoint
 from dualcast.ops.decoder_int8 import gains_from_int8
-from dualcast.outlook import Outlook, Request, outlooks
-from dualcast.results.forecast import Forecast
+from dualcast.pipeline.base import Configured, Outcome, Pipeline, Request, check_choice
 from dualcast.results.revision import Revision
 from dualcast.slow.prompt import Chat
-from dualcast.slow.reviser import SlowPath, slow_positions
+from dualcast.slow.reviser import Outset, Revised, SlowPath, recent_items
 
-logger = logging.getLogger("dualcast")
-_EDGES_AND_MEDIAN = 0.1, 0.9, 0.5
+_LARGEST_LOG_PRICE = 700.0
+_MEDIAN = len(DECILES) // 2
 
 
-class DualCast:
-    """One instance may be called from several threads."""
+class Start(NamedTuple):
+    """The fast forecast of some series that are about to be revised."""
+
+    forecast: Sample
+    """Its levels are the deciles, and then those asked for."""
+    outsets: list[Outset]
+
+
+class DualCast(Pipeline):
+    kind = "DualCast"
+    independent = True
+    checkpoint: Checkpoint
+    config: ModelConfig
 
     def __init__(self, checkpoint: Checkpoint, backbone: Backbone, *, int8: bool = False) -> None:
-        self.checkpoint, self.backbone = checkpoint, backbone
+        self.checkpoint, self.config, self.backbone = checkpoint, checkpoint.config, backbone
         config, start = checkpoint.config, start_embedding(backbone)
         if len(start) != checkpoint.vocabulary.width:
             raise CheckpointError(
@@ -44,32 +55,9 @@ class DualCast:
                 f"{config.backbone} has width {len(start)}"
             )
         self.precision = "int8" if int8 else f"{bits}bit" if (bits := bits_of(backbone)) else "full"
-        runner = make_runner(backbone, max(positions_for(config.sampling), slow_positions(config.slow)), int8)
+        runner = make_runner(backbone, positions_for(config.sampling), int8)
         decoder = Decoder(runner, checkpoint.vocabulary.to(start.device), start)
         self.sampler = Sampler(checkpoint.tokenizer.cpu(), decoder, config.sampling)
-        self.slow = SlowPath(checkpoint, backbone, self.sampler)
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        source: str | os.PathLike[str] | None = None,
-        *,
-        device: str | torch.device | None = None,
-        precision: str = "auto",
-        backbone: str | os.PathLike[str] | None = None,
-    ) -> Self:
-        """Load a folder, a Hub id, or by default the bundled dualcast-mini.
-
-        `precision` is that of the backbone: "full" (float32 on a CPU, bfloat16 on a GPU), "int8" (CPU only),
-        "4bit" or "8bit" (bitsandbytes), or "auto". That is the bits that the model was trained with, or else
-        int8 where the processor gains from it and the model passed its int8 check.
-        `backbone` is another folder or Hub id that holds the same weights as the one the model names.
-        """
-        _check_choice("precision", precision, *PRECISIONS)
-        checkpoint = Checkpoint.load(source)
-        if backbone is not None:
-            checkpoint = replace(checkpoint, config=checkpoint.config.on(backbone))
-        return cls.from_checkpoint(checkpoint, pick_device(device), precision)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, device: torch.device, precision: str = "auto") -> Self:
@@ -82,145 +70,205 @@ class DualCast:
             Chat.fetch(config)
         return cls(checkpoint, backbone, int8=int8)
 
-    def save_pretrained(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the trained parts to a new or empty folder, or with `overwrite` to any folder."""
-        save_model(folder, "DualCast", self.checkpoint.write, overwrite)
+    @classmethod
+    def _load(
+        cls, folder: Path, device: torch.device, precision: str, backbone: str | os.PathLike[str] | None
+    ) -> Self:
+        checkpoint = Checkpoint.load(folder)
+        if backbone is not None:
+            checkpoint = replace(checkpoint, config=checkpoint.config.on(backbone))
+        return cls.from_checkpoint(checkpoint, device, precision)
 
-    @property
-    def name(self) -> str:
-        return self.checkpoint.config.name
+    @cached_property
+    def slow(self) -> SlowPath:
+        """It is set up on first use."""
+        return SlowPath(self.checkpoint, self.backbone, Chat.load(self.config), self.precision == "int8")
 
     @property
     def context(self) -> int:
-        """The most prices that a forecast reads."""
-        return self.checkpoint.config.sampling.context_patches * PATCH + 1
+        return self.config.sampling.context_patches * PATCH + 1
 
-    @property
-    def provenance(self) -> Provenance | None:
-        return self.checkpoint.config.provenance
+    @cached_property
+    def identity(self) -> str:
+        return f"{self.checkpoint.digest()} {self.sampler.decoder.runner.name} {self.precision}"
 
-    @property
-    def fingerprint(self) -> str:
-        return self.forecaster().fingerprint
+    def run(
+        self, histories: Sequence[History], horizon: int, levels: np.ndarray, request: Request, progress: bool
+    ) -> Outcome:
+        count, last = len(histories), np.array([history.close[-1] for history in histories], np.float64)
+        quantiles, rise = np.empty((count, horizon, len(levels))), np.empty(count)
+        paths, revisions = PricePaths(last, horizon, [], {}), {}
+        wanted = np.array([self.wants_revision(history, request) for history in histories], bool)
 
-    def forecast(
-        self,
-        prices: Any,
-        horizon: int = 32,
-        *,
-        news: Any = None,
-        origin: Any = None,
-        mode: str = "auto",
-        decode: str = "sample",
-        quantiles: Sequence[float] = DECILES,
-        seed: int = 0,
-        calendar: str | None = None,
-        progress: bool = True,
-    ) -> Forecast:
-        """Forecast each series `horizon` bars past `origin`, which is by default its newest bar.
+        with progress_bar("forecast", count, "series", progress) as advance:
+            for rows in _in_batches(np.flatnonzero(~wanted), self.sampler.decoder.runner.series_at_once):
+                past = self.sampler.read([histories[row].close for row in rows])
+                sample = self.sampler.sample(past, horizon, levels, None if request.greedy else request.seed)
+                quantiles[rows], rise[rows] = _prices(last[rows], sample.quantiles), sample.rise[:, -1]
+                paths.parts.append((rows, sample.paths))
+                advance(len(rows))
 
-        `prices` is a path, a Series, a long or wide DataFrame, or an array. A series that cannot be forecast
-        is named in the result's `failures`; if none can, that is an error. A run of more than two seconds
-        shows a progress bar. The mode "auto" revises the series that have recent `news`, "slow" every series,
-        and "fast" none.
-        """
-        levels = np.unique(check_levels(horizon, quantiles))
-        request = self._request(mode, decode, seed)._replace(horizon=horizon)
-        histories, failures, notes = histories_at(
-            as_prices(prices), origin, self.context, news=news, calendar=calendar
-        )
-        for note in notes:
-            logger.warning("%s", note)
-        if not histories:
-            item_id, reason = next(iter(failures.items()))
-            others = f" (nor can the other {len(failures) - 1:,} series)" if len(failures) > 1 else ""
-            raise InputError(f"cannot forecast {item_id}: {reason}{others}")
-        if news is not None and mode == "auto":
-            self._note_unused_news(histories)
+            for rows in _in_batches(np.flatnonzero(wanted), self.slow.series_at_once) if wanted.any() else ():
+                own = [histories[row] for row in rows]
+                fast, outsets = self.start(own, horizon, levels, request)
+                replies = self.slow.revise(own, outsets, self._stage(request), horizon, request.greedy)
+                paths.parts.append((rows, fast.paths))
+                for at, (row, revised) in enumerate(zip(rows.tolist(), replies, strict=True)):
+                    before = fast.quantiles[at, :horizon]
+                    change = paths.changes[row] = Change.of(revised, before[:, _MEDIAN], request.greedy)
+                    after = change.apply(before)
+                    quantiles[row] = _prices(last[row], after[:, len(DECILES) :])
+                    rise[row] = np.mean(change.apply(fast.paths.log_returns(at, horizon))[-1] > 0)
+                    revisions[own[at].item_id] = _revision(own[at], revised, change, after[:, _MEDIAN])
+                advance(len(rows))
 
-        count, wanted = len(histories), np.array([*levels, *_EDGES_AND_MEDIAN])
-        tables, rise = np.empty((count, horizon, len(wanted))), np.empty(count)
-        made = outlooks(self.sampler, self.slow, histories, request)
-        shown = tqdm(
-            made, "forecast", count, False, unit="series", delay=2, disable=not progress or count < 2
-        )
-        kept, revisions = [], {}
-        for at, outlook in enumerate(shown):
-            tables[at], rise[at] = outlook.summarise(wanted)
-            kept.append(outlook)
-            if outlook.revised is not None:
-                revisions[histories[at].item_id] = _revision(histories[at], outlook, tables[at, :, -1])
+        notes = self._unused_news(histories) if request.mode == "auto" and not revisions else []
+        return Outcome(quantiles, rise, paths, revisions, notes)
 
-        def make_paths() -> np.ndarray:
-            paths = np.empty((count, len(kept[0].sample.tokens), horizon))
-            for own, outlook in zip(paths, kept, strict=True):
-                own[:] = outlook.sample.prices(outlook.log_returns().T)
-            return paths
+    def wants_revision(self, history: History, request: Request) -> bool:
+        if not self.config.adapters or request.mode == "fast":
+            return False
+        return request.mode == "slow" or recent_items(history, self.config.slow) is not None
 
-        return Forecast(
-            histories=histories,
-            levels=levels.tolist(),
-            quantiles=tables[..., :-3],
-            median=tables[..., -1],
-            rise=None if request.greedy else rise,
-            band=None if request.greedy else tables[:, -1, -3:-1],
-            make_paths=make_paths,
-            failures=failures,
-            calendar=calendar,
-            revisions=revisions,
-        )
+    def start(
+        self, histories: Sequence[History], horizon: int, levels: np.ndarray, request: Request
+    ) -> Start:
+        """One fast forecast serves both the prompt and the result."""
+        sampler, steps, levels = self.sampler, max(horizon, REVISED_STEPS), np.array([*DECILES, *levels])
+        past = sampler.read([history.close for history in histories])
+        sample = sampler.sample(past, REVISED_STEPS, levels, request.seed)
+        shows_greedy = request.greedy or self.config.slow.greedy
+        greedy = sampler.sample(past, steps, levels, None) if shows_greedy else None
+        shown = greedy if greedy and request.greedy else sampler.sample(past, horizon, levels, request.seed)
+        return Start(shown, self.slow.outsets(past, sample, greedy))
 
-    def predict(self, histories: Sequence[History], horizon: int, quantiles: Sequence[float]) -> np.ndarray:
-        """Price quantiles [series, step, quantile] with the default settings, as a Forecaster."""
-        return self.forecaster().predict(histories, horizon, quantiles)
+    def _stage(self, request: Request) -> str:
+        return request.adapter or self.config.adapters[-1]
 
-    def forecaster(
-        self,
-        mode: str = "auto",
-        decode: str = "sample",
-        seed: int = 0,
-        name: str | None = None,
-        adapter: str | None = None,
-    ) -> Configured:
-        """This model with other settings, for a backtest. `adapter="sft"` revises as it did before GRPO."""
-        name = name or self.name + "-greedy" * (decode == "greedy")
-        return Configured(self, name, self._request(mode, decode, seed, adapter))
-
-    def _request(self, mode: str, decode: str, seed: int, adapter: str | None = None) -> Request:
-        _check_choice("mode", mode, "auto", "fast", "slow")
-        _check_choice("decode", decode, "sample", "greedy")
-        if not (isinstance(seed, Integral) and seed >= 0):
-            raise InputError(f"seed must be a whole number from 0 up; got {seed!r}")
-        stages = self.checkpoint.config.adapters
-        if not stages and (mode == "slow" or adapter):
+    def _check(self, request: Request) -> None:
+        if not self.config.adapters and (request.mode == "slow" or request.adapter):
             raise InputError(
                 f"{self.name} has no slow path; use the mode auto or fast, or train it with news"
             )
-        if adapter:
-            _check_choice("adapter", adapter, *stages)
-        return Request(1, mode, decode == "greedy", seed, adapter or next(reversed(stages), None))
+        if request.adapter:
+            check_choice("adapter", request.adapter, *self.config.adapters)
 
-    def _note_unused_news(self, histories: Sequence[History]) -> None:
-        known = sum(len(history.news) for history in histories if history.news is not None)
-        if not self.checkpoint.adapters:
-            logger.warning("%s reads prices only, so the %d known news items are not used", self.name, known)
-        elif all(self.slow.recent(history) is None for history in histories):
-            logger.warning(
-                "no series is revised: none has news from the %d bars up to its origin",
-                self.slow.config.recent_bars,
-            )
+    def _configured(self, name: str, request: Request) -> Configured:
+        return Studied(self, name, request)
+
+    def _unused_news(self, histories: Sequence[History]) -> list[str]:
+        if not (given := [history.news for history in histories if history.news is not None]):
+            return []
+        if not self.config.adapters:
+            known = sum(map(len, given))
+            return [f"{self.name} reads prices only, so the {known} known news items are not used"]
+        bars = self.config.slow.recent_bars
+        return [f"no series is revised: none has news from the {bars} bars up to its origin"]
 
 
-def _revision(history: History, outlook: Outlook, final: np.ndarray) -> Revision:
-    revised, sample = outlook.revised, outlook.sample
-    assert revised is not None
-    fast = replace(outlook, revised=None).summarise(np.array([0.5]))[0][:, 0]
-    widening = float(revised.move.widening(outlook.horizon)[-1, 0]) if len(sample.tokens) > 1 else 1.0
+class Change(NamedTuple):
+    """What a revision does to a series' log returns since the origin."""
+
+    move: Move
+    median: np.ndarray
+    """[step], of the fast path."""
+    replacement: np.ndarray | None
+    """A single greedy path gives way to its raw revision."""
+
+    @classmethod
+    def of(cls, revised: Revised, median: np.ndarray, greedy: bool) -> Self:
+        return cls(revised.move, median.copy(), revised.raw if greedy else None)
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        """To paths or quantiles [step, n]."""
+        if self.replacement is not None:
+            return np.broadcast_to(self.replacement[:, None], values.shape)
+        return self.move.apply(values, self.median[:, None])
+
+
+@dataclass(frozen=True)
+class PricePaths:
+    """All that is needed to spell a forecast's paths."""
+
+    last_close: np.ndarray
+    horizon: int
+    parts: list[tuple[np.ndarray, Paths]]
+    """Each batch's rows and paths."""
+    changes: dict[int, Change]
+
+    def paths(self) -> np.ndarray:
+        prices = np.empty((len(self.last_close), self.parts[0][1].tokens.shape[1], self.horizon))
+        for rows, part in self.parts:
+            for at, row in enumerate(rows.tolist()):
+                returns = part.log_returns(at, self.horizon)
+                moved = self.changes[row].apply(returns) if row in self.changes else returns
+                prices[row] = _prices(self.last_close[row], moved).T
+        return prices
+
+
+@dataclass(frozen=True)
+class Studied(Configured):
+    """It also meets the Reviser protocol, if it `revises`."""
+
+    model: DualCast
+    independent = True
+
+    @property
+    def revises(self) -> bool:
+        return self.request.mode != "fast" and bool(self.model.config.adapters) and not self.request.greedy
+
+    @property
+    def variants(self) -> list[str]:
+        earlier = self.model._stage(self.request) != "sft"
+        return ["fast", *["SFT"] * earlier, "slow", REMOVED, SHUFFLED, DELAYED]
+
+    @property
+    def weights(self) -> dict[str, dict[str, Any]]:
+        return {stage: asdict(trained.blend) for stage, trained in self.model.checkpoint.adapters.items()}
+
+    def study(
+        self,
+        histories: Sequence[History],
+        controls: Mapping[str, Sequence[History]],
+        horizon: int,
+        quantiles: Sequence[float],
+    ) -> dict[str, np.ndarray]:
+        """Every variant starts from the same fast paths. With news removed, the slow path still runs."""
+        model, request, levels = self.model, self.request, np.array([*check_levels(horizon, quantiles), 0.5])
+        wanted = np.array([model.wants_revision(history, request) for history in histories], bool)
+        plain = [history for history, revised in zip(histories, wanted, strict=True) if not revised]
+        results = {name: np.empty((len(histories), horizon, len(levels))) for name in self.variants}
+        unrevised = model.run(plain, horizon, levels, replace(request, mode="fast"), False).quantiles
+        for prices in results.values():
+            prices[~wanted] = unrevised
+
+        for rows in _in_batches(np.flatnonzero(wanted), model.slow.series_at_once):
+            fast, outsets = model.start([histories[row] for row in rows], horizon, levels, request)
+            last, before = np.array([histories[row].close[-1] for row in rows]), fast.quantiles[:, :horizon]
+            results["fast"][rows] = _prices(last, before[..., len(DECILES) :])
+            for name in self.variants[1:]:
+                seen = [controls.get(name, histories)[row] for row in rows]
+                stage = "sft" if name == "SFT" else model._stage(request)
+                for at, revised in enumerate(model.slow.revise(seen, outsets, stage, horizon, False)):
+                    moved = revised.move.apply(before[at, :, len(DECILES) : -1], before[at, :, -1:])
+                    results[name][rows[at]] = _prices(last[at], np.column_stack([moved, revised.raw]))
+        return results
+
+
+def _in_batches(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    return (rows[first : first + size] for first in range(0, len(rows), size))
+
+
+def _prices(last_close: np.ndarray, log_returns: np.ndarray) -> np.ndarray:
+    """From returns since the origin, whose leading axes are those of `last_close`."""
+    level = np.log(last_close).reshape(last_close.shape + (1,) * (log_returns.ndim - last_close.ndim))
+    log_prices = level + log_returns
+    return np.exp(log_prices.clip(-_LARGEST_LOG_PRICE, _LARGEST_LOG_PRICE, out=log_prices), out=log_prices)
+
+
+def _revision(history: History, revised: Revised, change: Change, final: np.ndarray) -> Revision:
+    last = np.float64(history.close[-1])
+    fast, raw, moved = (_prices(np.asarray(last), path) for path in (change.median, revised.raw, final))
+    widening = float(revised.move.widening(len(final))[-1, 0]) if change.replacement is None else 1.0
     items = no_news() if revised.items is None else revised.items
-    raw = sample.prices(revised.raw)
-    return Revision(history.item_id, sample.last_close, fast, raw, final, widening, revised.rationale, items)
-
-
-def _check_choice(name: str, value: str, *choices: str) -> None:
-    if value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+    return Revision(history.item_id, float(last), fast, raw, moved, widening, revised.rationale, items)

@@ -1,12 +1,8 @@
 """TextMoE: FTS-Text-MoE as a forecaster, from prices and text to a forecast and its explanation."""
 
-import hashlib
-import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from numbers import Integral
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,108 +10,66 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
-from dualcast.data import as_prices, histories_at
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
-from dualcast.forecaster import History, Provenance, check_levels
+from dualcast.forecaster import History, check_levels
 from dualcast.grammar import DECILES
-from dualcast.model.backbone import pick_device
-from dualcast.model.checkpoint import save_model
 from dualcast.moe.checkpoint import MoeCheckpoint
+from dualcast.moe.config import MoeConfig
 from dualcast.moe.outlook import ITEM_COLUMNS, Explanation, MoeOutlook, expert_use, item_effects
 from dualcast.moe.rollout import MoeWindow
 from dualcast.moe.text import Embedder, select_known
-from dualcast.results.forecast import Forecast
-
-logger = logging.getLogger("dualcast")
+from dualcast.pipeline.base import Outcome, Pipeline, Request
 
 
-class _Reading(NamedTuple):
+class _Inputs(NamedTuple):
     windows: list[MoeWindow]
     items: list[pd.DataFrame | None]
 
 
-class TextMoE:
-    """One instance may be called from several threads."""
+class TextMoE(Pipeline):
+    """The seed matters only past 64 steps, where errors are joined at random. Mode "fast" reads no text."""
+
+    kind = "TextMoE"
+    independent = True
+    checkpoint: MoeCheckpoint
+    config: MoeConfig
 
     def __init__(self, checkpoint: MoeCheckpoint) -> None:
+        """The text encoder waits until there is new text to embed."""
         self.checkpoint, self.config = checkpoint, checkpoint.network.config
         self.embedder = Embedder(self.config.text, checkpoint.network.device)
 
     @classmethod
-    def from_pretrained(
-        cls, source: str | os.PathLike[str], *, device: str | torch.device | None = None
+    def _load(
+        cls, folder: Path, device: torch.device, precision: str, backbone: str | os.PathLike[str] | None
     ) -> Self:
-        """Load a folder or a Hub id. The text encoder waits until there is new text to embed."""
-        return cls(MoeCheckpoint.load(source, pick_device(device)))
-
-    def save_pretrained(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the model to a new or empty folder, or with `overwrite` to any folder."""
-        save_model(folder, "TextMoE", self.checkpoint.write, overwrite)
-
-    @property
-    def name(self) -> str:
-        return self.config.name
+        if precision not in ("auto", "full") or backbone is not None:
+            raise InputError(f"{folder} is an FTS-Text-MoE, which has no backbone to choose or to quantise")
+        return cls(MoeCheckpoint.load(folder, device))
 
     @property
     def context(self) -> int:
-        """The most prices that a forecast reads."""
         return self.config.context + 1
-
-    @property
-    def provenance(self) -> Provenance | None:
-        return self.config.provenance
 
     @property
     def reads_news(self) -> bool:
         return self.config.reads_news
 
-    @property
-    def fingerprint(self) -> str:
-        return self.forecaster().fingerprint
-
-    def forecast(
-        self,
-        prices: Any,
-        horizon: int = 32,
-        *,
-        news: Any = None,
-        origin: Any = None,
-        quantiles: Sequence[float] = DECILES,
-        seed: int = 0,
-        calendar: str | None = None,
-        progress: bool = True,
-    ) -> Forecast:
-        """As `DualCast.forecast`. The seed matters only past 64 steps, where errors are joined at random."""
-        levels = np.unique(check_levels(horizon, quantiles))
-        _check_seed(seed)
-        histories, failures = self._histories(prices, news, origin, calendar)
-        if news is not None and not self.reads_news:
-            logger.warning("%s was trained without text, so the news is not used", terminal_text(self.name))
-        elif news is not None and not self._heeds_text(horizon):
-            logger.info("text showed no gain in validation at this horizon, so it leaves the forecast alone")
-        outlook = self._outlook(histories, horizon, seed, progress)
-        table = outlook.quantiles(np.array([*levels, 0.1, 0.9, 0.5]))
-        return Forecast(
-            histories=histories,
-            levels=levels.tolist(),
-            quantiles=table[..., :-3],
-            median=table[..., -1],
-            rise=outlook.rise(),
-            band=table[:, -1, -3:-1],
-            make_paths=outlook.paths,
-            failures=failures,
-            calendar=calendar,
-        )
-
-    def predict(self, histories: Sequence[History], horizon: int, quantiles: Sequence[float]) -> np.ndarray:
-        """Price quantiles [series, step, quantile] with the default seed, as a Forecaster."""
-        return self.forecaster().predict(histories, horizon, quantiles)
-
-    def forecaster(self, seed: int = 0, name: str | None = None) -> "Seeded":
-        """This model with another seed or name, for a backtest."""
-        _check_seed(seed)
-        return Seeded(self, name or self.name, seed)
+    def run(
+        self, histories: Sequence[History], horizon: int, levels: np.ndarray, request: Request, progress: bool
+    ) -> Outcome:
+        has_text = request.mode != "fast" and any(history.news is not None for history in histories)
+        heeds_text = self.reads_news and bool(self.checkpoint.calibration.step_weights(horizon)[1].any())
+        notes = []
+        if has_text and not self.reads_news:
+            notes.append(f"{terminal_text(self.name)} was trained without text, so the news is not used")
+        elif has_text and not heeds_text:
+            notes.append("text showed no gain in validation at this horizon, so it leaves the forecast alone")
+        windows = self._read(histories, has_text and heeds_text, progress).windows
+        last = np.array([history.close[-1] for history in histories], np.float64)
+        outlook = MoeOutlook.of(self.checkpoint, windows, last, horizon, request.seed, progress)
+        return Outcome(outlook.quantiles(levels), outlook.rise(), outlook, {}, notes)
 
     def explain(
         self,
@@ -124,12 +78,12 @@ class TextMoE:
         *,
         news: Any = None,
         origin: Any = None,
-        calendar: str | None = None,
         progress: bool = True,
+        **known: Any,
     ) -> Explanation:
         """What lies behind `forecast` with the same arguments. It costs a forecast for each kept item."""
         check_levels(horizon, DECILES)
-        histories, _ = self._histories(prices, news, origin, calendar)
+        histories = self._prepare(prices, origin, {"news": news, **known}).histories
         network, weights = self.checkpoint.network, self.checkpoint.calibration.step_weights(horizon)
         reading = self._read(histories, self.reads_news, progress)
         effects, experts = [], []
@@ -144,28 +98,11 @@ class TextMoE:
         found = pd.concat(effects, ignore_index=True) if effects else pd.DataFrame(columns=ITEM_COLUMNS)
         return Explanation(horizon, found, pd.concat(experts, ignore_index=True))
 
-    @cached_property
-    def _digest(self) -> str:
-        return self.checkpoint.digest()
+    def _check(self, request: Request) -> None:
+        if request.mode == "slow" or request.greedy or request.adapter:
+            raise InputError("FTS-Text-MoE has no slow path and no greedy decoding")
 
-    def _heeds_text(self, horizon: int) -> bool:
-        return self.reads_news and bool(self.checkpoint.calibration.step_weights(horizon)[1].any())
-
-    def _histories(
-        self, prices: Any, news: Any, origin: Any, calendar: str | None
-    ) -> tuple[list[History], dict[str, str]]:
-        histories, failures, notes = histories_at(
-            as_prices(prices), origin, self.context, news=news, calendar=calendar
-        )
-        for note in notes:
-            logger.warning("%s", note)
-        if not histories:
-            item_id, reason = next(iter(failures.items()))
-            others = f" (nor can the other {len(failures) - 1:,} series)" if len(failures) > 1 else ""
-            raise InputError(f"cannot forecast {terminal_text(item_id)}: {reason}{others}")
-        return histories, failures
-
-    def _read(self, histories: Sequence[History], with_text: bool, progress: bool) -> _Reading:
+    def _read(self, histories: Sequence[History], with_text: bool, progress: bool) -> _Inputs:
         config = self.config
         kept = [
             select_known(history, config.context, config.text) if with_text else None for history in histories
@@ -178,44 +115,4 @@ class TextMoE:
             returns = np.diff(np.log(history.close[-self.context :]))
             bars = np.empty(0, np.intp) if items is None else items["bar"].to_numpy()
             windows.append(MoeWindow(returns, bars, embeddings))
-        return _Reading(windows, kept)
-
-    def _outlook(self, histories: Sequence[History], horizon: int, seed: int, progress: bool) -> MoeOutlook:
-        windows = self._read(histories, self._heeds_text(horizon), progress).windows
-        last = np.array([history.close[-1] for history in histories], np.float64)
-        return MoeOutlook.of(self.checkpoint, windows, last, horizon, seed, progress)
-
-
-@dataclass(frozen=True)
-class Seeded:
-    """A TextMoE with a fixed seed. It meets the Forecaster protocol."""
-
-    model: TextMoE
-    name: str
-    seed: int
-
-    @property
-    def context(self) -> int:
-        return self.model.context
-
-    @property
-    def provenance(self) -> Provenance | None:
-        return self.model.provenance
-
-    @property
-    def reads_news(self) -> bool:
-        return self.model.reads_news
-
-    @property
-    def fingerprint(self) -> str:
-        """Changes with anything that changes the forecasts."""
-        return hashlib.sha256(repr((self.model._digest, self.seed)).encode()).hexdigest()
-
-    def predict(self, histories: Sequence[History], horizon: int, quantiles: Sequence[float]) -> np.ndarray:
-        levels = check_levels(horizon, quantiles)
-        return self.model._outlook(histories, horizon, self.seed, False).quantiles(levels)
-
-
-def _check_seed(seed: int) -> None:
-    if not (isinstance(seed, Integral) and seed >= 0):
-        raise InputError(f"seed must be a whole number from 0 up; got {seed!r}")
+        return _Inputs(windows, kept)

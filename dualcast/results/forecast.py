@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import pandas as pd
@@ -25,9 +25,16 @@ if TYPE_CHECKING:
 _MOST_REVISIONS = 5
 
 
+class PathSource(Protocol):
+    """Plain data from which a forecast's paths can be made."""
+
+    def paths(self) -> np.ndarray:
+        """Prices [series, path, step]."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Forecast:
-    """Price forecasts for one or more series. Arrays follow the order of `item_ids`."""
+    """Price forecasts for one or more series, as plain data. Arrays follow the order of `item_ids`."""
 
     histories: Sequence[History]
     levels: Sequence[float]
@@ -39,12 +46,13 @@ class Forecast:
     """[series]: the chance that the last step is above the last close. None for a single path."""
     band: np.ndarray | None
     """[series, 2]: the 0.1 and 0.9 quantiles at the last step. None for a single path."""
-    make_paths: Callable[[], np.ndarray]
+    source: PathSource
     failures: dict[str, str] = field(default_factory=dict)
     """The series that could not be forecast, each with the reason."""
-    calendar: str | None = None
     revisions: dict[str, Revision] = field(default_factory=dict)
     """The series that took the slow path."""
+    notes: list[str] = field(default_factory=list)
+    """What was left out, mended or not used. Each is also logged."""
 
     @property
     def item_ids(self) -> list[str]:
@@ -57,7 +65,7 @@ class Forecast:
     @cached_property
     def paths(self) -> np.ndarray:
         """The price paths behind the quantiles, [series, path, step]. They are made on first use."""
-        return self.make_paths()
+        return self.source.paths()
 
     @cached_property
     def _timestamps(self) -> pd.Index:

@@ -10,8 +10,7 @@ from dualcast.errors import CheckpointError
 from dualcast.grammar import REVISED_PATCHES, TOKENS_PER_PATCH
 from dualcast.model.adapter import Adapter
 from dualcast.model.backbone import first_line, without_text_head
-from dualcast.model.geometry import FEATURES
-from dualcast.model.vocabulary import Vocabulary
+from dualcast.model.vocabulary import FEATURES, Vocabulary
 from dualcast.train.plan import Plan
 from dualcast.train.recipe import Recipe, ScheduleConfig
 

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from dualcast.grammar import TOKEN_TYPES, TOKENS_PER_PATCH
 from dualcast.model.backbone import Backbone, start_embedding, text_embeddings
 from dualcast.model.fast import FastModel, weighted_loss
-from dualcast.model.geometry import token_features
-from dualcast.model.vocabulary import Vocabulary
+from dualcast.model.vocabulary import Vocabulary, token_features
 from dualcast.ops import IGNORE
 from dualcast.tokenizer import Tokenizer, to_patches
 from dualcast.train.corpus import VALIDATION_PATCHES, Corpus

@@ -17,8 +17,7 @@ from dualcast.model.backbone import start_embedding
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.model.fast import FastModel
 from dualcast.model.vocabulary import Vocabulary
-from dualcast.ops.decoder_int8 import gains_from_int8
-from dualcast.ops.linear_int8 import int8_linears
+from dualcast.ops.decoder_int8 import gains_from_int8, int8_linears
 from dualcast.pipeline.dualcast import DualCast
 from dualcast.tokenizer import Tokenizer
 from dualcast.train import fast

@@ -27,7 +27,7 @@ class NoChange(DualCast):
         median = np.array([[history.close[-1]] * horizon for history in histories])
         spread = median[..., None] + np.array(quantiles) - 0.5
         rise, band = np.full(len(median), 0.5), median[:, :1] + [-0.4, 0.4]
-        return Forecast(histories, quantiles, spread, median, rise, band, median.copy, failures, calendar)
+        return Forecast(histories, quantiles, spread, median, rise, band, None, failures)
 
 
 @pytest.fixture

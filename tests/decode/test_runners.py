@@ -6,8 +6,14 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from dualcast.decode.graphs import graph_size, padded
-from dualcast.decode.runners import Int8Runner, LayerRunner, TransformersRunner, make_runner
+from dualcast.decode.runners import (
+    Int8Runner,
+    LayerRunner,
+    TransformersRunner,
+    graph_size,
+    make_runner,
+    padded,
+)
 from dualcast.decode.weights import shared_weights
 from dualcast.errors import BackendError
 from dualcast.ops import backends

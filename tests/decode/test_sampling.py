@@ -1,23 +1,21 @@
 """Speculation and redraws must leave the model's distribution as it is."""
 
 import os
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from scipy import stats
 
-from dualcast.config import SamplingConfig, VocabularyConfig
+from dualcast.config import VocabularyConfig
 from dualcast.decode import randomness
 from dualcast.decode.paths import PathSampler
 from dualcast.decode.runners import make_runner
-from dualcast.decode.sampler import Sampler, sorted_quantiles
+from dualcast.decode.sampler import sorted_quantiles
 from dualcast.decode.trajectories import Decoder, correct_drafts
 from dualcast.model.backbone import start_embedding
 from dualcast.model.fast import FastModel
-from dualcast.model.geometry import token_features
-from dualcast.model.vocabulary import Vocabulary
+from dualcast.model.vocabulary import Vocabulary, token_features
 from dualcast.tokenizer import Tokenizer, TokenizerConfig
 
 CODES = 8
@@ -113,16 +111,6 @@ def test_greedy_takes_the_likeliest_token_each_time(decoder):
     drawn = decoder.generate(HISTORIES, 2, None)
     assert drawn.tokens.shape == (2, 1, 2, 4)
     assert torch.equal(drawn.tokens, drawn.probabilities.argmax(-1))
-
-
-def test_with_as_many_trajectories_as_paths_nothing_is_redrawn(decoder, tokenizer):
-    sampler = Sampler(tokenizer, decoder, SamplingConfig(trajectories=6, paths=6))
-    close = np.exp(np.random.default_rng(0).normal(0, 0.02, 50).cumsum())
-    history = sampler.encode(close)[0]
-    exact = sampler.trajectories([history], 2, [randomness.stream(3, history)]).tokens[0].cpu()
-    assert np.array_equal(next(sampler.sample([close], 32, 3)).tokens, exact)
-    more = Sampler(tokenizer, decoder, replace(sampler.config, paths=50))
-    assert np.array_equal(next(more.sample([close], 32, 3)).tokens[:6], exact)
 
 
 def test_redraws_keep_the_dependence_between_patches(tokenizer):

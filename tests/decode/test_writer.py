@@ -13,9 +13,8 @@ from dualcast.decode.weights import shared_weights
 from dualcast.model.adapter import Adapter, with_lora
 from dualcast.model.backbone import without_text_head
 from dualcast.model.checkpoint import Checkpoint
-from dualcast.slow.policy import Language, Question, Scorer
+from dualcast.slow.policy import Language, Question, Regimes, Scorer
 from dualcast.slow.prompt import Chat, Prompter
-from dualcast.slow.regimes import Regimes
 from dualcast.slow.writer import Writer
 
 TRITON_DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"

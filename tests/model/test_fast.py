@@ -5,8 +5,7 @@ from dualcast.config import VocabularyConfig
 from dualcast.model.backbone import start_embedding
 from dualcast.model.checkpoint import BUNDLED
 from dualcast.model.fast import FastModel, weighted_loss
-from dualcast.model.geometry import FEATURES, token_features
-from dualcast.model.vocabulary import Vocabulary, rectify
+from dualcast.model.vocabulary import FEATURES, Vocabulary, rectify, token_features
 from dualcast.ops import IGNORE
 from dualcast.tokenizer import Tokenizer
 

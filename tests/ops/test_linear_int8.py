@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dualcast.ops.linear_int8 import int8_linears
+from dualcast.ops.decoder_int8 import int8_linears
 
 
 @pytest.mark.parametrize("tokens", [1, 67])

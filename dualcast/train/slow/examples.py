@@ -13,11 +13,12 @@ from tqdm import tqdm
 
 from dualcast.distributed import Team
 from dualcast.files import atomic_path
-from dualcast.grammar import PATCH
+from dualcast.grammar import PATCH, REVISED_STEPS
+from dualcast.pipeline.base import Request
 from dualcast.pipeline.dualcast import DualCast
 from dualcast.slow.policy import Question
 from dualcast.slow.prompt import Digest
-from dualcast.slow.reviser import Outset
+from dualcast.slow.reviser import Outset, recent_items
 from dualcast.slow.writer import Writer
 from dualcast.train.recipe import SftConfig, chunks
 from dualcast.train.slow.rationales import write_rationales
@@ -74,18 +75,20 @@ class Builder:
 
     @cached_property
     def _backbone_writer(self) -> Writer:
-        return self.model.slow.reviser.writer(None)
+        return self.model.slow.writer(None)
 
     def _examples(self, sft: SftConfig | None, places: Sequence[list[int]]) -> list[Example | None]:
-        model, slow, reviser = self.model, self.model.slow, self.model.slow.reviser
+        model, slow = self.model, self.model.slow
         examples: list[Example | None] = []
-        for batch in chunks(places, model.sampler.decoder.runner.series_at_once):
+        for batch in chunks(places, slow.series_at_once):
             windows = [self.windows.window(source, origin, model.context) for source, origin, _ in batch]
             closes = [window.history.close for window in windows]
             streams = [np.random.default_rng([self.seed, 4, source, origin]) for source, origin, _ in batch]
             news = [
-                reviser.prompter.digest(
-                    None if sft and random.random() < sft.silent_share else slow.recent(w.history)
+                slow.prompter.digest(
+                    None
+                    if sft and random.random() < sft.silent_share
+                    else recent_items(w.history, slow.config)
                 )
                 for w, random in zip(windows, streams, strict=True)
             ]
@@ -94,9 +97,10 @@ class Builder:
                 if sft
                 else [[] for _ in batch]
             )
-            examples += map(
-                self._example, batch, windows, news, rationales, reviser.outsets(closes, self.seed)
+            start = model.start(
+                [w.history for w in windows], REVISED_STEPS, np.empty(0), Request(seed=self.seed)
             )
+            examples += map(self._example, batch, windows, news, rationales, start.outsets)
         return examples
 
     def _example(
@@ -104,18 +108,16 @@ class Builder:
     ) -> Example | None:
         if rationale is None:
             return None
-        reviser, future = self.model.slow.reviser, window.future
-        past = np.diff(np.log(window.history.close))[-reviser.config.history_patches * PATCH :]
+        slow, future = self.model.slow, window.future
+        past = np.diff(np.log(window.history.close))[-slow.config.history_patches * PATCH :]
         return Example(
-            prompt=np.array(reviser.question(outset, news).prompt),
+            prompt=np.array(slow.question(outset, news).prompt),
             anchor=outset.anchor.numpy(),
             rationale=np.array(rationale, np.int64),
-            target=reviser.sampler.tokenizer.encode(
-                np.diff(future, prepend=0.0).reshape(-1, PATCH) / outset.scale
-            ),
+            target=slow.tokenizer.encode(np.diff(future, prepend=0.0).reshape(-1, PATCH) / outset.scale),
             future=future,
             deciles=outset.deciles,
-            fast_return=np.array(reviser.raw_path(outset.fast, outset.scale, len(future))[-1]),
+            fast_return=np.array(slow.raw_path(outset.fast, outset.scale, len(future))[-1]),
             volatility=np.array(past.std()),
             scale=np.array(outset.scale),
             place=np.array(place),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dualcast.distributed import ALONE, Team
 from dualcast.slow.policy import FORECAST_TOKENS, Nats, Scorer
-from dualcast.slow.reviser import Reviser
+from dualcast.slow.reviser import SlowPath
 from dualcast.train.loop import Stage
 from dualcast.train.recipe import GrpoConfig
 from dualcast.train.slow.examples import Example
@@ -21,7 +21,7 @@ _BIAS_HASTE = 15.0
 
 def grpo_stage(
     config: GrpoConfig,
-    reviser: Reviser,
+    slow: SlowPath,
     policy: Scorer,
     reference: Scorer,
     examples: Sequence[Example],
@@ -30,14 +30,14 @@ def grpo_stage(
     accelerator: Accelerator,
 ) -> Stage:
     """`examples` come in runs of one batch that share a date. `reference` carries the SFT adapter."""
-    schedule, team, device = config.schedule, Team.current(), reviser.language.device
+    schedule, team, device = config.schedule, Team.current(), slow.language.device
     metrics: dict[str, float] = {}
 
     def losses(step: int) -> Iterator[Tensor]:
         first = step % -(-len(examples) // schedule.batch) * schedule.batch
         batch = examples[first : first + schedule.batch]
-        groups = roll_out(reviser.writer(policy.adapter), batch, config.group, [seed, 6, step], team)
-        earned = rewards(reviser, config, batch, groups)
+        groups = roll_out(slow.writer(policy.adapter), batch, config.group, [seed, 6, step], team)
+        earned = rewards(slow, config, batch, groups)
         advantages = earned.total - earned.total.mean(1, keepdims=True)
         choices = sum(len(written.text_nats) + FORECAST_TOKENS for group in groups for written in group)
         divergence = torch.zeros((), device=device)
@@ -58,8 +58,8 @@ def grpo_stage(
         metrics.update(earned.means(), kl=team.add_up(divergence).item())
 
     def validate() -> dict[str, float]:
-        groups = roll_out(reviser.writer(policy.adapter), held_out, 2, [seed, 7], ALONE)
-        return rewards(reviser, config, held_out, groups).means()
+        groups = roll_out(slow.writer(policy.adapter), held_out, 2, [seed, 7], ALONE)
+        return rewards(slow, config, held_out, groups).means()
 
     return Stage("grpo", schedule, policy.adapter, losses, validate, metrics, {"tilt.bias": _BIAS_HASTE})
 

@@ -10,7 +10,7 @@ from dualcast import ops
 from dualcast.distributed import Team
 from dualcast.grammar import REVISED_STEPS
 from dualcast.slow.policy import FORECAST_TOKENS
-from dualcast.slow.reviser import Reviser
+from dualcast.slow.reviser import SlowPath
 from dualcast.slow.writer import Writer, Written
 from dualcast.train.recipe import GrpoConfig, chunks
 from dualcast.train.slow.examples import Example
@@ -48,13 +48,13 @@ def roll_out(
 
 
 def rewards(
-    reviser: Reviser, config: GrpoConfig, examples: Sequence[Example], groups: Sequence[Sequence[Written]]
+    slow: SlowPath, config: GrpoConfig, examples: Sequence[Example], groups: Sequence[Sequence[Written]]
 ) -> Rewards:
     """Ranks are taken over all the rollouts given."""
     pairs = [
         (example, written.reply) for example, group in zip(examples, groups, strict=True) for written in group
     ]
-    forecast = [reviser.raw_path(reply.tokens, float(e.scale), REVISED_STEPS)[-1] for e, reply in pairs]
+    forecast = [slow.raw_path(reply.tokens, float(e.scale), REVISED_STEPS)[-1] for e, reply in pairs]
     fast, realised, volatility = np.array([(e.fast_return, e.future[-1], e.volatility) for e, _ in pairs]).T
     horizon = np.full(len(pairs), REVISED_STEPS)
     terms = np.stack(

@@ -33,13 +33,13 @@ _CHECKED = 64
 
 class SlowRun:
     def __init__(self, job: Job, model: DualCast, windows: NewsWindows) -> None:
-        self.job, self.model, self.windows, self.reviser = job, model, windows, model.slow.reviser
+        self.job, self.model, self.windows, self.slow = job, model, windows, model.slow
         self.builder = Builder(model, windows, job.recipe.seed, job.team, job.progress)
 
     def train(self, stages: Sequence[str], earlier: Adapter | None) -> Checkpoint:
         """The model with these stages' adapters. SFT starts from `earlier`, or if not run, is that."""
         torch.manual_seed(self.job.recipe.seed)
-        sft = copy.deepcopy(earlier) or Adapter.new(self.job.backbone, self.reviser.config)
+        sft = copy.deepcopy(earlier) or Adapter.new(self.job.backbone, self.slow.config)
         adapters = {"sft": self._sft(sft, earlier is None) if "sft" in stages else sft}
         if "grpo" in stages:
             adapters["grpo"] = self._grpo(sft)
@@ -83,7 +83,7 @@ class SlowRun:
 
     def _scorer(self, adapter: Adapter, masked: bool) -> Scorer:
         body = self.job.prepared(with_lora(self.job.backbone, adapter.to(self.job.device)), masked=masked)
-        return Scorer(self.reviser.language, body, adapter, self._text_weight)
+        return Scorer(self.slow.language, body, adapter, self._text_weight)
 
     def _sft(self, adapter: Adapter, is_new: bool) -> Adapter:
         job, recipe, config = self.job, self.job.recipe, self.job.recipe.sft
@@ -115,7 +115,7 @@ class SlowRun:
         job.run(
             grpo_stage(
                 config,
-                self.reviser,
+                self.slow,
                 *scorers,
                 examples,
                 self._validation[:_CHECKED],
@@ -127,12 +127,12 @@ class SlowRun:
 
     def _finish(self, adapter: Adapter) -> tuple[Trained, dict[str, str]]:
         """An adapter with its fitted weights, and its row in the model card."""
-        reviser, team, examples = self.reviser, self.job.team, self._validation
-        writer = reviser.writer(adapter)
+        slow, team, examples = self.slow, self.job.team, self._validation
+        writer = slow.writer(adapter)
 
         def signals(own: Sequence[Example]) -> list[tuple[float, ...]]:
-            replies = reviser.answer(writer, [example.question for example in own])
-            return [reviser.signal(e.question, w, float(e.scale)) for e, w in zip(own, replies, strict=True)]
+            replies = slow.answer(writer, [example.question for example in own])
+            return [slow.signal(e.question, w, float(e.scale)) for e, w in zip(own, replies, strict=True)]
 
         columns = (np.stack([getattr(e, name) for e in examples]) for name in ("deciles", "future", "place"))
         blend, evidence, gain = fit_blend(np.array(team.map(signals, examples)), *columns)
@@ -144,8 +144,7 @@ class SlowRun:
         if config := self.job.recipe.grpo:
             groups = roll_out(writer, examples, 1, [self.job.recipe.seed, 7], team)
             row |= {
-                name: f"{mean:+.3f}"
-                for name, mean in rewards(reviser, config, examples, groups).means().items()
+                name: f"{mean:+.3f}" for name, mean in rewards(slow, config, examples, groups).means().items()
             }
         return Trained(adapter, blend), row
 

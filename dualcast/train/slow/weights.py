@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from dualcast.grammar import DECILES, REVISED_STEPS
-from dualcast.slow.blend import Blend
+from dualcast.model.adapter import Blend
 
 _EVIDENCE = 2.0
 """Standard errors by which a signal must help before it gets any weight."""

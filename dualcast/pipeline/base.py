@@ -1,0 +1,228 @@
+"""What DualCast and TextMoE share: a forecast is prepared, run and assembled, once each and in that order."""
+
+import hashlib
+import logging
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from dualcast.config import canonical
+from dualcast.data import Prepared, as_prices, histories_at, nothing_to_forecast
+from dualcast.errors import InputError
+from dualcast.forecaster import History, Provenance, check_levels
+from dualcast.grammar import DECILES, PRECISIONS
+from dualcast.model.backbone import pick_device
+from dualcast.model.checkpoint import locate_kind, save_model
+from dualcast.results.forecast import Forecast, PathSource
+from dualcast.results.revision import Revision
+
+logger = logging.getLogger("dualcast")
+_EDGES_AND_MEDIAN = 0.1, 0.9, 0.5
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call's settings. Making one checks them."""
+
+    mode: str = "auto"
+    decode: str = "sample"
+    seed: int = 0
+    adapter: str | None = None
+    """The stage whose adapter revises; by default the last."""
+
+    def __post_init__(self) -> None:
+        check_choice("mode", self.mode, "auto", "fast", "slow")
+        check_choice("decode", self.decode, "sample", "greedy")
+        if not (isinstance(self.seed, Integral) and self.seed >= 0):
+            raise InputError(f"seed must be a whole number from 0 up; got {self.seed!r}")
+
+    @property
+    def greedy(self) -> bool:
+        return self.decode == "greedy"
+
+
+class Outcome(NamedTuple):
+    """What a model makes of some histories."""
+
+    quantiles: np.ndarray
+    """Prices, [series, step, level]."""
+    rise: np.ndarray
+    """[series]: the chance that the last step is above the last close."""
+    paths: PathSource
+    revisions: dict[str, Revision]
+    notes: list[str]
+
+
+class Pipeline(ABC):
+    """A saved model that forecasts. One instance may be called from several threads."""
+
+    kind: ClassVar[str]
+    checkpoint: Any
+    config: Any
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str] | None = None,
+        *,
+        device: str | torch.device | None = None,
+        precision: str = "auto",
+        backbone: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """Load a folder, a Hub id, or by default the bundled dualcast-mini.
+
+        `precision` is that of a DualCast's backbone: "full" (float32 on a CPU, bfloat16 on a GPU), "int8"
+        (CPU only), "4bit" or "8bit" (bitsandbytes), or "auto". That is the bits that the model was trained
+        with, or else int8 where the processor gains from it and the model passed its int8 check.
+        `backbone` is another folder or Hub id that holds the same weights as the one the model names.
+        """
+        check_choice("precision", precision, *PRECISIONS)
+        return cls._load(locate_kind(source, cls.kind), pick_device(device), precision, backbone)
+
+    def save_pretrained(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the trained parts to a new or empty folder, or with `overwrite` to any folder."""
+        save_model(folder, self.kind, self.checkpoint.write, overwrite)
+
+    @property
+    def name(self) -> str:
+        return str(self.config.name)
+
+    @property
+    def provenance(self) -> Provenance | None:
+        return self.config.provenance
+
+    @property
+    def fingerprint(self) -> str:
+        return self.forecaster().fingerprint
+
+    @property
+    @abstractmethod
+    def context(self) -> int:
+        """The most prices that a forecast reads."""
+
+    def forecast(
+        self,
+        prices: Any,
+        horizon: int = 32,
+        *,
+        news: Any = None,
+        events: Any = None,
+        origin: Any = None,
+        mode: str = "auto",
+        decode: str = "sample",
+        quantiles: Sequence[float] = DECILES,
+        seed: int = 0,
+        calendar: str | None = None,
+        holidays: Any = None,
+        jumps: str | None = None,
+        progress: bool = True,
+    ) -> Forecast:
+        """Forecast each series `horizon` bars past `origin`, which is by default its newest bar.
+
+        `prices` is a path, a Series, a long or wide DataFrame, or an array. A series that cannot be forecast
+        is named in the result's `failures`; if none can, that is an error. A run of more than two seconds
+        shows a progress bar. The mode "auto" revises the series that have recent `news`, "slow" every series,
+        and "fast" none.
+        """
+        levels, request = np.unique(check_levels(horizon, quantiles)), Request(mode, decode, seed)
+        self._check(request)
+        known = {"news": news, "events": events, "calendar": calendar, "holidays": holidays, "jumps": jumps}
+        histories, failures, notes = self._prepare(prices, origin, known)
+
+        outcome = self.run(histories, horizon, np.array([*levels, *_EDGES_AND_MEDIAN]), request, progress)
+
+        for note in notes + outcome.notes:
+            logger.warning("%s", note)
+        return Forecast(
+            histories=histories,
+            levels=levels.tolist(),
+            quantiles=outcome.quantiles[..., :-3],
+            median=outcome.quantiles[..., -1],
+            rise=None if request.greedy else outcome.rise,
+            band=None if request.greedy else outcome.quantiles[:, -1, -3:-1],
+            source=outcome.paths,
+            failures=failures,
+            revisions=outcome.revisions,
+            notes=notes + outcome.notes,
+        )
+
+    def predict(self, histories: Sequence[History], horizon: int, quantiles: Sequence[float]) -> np.ndarray:
+        """Price quantiles [series, step, quantile] with the default settings, as a Forecaster."""
+        return self.forecaster().predict(histories, horizon, quantiles)
+
+    def forecaster(self, *, name: str | None = None, **settings: Any) -> "Configured":
+        """This model with other settings, for a backtest: `mode`, `decode`, `seed` or `adapter`."""
+        request = Request(**settings)
+        self._check(request)
+        return self._configured(name or self.name + "-greedy" * request.greedy, request)
+
+    @abstractmethod
+    def run(
+        self, histories: Sequence[History], horizon: int, levels: np.ndarray, request: Request, progress: bool
+    ) -> Outcome:
+        """The model's own step, on arguments that have been checked."""
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes with anything in the model that changes its forecasts."""
+        return str(self.checkpoint.digest())
+
+    @classmethod
+    @abstractmethod
+    def _load(
+        cls, folder: Path, device: torch.device, precision: str, backbone: str | os.PathLike[str] | None
+    ) -> Self: ...
+
+    @abstractmethod
+    def _check(self, request: Request) -> None:
+        """Refuse what this model cannot do."""
+
+    def _configured(self, name: str, request: Request) -> "Configured":
+        return Configured(self, name, request)
+
+    def _prepare(self, prices: Any, origin: Any, known: dict[str, Any]) -> Prepared:
+        prepared = histories_at(as_prices(prices), origin, self.context, **known)
+        if not prepared.histories:
+            raise nothing_to_forecast(prepared.failures)
+        return prepared
+
+
+@dataclass(frozen=True)
+class Configured:
+    """A model with fixed settings. It meets the Forecaster protocol."""
+
+    model: Pipeline
+    name: str
+    request: Request
+    independent = True
+    """A series' forecast depends on nothing else in its call."""
+
+    @property
+    def context(self) -> int:
+        return self.model.context
+
+    @property
+    def provenance(self) -> Provenance | None:
+        return self.model.provenance
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with anything that changes the forecasts."""
+        return hashlib.sha256(canonical([self.model.identity, self.request]).encode()).hexdigest()
+
+    def predict(self, histories: Sequence[History], horizon: int, quantiles: Sequence[float]) -> np.ndarray:
+        levels = check_levels(horizon, quantiles)
+        return self.model.run(histories, horizon, levels, self.request, False).quantiles
+
+
+def check_choice(name: str, value: str, *choices: str) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
