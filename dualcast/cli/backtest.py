@@ -27,9 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         action="append",
         metavar="SPEC",
-        help="dualcast, a checkpoint folder, garch-t, prompted, chronos-2, timesfm-2.5 or module:attribute, "
-        "with any options after commas, as in dualcast,decode=greedy,name=greedy. Repeat it for more models. "
-        "no-change, drift and ewma always run (default: dualcast and garch-t)",
+        help="dualcast, a checkpoint folder, garch-t, prompted, chronos-2, chronos-bolt-tiny, timesfm-2.5 "
+        "or module:attribute, with any options after commas, as in dualcast,decode=greedy,name=greedy. "
+        "Repeat it for more models. no-change, drift and ewma always run "
+        "(default: dualcast and garch-t)",
     )
     add("--device", help="such as cpu or cuda")
 

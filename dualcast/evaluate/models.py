@@ -27,7 +27,7 @@ REFERENCE = NoChange.name
 DEFAULT = (BUNDLED, GarchT.name)
 SIMPLE = {model.name: model for model in (NoChange, Drift, Ewma)}
 BASELINES = {**SIMPLE, GarchT.name: GarchT}
-PEERS = {model.name: model for model in (peers.Chronos2, peers.TimesFM)}
+PEERS = {model.name: model for model in (peers.Chronos2, peers.ChronosBolt, peers.TimesFM)}
 
 _CHECKPOINT_OPTIONS = ("mode", "decode", "adapter", "news", "precision", "backbone")
 _SPEC = re.compile(r"(?P<source>.*?)(?P<options>(?:,\s*\w+=[^,]*)*)", re.DOTALL)
@@ -163,7 +163,15 @@ class Controlled:
     def __init__(self, model: Any, word: str) -> None:
         self.control, self.name = CONTROLS[word], f"{model.name}, {CONTROLS[word]}"
         self.context, self.provenance, self.fingerprint = model.context, model.provenance, model.fingerprint
-        self.predict = model.predict
+        self.predict, self.independent = model.predict, is_independent(model)
+
+
+def is_independent(model: Any) -> bool:
+    """Whether it says that a forecast depends on nothing else in its call, so that origins may share one.
+
+    The claim is not inherited: a subclass that pools its batch would see the future.
+    """
+    return (vars(type(model)) | getattr(model, "__dict__", {})).get("independent") is True
 
 
 def _check(model: Any, spec: Any) -> None:

@@ -1,6 +1,7 @@
 """Published time-series foundation models, for comparison. They need the `peers` extra."""
 
 import logging
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -48,21 +49,39 @@ class Peer(ABC):
         return last[:, None, None] * self._forecast(inputs, horizon, list(quantiles))
 
 
-class Chronos2(Peer):
-    name = "chronos-2"
+class _Chronos(Peer):
     package = "chronos-forecasting"
-    repository = "amazon/chronos-2"
 
     def _load(self, device: str | None) -> Any:
         import torch
-        from chronos import Chronos2Pipeline
+        from chronos import BaseChronosPipeline
 
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        return Chronos2Pipeline.from_pretrained(self.repository, device_map=device)
+        return BaseChronosPipeline.from_pretrained(self.repository, device_map=device)
 
     def _forecast(self, inputs: list[np.ndarray], horizon: int, quantiles: list[float]) -> np.ndarray:
-        forecasts, _ = self._model.predict_quantiles(inputs, horizon, quantiles)
-        return np.concatenate([forecast.numpy() for forecast in forecasts])
+        import torch
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "We recommend keeping prediction length")
+            forecasts, _ = self._model.predict_quantiles(
+                list(map(torch.from_numpy, inputs)), horizon, quantiles
+            )
+        return np.stack([forecast.reshape(horizon, -1).numpy() for forecast in forecasts])
+
+
+class Chronos2(_Chronos):
+    name = "chronos-2"
+    repository = "amazon/chronos-2"
+    independent = True
+
+
+class ChronosBolt(_Chronos):
+    """Past 64 steps it reads its own forecast."""
+
+    name = "chronos-bolt-tiny"
+    repository = "amazon/chronos-bolt-tiny"
+    independent = True
 
 
 @contextmanager
@@ -82,6 +101,7 @@ class TimesFM(Peer):
     name = "timesfm-2.5"
     package = "timesfm"
     repository = "google/timesfm-2.5-200m-pytorch"
+    independent = True
 
     @_root_logger_kept()
     def _load(self, device: str | None) -> Any:

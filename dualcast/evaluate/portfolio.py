@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from dualcast.evaluate import scores
 from dualcast.evaluate.inference import compare
@@ -87,7 +86,7 @@ def long_positive(predicted: np.ndarray) -> np.ndarray:
 
 def long_short(predicted: np.ndarray) -> np.ndarray:
     """Weights in proportion to centred rank: half of equity long, half short."""
-    ranks = stats.rankdata(predicted) - (len(predicted) + 1) / 2
+    ranks = pd.Series(predicted).rank().to_numpy() - (len(predicted) + 1) / 2
     return ranks / max(np.abs(ranks).sum(), 1)
 
 
@@ -170,5 +169,5 @@ def sharpe_terms(equity: np.ndarray, interest: float, bars_per_year: float) -> n
     excess = returns - interest
     if excess.std() < 1e-12:
         return None
-    ratio, standard = excess.mean() / excess.std(), stats.zscore(excess)
+    ratio, standard = excess.mean() / excess.std(), (excess - excess.mean()) / excess.std()
     return np.sqrt(bars_per_year) * (ratio + standard - ratio / 2 * (standard**2 - 1))

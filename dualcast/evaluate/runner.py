@@ -1,78 +1,32 @@
-"""Asking one model for every window's forecast, and showing it nothing from after the origin.
+"""Asking one model for every window's forecast, and showing it nothing from after the origin."""
 
-Finished forecasts are kept on disk, so that an interrupted backtest resumes.
-"""
-
-import hashlib
 import logging
-import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from tqdm import tqdm
 
-from dualcast import __version__
 from dualcast.distributed import ALONE, Team
 from dualcast.errors import InputError
 from dualcast.evaluate.controls import CONTROLS, WindowNews
+from dualcast.evaluate.models import SIMPLE, is_independent
+from dualcast.evaluate.store import Answer, Store
 from dualcast.evaluate.windows import Windows
 from dualcast.forecaster import Forecaster, History, Reviser
 from dualcast.grammar import DECILES
 
 BATCH = 64
+"""The most windows of one origin that are stored together. Changing it orphans the stored batches."""
+CALL = 256
+"""The most windows that an independent model is given at once. With news, which is slow, that is BATCH."""
 _Inputs = dict[str | None, list[History]]
-"""A batch's histories under each control; None is the real news."""
+"""A call's histories under each control; None is the real news."""
 
 log = logging.getLogger("dualcast")
-
-
-class Store:
-    """Batches of forecasts, each under a hash of all that produced it. With no path it keeps nothing."""
-
-    def __init__(self, path: Path | None) -> None:
-        self.path = path
-        self._database = None
-        if path is not None:
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                self._database = sqlite3.connect(path, isolation_level=None)
-            except (OSError, sqlite3.Error) as error:
-                raise InputError(f"cannot write to the folder {path.parent}: {error}") from error
-        self._execute("PRAGMA auto_vacuum = FULL")
-        self._execute("CREATE TABLE IF NOT EXISTS batches (key PRIMARY KEY, model, seconds, forecast)")
-
-    def get_all(self, keys: Iterable[str]) -> list[Any]:
-        """For each batch, its forecasts, flattened, and the seconds that they took; or None."""
-        found = (self._execute("SELECT forecast, seconds FROM batches WHERE key = ?", key) for key in keys)
-        return [(np.frombuffer(rows[0][0], "<f8"), rows[0][1]) if rows else None for rows in found]
-
-    def put_all(self, model: str, batches: Mapping[str, tuple[np.ndarray, float]]) -> None:
-        for key, (forecast, seconds) in batches.items():
-            values = forecast.astype("<f8").tobytes()
-            self._execute("REPLACE INTO batches VALUES (?, ?, ?, ?)", key, model, seconds, values)
-
-    def forget(self, *models: str) -> None:
-        for model in models:
-            self._execute("DELETE FROM batches WHERE model = ?", model)
-
-    def close(self) -> None:
-        if self._database is not None:
-            self._database.close()
-
-    def _execute(self, statement: str, *values: Any) -> list[Any]:
-        if self._database is None:
-            return []
-        try:
-            return self._database.execute(statement, values).fetchall()
-        except sqlite3.Error as error:
-            raise InputError(f"cannot use {self.path} ({error}): delete it to start afresh") from error
 
 
 @dataclass(frozen=True)
@@ -85,10 +39,10 @@ class Run:
 
 @dataclass(frozen=True)
 class Examiner:
-    """In a team, the processes take the batches in turn, and the first keeps the store."""
+    """In a team, the processes take the calls in turn, and the first keeps the store."""
 
     windows: Windows
-    store: Store
+    store: Store | None
     news: WindowNews | None
     team: Team = ALONE
 
@@ -128,49 +82,51 @@ class Examiner:
         forecast again, and the rest are reused only if that one comes out the same.
         """
         windows, team = self.windows, self.team
-        fingerprint = getattr(model, "fingerprint", None)
-        identity = repr((__version__, name, type(model).__qualname__, fingerprint, windows.horizon))
+        # The simple baselines take less time than a look in the store.
+        store = None if name in SIMPLE else self.store
+        batches = list(self._batches())
 
-        def work(inputs: _Inputs) -> tuple[np.ndarray, float]:
-            began = time.perf_counter()
-            return predict(inputs).ravel(), time.perf_counter() - began
+        @cache
+        def shown(batch: int, control: str | None) -> list[History]:
+            return [self._history(row, model.context, control) for row in batches[batch]]
 
-        first, *later = self._batches()
-        rounds = [[first], *(later[at : at + team.size] for at in range(0, len(later), team.size))]
-        results, times, reused = [], [], 0
-        with tqdm(
-            None, name, len(windows), False, unit="window", disable=None if team.leads else True
-        ) as bar:
-            for batches in rounds:
-                inputs = [
-                    {c: [self._history(row, model.context, c) for row in rows] for c in controls}
-                    for rows in batches
-                ]
-                keys = [_digest(identity, chain.from_iterable(own.values())) for own in inputs]
-                stored = team.first(partial(self.store.get_all, keys))
-                recheck = fingerprint is None and batches[0] is first
-                wanted = [at for at, found in enumerate(stored) if found is None or recheck]
-                fresh = dict(
-                    zip(
-                        wanted,
-                        team.map(lambda own: list(map(work, own)), [inputs[at] for at in wanted]),
-                        strict=True,
-                    )
+        def find(wanted: list[int]) -> list[tuple[str, Answer | None]]:
+            if store is None:
+                return [("", None)] * len(wanted)
+            seen = ([history for c in controls for history in shown(batch, c)] for batch in wanted)
+            return store.find(name, model, windows.horizon, seen)
+
+        def ask(call: list[int]) -> dict[int, Answer]:
+            inputs = {c: [history for batch in call for history in shown(batch, c)] for c in controls}
+            ends, began = np.cumsum([len(batches[batch]) for batch in call]), time.perf_counter()
+            parts = np.split(predict(inputs), ends[:-1])
+            each = (time.perf_counter() - began) / ends[-1]
+            return {at: Answer(part.ravel(), each * len(part)) for at, part in zip(call, parts, strict=True)}
+
+        answers: dict[int, Answer] = {}
+        reused, quiet = 0, None if team.leads else True
+        with tqdm(None, name, len(windows), False, unit="window", disable=quiet) as bar:
+            for calls in self._rounds(batches, model):
+                wanted = [batch for call in calls for batch in call]
+                keys, stored = (
+                    dict(zip(wanted, part, strict=True))
+                    for part in zip(*team.first(partial(find, wanted)), strict=True)
                 )
-                if recheck and not (stored[0] and np.array_equal(stored[0][0], fresh[0][0])):
-                    self.store.forget(name)
-                team.first(
-                    partial(self.store.put_all, name, {keys[at]: result for at, result in fresh.items()})
-                )
-                for at, rows in enumerate(batches):
-                    values, seconds = fresh.get(at) or stored[at]
-                    results.append(values.reshape(len(rows), -1))
-                    times.append(seconds / len(rows))
-                    reused += len(rows) * (at not in fresh)
-                    bar.update(len(rows))
+                recheck = not answers and getattr(model, "fingerprint", None) is None
+                missing = [[batch for batch in call if recheck or stored[batch] is None] for call in calls]
+                replies = team.map(lambda own: list(map(ask, own)), list(filter(None, missing)))
+                fresh = {batch: answer for reply in replies for batch, answer in reply.items()}
+                shown.cache_clear()
+                differs = recheck and not (stored[0] and np.array_equal(stored[0].values, fresh[0].values))
+                team.first(partial(_update, store, name, {keys[at]: fresh[at] for at in fresh}, differs))
+                answers |= stored | fresh
+                reused += sum(len(batches[batch]) for batch in wanted if batch not in fresh)
+                bar.update(sum(len(batches[batch]) for batch in wanted))
         log.info(
             "%s: %d forecasts%s", name, len(windows), f", {reused} from an earlier run" if reused else ""
         )
+        results = [answers[at].values.reshape(len(rows), -1) for at, rows in enumerate(batches)]
+        times = [answers[at].seconds / len(rows) for at, rows in enumerate(batches)]
         return np.concatenate(results), float(np.median(times))
 
     def _batches(self) -> Iterator[np.ndarray]:
@@ -178,6 +134,25 @@ class Examiner:
         starts = np.flatnonzero(np.diff(self.windows.origin)) + 1
         for rows in np.split(np.arange(len(self.windows)), starts):
             yield from np.array_split(rows, -(-len(rows) // BATCH))
+
+    def _rounds(self, batches: list[np.ndarray], model: Forecaster) -> Iterator[list[list[int]]]:
+        """In each round, a call for each process: one batch, or for an independent model a run of them.
+
+        The first batch goes alone, to warm the model up.
+        """
+        size, most = self.team.size, 0
+        if is_independent(model):
+            most = min(CALL if self.news is None else BATCH, -(-len(self.windows) // size))
+        calls: list[list[int]] = []
+        room = 0
+        for batch, rows in enumerate(batches[1:], start=1):
+            if len(rows) > room:
+                calls.append([])
+                room = most
+            calls[-1].append(batch)
+            room -= len(rows)
+        yield [[0]]
+        yield from (calls[at : at + size] for at in range(0, len(calls), size))
 
     def _history(self, row: int, context: int, control: str | None) -> History:
         """Copies, since a view would lead back to the whole series."""
@@ -188,6 +163,13 @@ class Examiner:
         stamps = market.stamps.take(series.bars[seen])
         news = () if self.news is None else (self.news.known(row, control), self.news.calendar)
         return History(series.item_id, series.close[seen].copy(), stamps, *news)
+
+
+def _update(store: Store | None, name: str, answers: Mapping[str, Answer], afresh: bool) -> None:
+    if store is not None:
+        if afresh:
+            store.forget(name)
+        store.keep(name, answers)
 
 
 def _checked(name: str, answer: Any, histories: list[History], horizon: int) -> np.ndarray:
@@ -204,14 +186,3 @@ def _checked(name: str, answer: Any, histories: list[History], horizon: int) -> 
             f"{name} forecast NaN or infinity for {history.item_id!r} at {history.timestamps[-1]}"
         )
     return np.sort(forecast, axis=-1)
-
-
-def _digest(identity: str, histories: Iterable[History]) -> str:
-    digest = hashlib.sha256(identity.encode())
-    for history in histories:
-        about = history.item_id, history.timestamps.dtype, history.news is None, history.calendar
-        digest.update(repr(about).encode())
-        digest.update(history.close.tobytes() + history.timestamps.astype("int64").to_numpy().tobytes())
-        if history.news is not None:
-            digest.update(pd.util.hash_pandas_object(history.news, index=False).to_numpy().tobytes())
-    return digest.hexdigest()

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,10 @@ from dualcast.evaluate.inference import CONFIDENCE
 from dualcast.evaluate.models import DEFAULT, LABELS, REFERENCE, label, load_models, unseen_origins
 from dualcast.evaluate.panel import Panel, Settings
 from dualcast.evaluate.portfolio import portfolios
-from dualcast.evaluate.report.page import render
 from dualcast.evaluate.report.tables import sample_text, summary
-from dualcast.evaluate.runner import Examiner, Run, Store
+from dualcast.evaluate.runner import Examiner, Run
 from dualcast.evaluate.scores import MEDIAN, revised_windows, scorecard, study_scores
+from dualcast.evaluate.store import Store
 from dualcast.evaluate.windows import Windows, check_prices, origin_range, sample_windows
 from dualcast.files import atomic_path
 from dualcast.forecaster import Forecaster
@@ -73,6 +73,8 @@ class Backtest:
         return pd.concat(frames, ignore_index=True)
 
     def to_html(self) -> str:
+        from dualcast.evaluate.report.page import render
+
         return render(self.scores, self.equity, self.windows, self.quantiles)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -132,17 +134,17 @@ def backtest(
     if known is not None:
         known.warn_if_unused()
     folder = None if output is None or not team.leads else Path(output).expanduser()
-    with closing(Store(None if folder is None else folder / RESUME_FILE)) as store:
+    with nullcontext() if folder is None else closing(Store(folder / RESUME_FILE)) as store:
         runner = Examiner(windows, store, known, team)
         runs = {name: runner.run(name, model) for name, model in forecasters.items()}
         revisers = {name: m for name, m in forecasters.items() if known and getattr(m, "revises", False)}
         studies = {name: _study(runner, name, model, settings) for name, model in revisers.items()}
         result = _result(windows, settings, protocol, forecasters, runs, studies)
         team.first(lambda: None if folder is None else result.save(folder))
-        # With no fingerprint, nothing shows that the next run's model is the same one.
-        store.forget(
-            *(name for name, about in result.scores["models"].items() if about["fingerprint"] is None)
-        )
+        if store is not None:
+            # With no fingerprint, nothing shows that the next run's model is the same one.
+            about = result.scores["models"]
+            store.forget(*(name for name in about if about[name]["fingerprint"] is None))
     return result
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from dualcast import storage
+from dualcast.config import canonical
 from dualcast.errors import CheckpointError
 from dualcast.files import atomic_path
 from dualcast.model.checkpoint import CARD, locate_kind
@@ -98,7 +99,7 @@ class MoeCheckpoint:
 
     def digest(self) -> str:
         """A hash of all that decides the forecasts."""
-        settings = repr(self.network.config).encode()
+        settings = canonical(self.network.config).encode()
         return hashlib.sha256(settings + storage.serialise(self._tensors())).hexdigest()
 
     def _tensors(self) -> dict[str, Tensor]:

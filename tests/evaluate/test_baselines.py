@@ -81,3 +81,31 @@ def test_garch_simulation_meets_a_known_distribution(monkeypatch):
         GarchT().log_quantiles(np.tile([1.0, -1.0], 50), 64, levels) / np.sqrt(np.arange(1, 65))[:, None]
     )
     assert np.abs(simulated - stats.norm.ppf(levels)).max() < 0.05
+
+
+@pytest.mark.parametrize("bars", [250, 499])
+def test_garch_finds_the_arch_packages_fit(bars):
+    from arch import arch_model
+
+    for returns in garch_returns(np.random.default_rng(4), 10, bars):
+        returns /= np.sqrt(np.mean(returns**2))
+        theirs = arch_model(returns, mean="zero", dist="t", rescale=False).fit(disp="off")
+        *ours, variance = baselines._fit_garch(returns)
+        loss = baselines._GarchLikelihood(returns).loss
+        assert loss(theirs.params.to_numpy())[0] == pytest.approx(-theirs.loglikelihood, rel=1e-10)
+        assert loss(np.array(ours))[0] < -theirs.loglikelihood + 1e-4
+        assert variance == pytest.approx(theirs.forecast().variance.iloc[-1, 0], rel=2e-3)
+        assert 1 / ours[3] == pytest.approx(1 / theirs.params["nu"], abs=2e-3)
+
+
+def test_garchs_gradient_is_that_of_its_loss():
+    loss = baselines._GarchLikelihood(100 * garch_returns(np.random.default_rng(5), 1, 200)[0]).loss
+    point, nudges = np.array([0.1, 0.15, 0.7, 4.5]), 1e-6 * np.eye(4)
+    slopes = [(loss(point + nudge)[0] - loss(point - nudge)[0]) / 2e-6 for nudge in nudges]
+    np.testing.assert_allclose(loss(point)[1], slopes, rtol=1e-5)
+
+
+@pytest.mark.parametrize("freedom", [2.05, 3.0, 7.5, 500.0])
+def test_garchs_shocks_are_students_quantiles(freedom):
+    exact = stats.t.ppf((np.arange(2048, 4096) + 0.5) / 4096, freedom) / stats.t.std(freedom)
+    np.testing.assert_allclose(baselines._upper_shocks(freedom, 4096), exact, rtol=1e-8)

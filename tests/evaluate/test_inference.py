@@ -42,11 +42,25 @@ def test_the_verdict_is_what_the_interval_says(seed, shift, lower_is_better):
     assert (result.verdict == Verdict.WORSE) == (above if lower_is_better else below)
 
 
-@given(st.lists(st.tuples(st.integers(0, 62), st.sampled_from([-100, -50, 50, 100])), min_size=1, max_size=8))
-def test_a_difference_on_a_few_dates_gives_a_sane_interval_or_none(changes):
+def test_a_difference_on_a_few_dates_gives_a_sane_interval_or_none():
+    rng, margins = np.random.default_rng(0), []
+    for count in np.arange(1, 9).repeat(40):
+        differences = np.zeros((63, 9))
+        differences[rng.choice(63, count, replace=False), 0] = rng.choice([-100, -50, 50, 100], count)
+        result = compare(differences.ravel(), np.arange(63).repeat(9), 2.0)
+        assert count > 2 or result.verdict is Verdict.TOO_LITTLE_DATA
+        if result.high is not None:
+            error = differences.mean(1).std(ddof=1) / 63**0.5
+            margins.append((result.high - result.difference) / error)
+    # In standard errors. A Gaussian interval reaches two, and these lumpy differences need a little more.
+    assert len(margins) > 160
+    assert 2 < np.median(margins) < 2.6 and min(margins) > 1 and max(margins) < 7
+
+
+def test_eight_days_of_hits_have_about_their_binomial_interval():
     differences = np.zeros((63, 9))
-    for date, value in changes:
-        differences[date, 0] = value
+    differences[[2, 9, 11, 24, 30, 43, 44, 57], 0] = 100
     result = compare(differences.ravel(), np.arange(63).repeat(9), 2.0)
-    assert result.high is None or result.high - result.low < 100
-    assert len(changes) > 1 or result.verdict is Verdict.TOO_LITTLE_DATA
+    binomial = 1.96 * 100 / 9 * np.sqrt(8 * 55 / 63**3)
+    assert result.difference == pytest.approx(1.41, abs=0.01)
+    assert result.high - result.low == pytest.approx(2 * binomial, rel=0.25)

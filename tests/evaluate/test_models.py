@@ -62,14 +62,18 @@ def test_a_missing_peer_package_names_the_extra(monkeypatch):
         load_models(["chronos-2"])
 
 
-def test_a_peer_reads_as_much_as_any_model_and_answers_in_prices(monkeypatch):
+@pytest.mark.parametrize("name", ["chronos-2", "chronos-bolt-tiny"])
+def test_a_peer_reads_as_much_as_any_model_and_answers_in_prices(monkeypatch, name):
     def predict_quantiles(inputs, horizon, quantiles):
-        return [torch.full((1, horizon, len(quantiles)), len(row) * row[-1]) for row in inputs], None
+        """Chronos-2 gives a list of [variate, step, quantile], and Bolt one tensor."""
+        rows = [torch.full((1, horizon, len(quantiles)), len(row) * row[-1]) for row in inputs]
+        return rows if name == "chronos-2" else torch.cat(rows), None
 
     monkeypatch.setattr(metadata, "version", lambda package: "1")
     monkeypatch.setattr(
-        peers.Chronos2, "_load", lambda *_: SimpleNamespace(predict_quantiles=predict_quantiles)
+        peers._Chronos, "_load", lambda *_: SimpleNamespace(predict_quantiles=predict_quantiles)
     )
-    peer = load_models(["chronos-2", Spy(context=700)])["chronos-2"]
-    history = History("x", np.full(900, 1e-8), pd.RangeIndex(900))
-    np.testing.assert_allclose(peer.predict([history], 2, [0.5]), np.full((1, 2, 1), 700e-8))
+    peer = load_models([name, Spy(context=700)])[name]
+    histories = [History("x", np.full(length, 1e-8), pd.RangeIndex(length)) for length in (900, 100)]
+    expected = np.array([700e-8, 100e-8]).repeat(6).reshape(2, 3, 2)
+    np.testing.assert_allclose(peer.predict(histories, 3, [0.1, 0.5]), expected)

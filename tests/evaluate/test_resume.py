@@ -1,11 +1,23 @@
+import json
+import logging
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
 import numpy as np
+import pandas as pd
 import pytest
 
 from dualcast.errors import InputError
 from dualcast.evaluate import Backtest, backtest
+from dualcast.evaluate.baselines import GarchT
+from dualcast.evaluate.store import batch_key
+from dualcast.forecaster import History
 from tests.evaluate.markets import Spy, walks
 
 DATES = 35
+RELEASED = Path(__file__).parent / "release-0.1.0"
+"""Simulated prices, and a folder in which dualcast 0.1.0 ran the backtests that the tests below repeat."""
 
 
 @pytest.fixture
@@ -70,3 +82,100 @@ def test_a_damaged_resume_file_is_named(run, tmp_path):
     (tmp_path / "resume.sqlite").write_text("not a database " * 100)
     with pytest.raises(InputError, match=r"resume\.sqlite.*delete it"):
         run(Spy())
+
+
+def test_an_independent_model_is_asked_only_for_the_windows_that_changed(run):
+    run(Spy(fingerprint="a", independent=True))
+    prices = walks(1)
+    prices.loc[100, "close"] *= 1.01
+    result = run(model := Spy(fingerprint="a", independent=True), prices)
+    origins = result.windows.origin
+    assert [len(batch) for batch in model.batches] == [np.sum((origins >= 100) & (origins < 197))]
+    assert (result.quantiles["spy"] == result.quantiles["no-change"]).all()
+
+
+def test_a_key_follows_values_and_nothing_else():
+    @dataclass(frozen=True)
+    class Later(History):
+        added: object = None
+
+    def key(history, model=None):
+        return batch_key("m", model or GarchT(), 4, [history])
+
+    days = pd.bdate_range("2024-01-01", periods=3)
+    news = pd.DataFrame({"timestamp": days[:1], "text": ["up"]})
+    history = History("x", np.array([1.0, 2.0, 3.0]), days, news)
+    same = [
+        Later(**vars(history)),
+        replace(history, timestamps=days.as_unit("s")),
+        replace(history, news=news.astype({"text": object}).assign(added=None).iloc[:, ::-1]),
+    ]
+    assert {key(other) for other in same} == {key(history)}
+    assert key(history).startswith("2:4bfe39d637f553c4"), "a new way to make keys orphans every saved run"
+    different = [
+        Later(**vars(history), added=1),
+        replace(history, item_id="y"),
+        replace(history, timestamps=days.tz_localize("UTC")),
+        replace(history, volume=history.close),
+        replace(history, news=None),
+        replace(history, news=news[:0]),
+        replace(history, news=news.assign(text="down")),
+    ]
+    keys = [*map(key, different), key(history), key(history, type("Heir", (GarchT,), {})())]
+    assert len(set(keys)) == len(keys)
+
+
+@pytest.fixture
+def rerun(tmp_path, monkeypatch):
+    monkeypatch.setattr(Backtest, "to_html", lambda self: "")
+    shutil.copytree(RELEASED / "results", tmp_path, dirs_exist_ok=True)
+
+    def rerun(models, prices=RELEASED / "prices.csv", **options):
+        usual = {"horizons": [1, 3], "windows": 80, "start": "2020-11-23", "output": tmp_path}
+        return backtest(prices, models, **usual | options)
+
+    return rerun
+
+
+def finished_models():
+    return ["garch-t", Spy(factor=1.001, fingerprint="a"), RELEASED / "moe"]
+
+
+def leaves(value, path=""):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    pairs = value.items() if isinstance(value, dict) else enumerate(value)
+    return {name: leaf for key, item in pairs for name, leaf in leaves(item, f"{path}/{key}").items()}
+
+
+def test_a_run_that_0_1_finished_is_reused_whole(rerun, caplog):
+    caplog.set_level(logging.INFO, "dualcast")
+    for _ in range(2):
+        caplog.clear()
+        result = rerun(finished_models())
+        for name in ("garch-t", "spy", "tiny-moe"):
+            assert f"{name}: 48 forecasts, 48 from an earlier run" in caplog.text
+    pd.testing.assert_frame_equal(result.to_frame(), pd.read_parquet(RELEASED / "results/forecasts.parquet"))
+    saved = json.loads((RELEASED / "results/scores.json").read_text())
+    for part in ("horizons", "portfolios"):
+        old, new = leaves(saved[part]), leaves(result.scores[part])
+        assert {path: new[path] for path in old} == pytest.approx(old)
+
+
+def test_forecasts_made_afresh_are_those_of_0_1(rerun):
+    fresh = rerun(finished_models(), output=None).to_frame()
+    pd.testing.assert_frame_equal(fresh, pd.read_parquet(RELEASED / "results/forecasts.parquet"), rtol=2e-5)
+
+
+def test_0_1s_other_runs_resume(rerun):
+    rerun(interrupted := Spy(name="interrupted"))
+    assert len(interrupted.batches) == 24 - 10 + 1
+    reader, undated = (Spy(name=name, fingerprint="a") for name in ("reader", "undated"))
+    rerun(reader, news=RELEASED / "news.csv", start="2020-10-01", windows=6)
+    rerun(undated, pd.read_csv(RELEASED / "prices.csv")["close"].to_numpy()[:260], start=200, windows=6)
+    assert reader.batches == undated.batches == []
+
+
+def test_0_1s_batches_serve_no_other_model(rerun):
+    rerun(model := Spy(fingerprint="b"))
+    assert len(model.seen) == 48

@@ -63,6 +63,20 @@ def test_a_batch_holds_one_origin_and_nothing_that_leads_to_the_future():
         assert list(history.close) == list(closes[history.item_id][: history.timestamps[-1]].tail(120))
 
 
+def test_origins_share_a_call_only_where_the_models_own_class_allows_it():
+    class Independent(Spy):
+        independent = True
+
+    class Heir(Independent):
+        pass
+
+    models = [Independent(name="independent"), Heir(name="heir")]
+    result = backtest(walks(), models, windows=600)
+    together, apart = ([len(batch) for batch in model.batches] for model in models)
+    assert (together, set(apart)) == ([6, 252, 162], {6})
+    assert (result.quantiles["independent"] == result.quantiles["heir"]).all()
+
+
 def test_a_model_that_overwrites_its_input_harms_no_other():
     class Vandal(Spy):
         def predict(self, histories, horizon, quantiles):
