@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -102,10 +104,10 @@ def _dualcast(args: argparse.Namespace, recipe: Any, start: Any) -> None:
     if not args.dry_run:
         output = Path(args.output).expanduser()
         train(recipe, data, output, news=news, start=start, stages=args.stage, resume=args.resume)
-    elif int(os.environ.get("RANK", 0)) == 0:
+    else:
         plan = make_plan(recipe, data, news, start, args.stage)
         dtype = training_dtype(pick_device(None), recipe.compute.bfloat16)
-        show(describe(plan, dtype, int(os.environ.get("WORLD_SIZE", 1))))
+        _show_dry_run(partial(describe, plan, dtype))
 
 
 def _moe(args: argparse.Namespace, recipe: Any) -> None:
@@ -117,9 +119,15 @@ def _moe(args: argparse.Namespace, recipe: Any) -> None:
         )
     data, news = _read(args)
     if args.dry_run:
-        show(describe_moe(recipe, data, news))
+        _show_dry_run(partial(describe_moe, recipe, data, news))
     else:
         train_moe(recipe, data, news, Path(args.output).expanduser(), resume=args.resume)
+
+
+def _show_dry_run(describe: Callable[[int], str]) -> None:
+    """Once for all the processes of a job, which a dry run does not join."""
+    if int(os.environ.get("RANK", 0)) == 0:
+        show(describe(int(os.environ.get("WORLD_SIZE", 1))))
 
 
 def _read(args: argparse.Namespace) -> tuple[Sets, Sets]:

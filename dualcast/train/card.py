@@ -1,15 +1,42 @@
-"""The model card that training writes."""
+"""The model cards that training writes."""
 
 import pandas as pd
 
 from dualcast.config import ModelConfig
 from dualcast.display import terminal_text
+from dualcast.forecaster import Provenance
 from dualcast.tokenizer import TokenizerReport
 from dualcast.train.corpus import VALIDATION_HORIZON, Corpus
 from dualcast.train.slow.windows import NewsWindows
 
 _FINE_TUNING = "\n## Fine-tuning\n\n```\n"
 _SLOW_PATH = "\n## Slow path\n"
+
+
+def write_up(name: str, about: str, corpus: Corpus, seen: Provenance, data: str, scores: pd.DataFrame) -> str:
+    """What every card begins with. `data` goes on from the list of sets."""
+    sets = ", ".join(f"{code(key)} ({len(members):,} series)" for key, members in corpus.sets.items())
+    return f"""---
+library_name: dualcast
+pipeline_tag: time-series-forecasting
+---
+
+# {terminal_text(name, 200)}
+
+{about}
+
+## Data
+
+{sets}{data}
+
+Training ran from {seen.train_start} to {seen.train_end}, and validation to {seen.validation_end}. Forecasts
+inside those dates say nothing about skill, and `dualcast backtest` leaves them out. If the data holds only
+assets that survived, the model has seen too few collapses.
+
+## Validation
+
+{_table(scores)}
+"""
 
 
 def model_card(
@@ -20,32 +47,15 @@ def model_card(
     int8: str,
     gain: str | None,
 ) -> str:
-    seen = config.provenance or corpus.provenance
-    sets = ", ".join(f"{_cell(name)} ({len(members):,} series)" for name, members in corpus.sets.items())
+    about = (
+        "A dualcast model: a tokenizer for returns, and embeddings and heads for the frozen "
+        f"{code(config.backbone, 200)},\nwhich is loaded separately under its own licence. "
+        "Its fast path forecasts from prices alone."
+    )
     earlier = ", after the data of the model that it started from" * bool(gain)
+    data = f"{earlier}. {corpus.config.simulated:.0%} of the training windows are simulated."
     tuning = "" if gain is None else f"{_FINE_TUNING}{gain.replace('`', chr(39))}\n```\n"
-    return f"""---
-library_name: dualcast
-pipeline_tag: time-series-forecasting
----
-
-# {config.name}
-
-A dualcast model: a tokenizer for returns, and embeddings and heads for the frozen `{config.backbone}`,
-which is loaded separately under its own licence. Its fast path forecasts from prices alone.
-
-## Data
-
-{sets}{earlier}. {corpus.config.simulated:.0%} of the training windows are simulated.
-
-Training ran from {seen.train_start} to {seen.train_end}, and validation to {seen.validation_end}. Forecasts
-inside those dates say nothing about skill, and `dualcast backtest` leaves them out. If the data holds only
-assets that survived, the model has seen too few collapses.
-
-## Validation
-
-{_table(scores)}
-
+    return f"""{write_up(config.name, about, corpus, config.provenance or corpus.provenance, data, scores)}
 Horizon {VALIDATION_HORIZON}. In brackets: for nats, the unigram of all the training windows, then that of the
 set's own training dates; for prices, no change with Gaussian bands. The windows overlap, so small
 differences are noise.
@@ -69,7 +79,7 @@ def with_slow_path(
 ) -> str:
     """The card with this account of its slow path in place of any earlier one."""
     names, seen = list(corpus.sets), corpus.provenance
-    sets = ", ".join(_cell(names[number]) for number in sorted(windows.training["set"].unique()))
+    sets = ", ".join(code(names[number]) for number in sorted(windows.training["set"].unique()))
     return f"""{card.partition(_SLOW_PATH)[0]}{_SLOW_PATH}
 LoRA adapters revise the forecast from news. They were trained on {sets} up to {seen.train_end}. Their weights
 were fitted on {validated:,} windows with news up to {seen.validation_end}.
@@ -82,10 +92,11 @@ may have read about any date before its own release.
 """
 
 
-def _cell(text: str) -> str:
-    return "`" + terminal_text(text).replace("`", "'").replace("|", "/") + "`"
+def code(text: str, width: int = 60) -> str:
+    """A user's text as Markdown that it cannot break out of."""
+    return "`" + terminal_text(text, width).replace("`", "'").replace("|", "/") + "`"
 
 
 def _table(frame: pd.DataFrame) -> str:
-    rows = [[_cell(name), *rest] for name, *rest in frame.to_numpy()]
+    rows = [[code(name), *rest] for name, *rest in frame.to_numpy()]
     return "\n".join(f"| {' | '.join(row)} |" for row in [frame.columns, ["---"] * frame.shape[1], *rows])

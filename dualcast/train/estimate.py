@@ -1,5 +1,6 @@
 """A dry run: a plan's windows, parameters and memory, from the backbone's settings alone."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from dualcast.grammar import REVISED_PATCHES, TOKENS_PER_PATCH
 from dualcast.model.adapter import Adapter
 from dualcast.model.backbone import first_line, without_text_head
 from dualcast.model.vocabulary import FEATURES, Vocabulary
+from dualcast.train.corpus import Corpus
 from dualcast.train.plan import Plan
 from dualcast.train.recipe import Recipe, ScheduleConfig
 
@@ -24,7 +26,7 @@ QWEN3_8B = {
     "vocab_size": 151_936,
 }
 _WORDING_TOKENS = 60
-_OPTIMISED_BYTES = 16
+OPTIMISED_BYTES = 16
 """A float32 weight, its gradient and Adam's two moments."""
 
 
@@ -81,12 +83,12 @@ def estimate_memory(recipe: Recipe, counts: Counts, number_bytes: int, processes
             if recipe.compute.gradient_checkpointing
             else layers * per_layer
         )
-        return _at_once(schedule, processes) * tokens * kept
+        return schedule.at_once(processes) * tokens * kept
 
     fast = recipe.fast
     stages = {
         "fast": weights
-        + _OPTIMISED_BYTES * counts.vocabulary
+        + OPTIMISED_BYTES * counts.vocabulary
         + max(
             activations(fast.embeddings, fast.window_patches * TOKENS_PER_PATCH, depth),
             bool(fast.heads)
@@ -100,50 +102,62 @@ def estimate_memory(recipe: Recipe, counts: Counts, number_bytes: int, processes
     }
     prompt = _WORDING_TOKENS + slow.news_tokens + (slow.history_patches + REVISED_PATCHES) * TOKENS_PER_PATCH
     reply = slow.rationale_tokens + REVISED_PATCHES * TOKENS_PER_PATCH
-    fixed = weights + 4 * counts.vocabulary + _OPTIMISED_BYTES * counts.adapter + 4 * words * width
+    fixed = weights + 4 * counts.vocabulary + OPTIMISED_BYTES * counts.adapter + 4 * words * width
     for name, config, group in (
         ("sft", recipe.sft, 1),
         ("grpo", recipe.grpo, recipe.grpo and recipe.grpo.group),
     ):
         if config and group:
-            logits = _at_once(config.schedule, processes) * group * slow.rationale_tokens * words * 4 * 3
+            logits = config.schedule.at_once(processes) * group * slow.rationale_tokens * words * 4 * 3
             stages[name] = (
                 fixed + logits + activations(config.schedule, prompt + group * reply, slow.layers or depth)
             )
     return stages
 
 
-def _at_once(schedule: ScheduleConfig, processes: int) -> int:
-    return min(schedule.micro_batch or schedule.batch, -(-schedule.batch // processes))
-
-
 def describe(plan: Plan, dtype: torch.dtype, processes: int) -> str:
-    recipe, corpus, seen = plan.recipe, plan.corpus, plan.corpus.provenance
-    rows: list[list[object]] = [
-        ["windows", "series", "training", "validation", "training with news", "validation with news"]
-    ]
-    for number, (name, members) in enumerate(corpus.sets.items()):
-        splits = () if plan.windows is None else (plan.windows.training, plan.windows.validation)
-        sizes = (
-            len(members),
+    recipe, corpus, counts = plan.recipe, plan.corpus, count_parameters(plan.recipe)
+    splits = () if plan.windows is None else (plan.windows.training, plan.windows.validation)
+    windows = [
+        [
             *corpus.window_counts(name, recipe.fast.window_patches),
-            *([(t["set"] == number).sum() for t in splits] or [0, 0]),
-        )
-        rows.append([terminal_text(name, 30), *(f"{size:,}" for size in sizes)])
-    counts = count_parameters(recipe)
+            *([(table["set"] == number).sum() for table in splits] or [0, 0]),
+        ]
+        for number, name in enumerate(corpus.sets)
+    ]
+    quantised = f"{recipe.model.bits} bits, computing in " * bool(recipe.model.bits)
+    facts = [
+        f"stages: {', '.join(plan.stages)}",
+        f"backbone: {terminal_text(recipe.model.backbone, 200)}, "
+        f"{counts.backbone:,} frozen parameters in {quantised}{str(dtype).removeprefix('torch.')}",
+        f"trainable parameters: {counts.vocabulary + counts.adapter:,} "
+        f"(embeddings and heads {counts.vocabulary:,}, adapter {counts.adapter:,})",
+    ]
     memory = estimate_memory(recipe, counts, dtype.itemsize, processes)
-    needs = ", ".join(f"{stage} {memory[stage] / 1e9:.1f} GB" for stage in plan.stages if stage in memory)
-    precision = f"{recipe.model.bits} bits" if recipe.model.bits else str(dtype).removeprefix("torch.")
+    needs = {stage: memory[stage] for stage in plan.stages if stage in memory}
+    return "\n".join([dry_run(corpus, windows, facts, needs, processes), *plan.notes])
+
+
+def dry_run(
+    corpus: Corpus,
+    windows: Sequence[Iterable[int]],
+    facts: Sequence[str],
+    memory: Mapping[str, float],
+    processes: int,
+) -> str:
+    """What a dry run of any model prints. `windows` has each set's counts, and `memory` is in bytes."""
+    rows = [["windows", "series", "training", "validation", "training with news", "validation with news"]]
+    for (name, members), counts in zip(corpus.sets.items(), windows, strict=True):
+        rows.append([terminal_text(name, 30), *(f"{count:,}" for count in (len(members), *counts))])
+    needs = ", ".join(
+        f"{name} {size / 1e9:.1f} GB" if size >= 1e9 else f"{name} {size / 1e6:.0f} MB"
+        for name, size in memory.items()
+    )
     return "\n".join(
         [
-            f"stages: {', '.join(plan.stages)}",
-            f"training to {seen.train_end}, validation to {seen.validation_end}",
+            f"training to {corpus.provenance.train_end}, validation to {corpus.provenance.validation_end}",
             *terminal_table(rows),
-            f"backbone: {terminal_text(recipe.model.backbone, 200)}, "
-            f"{counts.backbone:,} frozen parameters in {precision}",
-            f"trainable parameters: {counts.vocabulary + counts.adapter:,} "
-            f"(embeddings and heads {counts.vocabulary:,}, adapter {counts.adapter:,})",
+            *facts,
             f"estimated memory for tensors, per process of {processes}: {needs or 'little'}",
-            *plan.notes,
         ]
     )

@@ -73,6 +73,10 @@ class ScheduleConfig(Validated):
         """This process's micro-batches of a whole batch."""
         return chunks(items[accelerator.process_index :: accelerator.num_processes], self.micro_batch)
 
+    def at_once(self, processes: int) -> int:
+        """The size of the largest of them."""
+        return min(self.micro_batch or self.batch, -(-self.batch // processes))
+
 
 def chunks(items: Sequence[T], size: int | None) -> list[Sequence[T]]:
     step = size or max(len(items), 1)

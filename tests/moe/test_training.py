@@ -14,11 +14,10 @@ from dualcast.moe.text import Embedder
 from dualcast.pipeline.text_moe import TextMoE
 from dualcast.train import loop
 from dualcast.train.corpus import Corpus
-from dualcast.train.moe.estimate import activation_bytes
-from dualcast.train.moe.examples import Example, Examples, annotate
-from dualcast.train.moe.fitting import trust
-from dualcast.train.moe.run import describe_moe, train_moe
-from dualcast.train.moe.stage import Keeper, moe_stage, targets, window_losses
+from dualcast.train.moe.examples import Examples, MoeExample, annotate
+from dualcast.train.moe.fitting import Keeper, moe_stage, targets, window_losses
+from dualcast.train.moe.run import activation_bytes, describe_moe, train_moe
+from dualcast.train.shrinkage import trust
 
 
 def examples_of(recipe, prices, news):
@@ -103,7 +102,7 @@ def test_a_validation_window_is_what_a_forecast_reads(recipe, market, examples, 
 
 def test_targets_are_later_returns_over_the_volatility_then():
     window = MoeWindow(np.random.default_rng(0).normal(0, 0.01, 20))
-    (table,) = targets([Example(window, np.array([0.02, 0.03]))]).numpy()
+    (table,) = targets([MoeExample(window, np.array([0.02, 0.03]))]).numpy()
     assert table[19, 1] == pytest.approx(0.05 / window.volatility[19] / 2**0.5)
     assert table[17, 0] == pytest.approx(window.returns[18] / window.volatility[17])
     assert np.isfinite(table).sum(1).tolist() == [0] * 15 + [6, 5, 4, 3, 2]
@@ -111,7 +110,7 @@ def test_targets_are_later_returns_over_the_volatility_then():
 
 def test_a_windows_loss_ignores_the_padding_that_a_longer_one_causes(recipe, network):
     returns = np.random.default_rng(0).normal(0, 0.01, 99)
-    short, long = (Example(MoeWindow(returns[:bars]), returns[bars : bars + 64]) for bars in (20, 32))
+    short, long = (MoeExample(MoeWindow(returns[:bars]), returns[bars : bars + 64]) for bars in (20, 32))
     alone, together = (window_losses(network, batch, recipe)[0] for batch in ([short], [short, long]))
     torch.testing.assert_close(alone, together)
 
@@ -183,7 +182,7 @@ def test_the_dry_run_counts_windows_and_loads_no_encoder(recipe, market):
         recipe, moe=replace(recipe.moe, text=replace(recipe.moe.text, encoder="/no/such/folder"))
     )
     lines = describe_moe(absent, {"set": market.prices}, {"set": market.news}).splitlines()
-    assert lines[2].split() == ["set", "2", "1,010", "126", "396", "50"]
+    assert lines[2].split() == ["set", "2", "1,010", "396", "126", "50"]
 
 
 def test_the_memory_estimate_is_near_what_the_backward_pass_keeps(recipe, examples, network):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -12,8 +13,24 @@ import torch
 from safetensors.torch import load_file
 
 from dualcast.cli import main
+from dualcast.train.slow import grpo
 
-SCRIPT = "import json, sys; from dualcast.cli import main; sys.exit(max(map(main, json.loads(sys.argv[1]))))"
+pytestmark = pytest.mark.processor
+
+# The first process keeps the rollouts of every GRPO step.
+SCRIPT = """
+import json, os, pickle, sys
+from dualcast.cli import main
+from dualcast.train.slow import grpo
+
+drawn, roll_out = [], grpo.roll_out
+grpo.roll_out = lambda *arguments: drawn.append(roll_out(*arguments)) or drawn[-1]
+status = max(map(main, json.loads(sys.argv[1])))
+if os.environ["RANK"] == "0":
+    with open("rollouts.pickle", "wb") as file:
+        pickle.dump(drawn, file)
+sys.exit(status)
+"""
 
 
 def commands(recipe, data, start):
@@ -30,7 +47,12 @@ def commands(recipe, data, start):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, tiny_recipe, slow_checkpoint, walks, headlines):
-    """The folders of one process alone, and of each of two, which also accumulate and checkpoint."""
+    """The folders of one process alone, and of each of two, which also accumulate and checkpoint.
+
+    After GRPO's first step the weights differ in their last bits, which can tip a draw that lies on the edge
+    between two tokens. One such token moves the adapter by several percent. So the lone process draws its own
+    rollouts, which are compared with the pair's, and then learns from the pair's.
+    """
     root = tmp_path_factory.mktemp("processes")
     data, alone, *pair = (root / name for name in ("data", "alone", "first", "second"))
     for folder in (data, alone, *pair):
@@ -65,10 +87,18 @@ def runs(tmp_path_factory, tiny_recipe, slow_checkpoint, walks, headlines):
     finally:
         for child in children:
             child.kill()
+    theirs, own, roll_out = pickle.loads((pair[0] / "rollouts.pickle").read_bytes()), [], grpo.roll_out
+
+    def replay(*arguments):
+        own.append(roll_out(*arguments))
+        return theirs[len(own) - 1]
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(grpo, "roll_out", replay)
         patch.chdir(alone)
         patch.setenv("DUALCAST_BACKEND", "torch")  # int8 would magnify the last bit of a weight.
         assert not any(map(main, commands(root / "whole.toml", data, slow_checkpoint)))
+    (alone / "rollouts.pickle").write_bytes(pickle.dumps(own))
     return alone, *pair
 
 
@@ -87,6 +117,17 @@ def test_the_fast_path_reaches_the_same_weights(runs):
     for name, value in alone.items():
         allowed = 0.02 if name.startswith(("head", "readout")) else 1e-5
         assert (value - together[name]).float().norm() <= allowed * value.float().norm(), name
+
+
+def test_grpo_draws_the_same_rollouts_but_for_a_rare_token_on_an_edge(runs):
+    def replies(folder):
+        steps = pickle.loads((folder / "rollouts.pickle").read_bytes())
+        flat = [written.reply for groups in steps for group in groups for written in group]
+        return [(reply.rationale, reply.tokens.tolist()) for reply in flat]
+
+    alone, together = map(replies, runs[:2])
+    assert len(set(map(str, alone))) >= 48
+    assert sum(own != other for own, other in zip(alone, together, strict=True)) <= 2
 
 
 @pytest.mark.parametrize("stage", ["sft", "grpo"])

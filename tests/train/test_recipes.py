@@ -38,7 +38,10 @@ def test_qwen3_8b_trains_the_papers_parameters():
     assert round(counts.backbone / 1e8) == 82
 
 
-def test_a_dry_run_loads_and_writes_nothing(data, tmp_path, capsys, monkeypatch):
+@pytest.mark.parametrize(("dtype", "whole", "quantised"), [("bfloat16", 16.4, 6.0), ("float32", 32.8, 8.5)])
+def test_a_dry_run_loads_and_writes_nothing(data, tmp_path, capsys, monkeypatch, dtype, whole, quantised):
+    """The estimate is for this machine's precision. `whole` and `quantised` are the weights alone, in GB."""
+    monkeypatch.setattr(backbone, "training_dtype", lambda device, bfloat16: getattr(torch, dtype))
     monkeypatch.setattr("transformers.AutoConfig.from_pretrained", None)
     assert main(["train", "qwen3-8b", *data, "--dry-run", "--train-end", "2016-12-30"]) == 0
     assert main(["train", "qwen3-8b", *data, "--dry-run", "--bits", "4"]) == 0
@@ -46,8 +49,10 @@ def test_a_dry_run_loads_and_writes_nothing(data, tmp_path, capsys, monkeypatch)
     # 522 training bars less the 160 of a window; 178 later bars less the 64 of a target.
     assert re.search(rf"data +12 +{12 * 362:,} +{12 * 114:,} ", shown)
     assert "trainable parameters: 48,889,856" in shown
-    whole, quantised = map(float, re.findall(r"fast (\S+) GB", shown))
-    assert whole > 16 > 10 > quantised
+    assert f"parameters in {dtype}" in shown and f"in 4 bits, computing in {dtype}" in shown
+    beyond = np.array(re.findall(r"fast (\S+) GB", shown), float) - [whole, quantised]
+    assert beyond[0] == pytest.approx(beyond[1], abs=0.15)
+    assert 1 < beyond[0] < whole / 8
     assert not (tmp_path / "model").exists()
 
 

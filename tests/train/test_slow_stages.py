@@ -17,10 +17,10 @@ from dualcast.distributed import ALONE
 from dualcast.grammar import DECILES
 from dualcast.train.corpus import Corpus
 from dualcast.train.recipe import DataConfig, load_recipe
+from dualcast.train.shrinkage import fit_blend
 from dualcast.train.slow import rationales
 from dualcast.train.slow.examples import Builder
 from dualcast.train.slow.grpo import clipped_loss, kl_estimate
-from dualcast.train.slow.weights import fit_blend
 from dualcast.train.slow.windows import NewsWindows, draw
 
 WORDS = {"rise": "soars", "fall": "sinks", "volatility": "swings", "nothing": "meets"}
@@ -148,6 +148,7 @@ def test_planted_news_is_learned_and_shuffling_removes_the_gain(tiny_recipe, tin
     share = planted.shares_of_oracle(result.scores, model.name)
     assert share["slow"] > 0.5
     assert share["news shuffled"] < 0.1
+    assert max(share["news removed"], share["news delayed"]) < 0.15
     sft, grpo = (
         float(line.split("|")[-2])
         for line in model.checkpoint.card.splitlines()

@@ -19,7 +19,7 @@ AHEAD = max(HEADS)
 
 
 @dataclass(frozen=True)
-class Example:
+class MoeExample:
     window: MoeWindow
     future: np.ndarray
     """Up to AHEAD log returns after the window."""
@@ -29,7 +29,7 @@ class Example:
 class HeldOut:
     """Validation windows, whose origins and targets all follow the training dates."""
 
-    examples: list[Example]
+    examples: list[MoeExample]
     series: np.ndarray
     moments: np.ndarray
     typical: np.ndarray
@@ -91,13 +91,13 @@ class Examples:
         vectors = embed([summary for own in self.annotated for summary in own.summaries])
         self._embeddings = np.split(vectors, np.cumsum([len(own.bars) for own in self.annotated])[:-1])
 
-    def draw(self, random: np.random.Generator) -> Example:
+    def draw(self, random: np.random.Generator) -> MoeExample:
         """A training example. One with text is left as it happened, since news cannot be mirrored."""
         context = self.recipe.moe.context
         if not (self.has_text and random.random() < self.recipe.text_share):
             returns = self.corpus.training_window(random, patches_for(context + AHEAD)).ravel()
             cut = min(context, len(returns) - 1)
-            return Example(MoeWindow(returns[:cut]), returns[cut : cut + AHEAD])
+            return MoeExample(MoeWindow(returns[:cut]), returns[cut : cut + AHEAD])
         number, origin = random.choice(self._text_origins)
         known = self.annotated[number].series.training_bars
         example = self._at(number, min(origin + random.integers(context // 2), known - 2), known)
@@ -125,7 +125,7 @@ class Examples:
             raise InputError("no price moves in the validation windows, so there is nothing to fit bands to")
         return HeldOut(examples, *map(np.array, zip(*facts, strict=True)))
 
-    def _at(self, number: int, origin: int, known: int) -> Example:
+    def _at(self, number: int, origin: int, known: int) -> MoeExample:
         """The window that ends at price `origin`, with a future from the first `known` prices."""
         own, start = self.annotated[number], max(origin - self.recipe.moe.context, 0)
         returns = np.diff(own.series.log_close[start : min(origin + AHEAD + 1, known)])
@@ -133,7 +133,7 @@ class Examples:
         window = MoeWindow(
             returns[: origin - start], own.bars[items] - start, self._embeddings[number][items]
         )
-        return Example(window, returns[origin - start :])
+        return MoeExample(window, returns[origin - start :])
 
 
 def _pairs(origins: Sequence[np.ndarray]) -> np.ndarray:

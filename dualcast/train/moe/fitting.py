@@ -1,20 +1,65 @@
-"""A network's trial on the validation windows, and the calibration that follows from it."""
+"""Fitting the network: its loss, its trial on the validation windows, and the calibration that follows."""
 
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy import stats
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor, nn
 
-from dualcast.evaluate.inference import CONFIDENCE
+from dualcast.grammar import PATCH
+from dualcast.model.backbone import training_dtype
 from dualcast.moe.checkpoint import Calibration
 from dualcast.moe.config import HEADS
-from dualcast.moe.network import Network
-from dualcast.moe.rollout import outlooks_at_origin, step_roots
-from dualcast.train.moe.examples import AHEAD, HeldOut
+from dualcast.moe.network import Network, balance_loss
+from dualcast.moe.rollout import FLAT, outlooks_at_origin, stack, step_roots
+from dualcast.train.loop import Stage
+from dualcast.train.moe.examples import AHEAD, Examples, HeldOut, MoeExample
+from dualcast.train.recipe import MoeRecipe
+from dualcast.train.shrinkage import trust
 
 _LARGEST_MOVE = 5.0
 """In standard deviations. Larger ones are cut to this when weights are fitted, and stay in the bands."""
+
+
+def targets(examples: Sequence[MoeExample]) -> Tensor:
+    """[window, bar, step] in the units of `Network.outlooks`, and NaN where there is nothing to learn.
+
+    That is past the known future, and on a window's first bars, which say too little about its volatility.
+    """
+    table = np.full((len(examples), max(len(e.window.returns) for e in examples), AHEAD), np.nan, np.float32)
+    for own, example in zip(table, examples, strict=True):
+        window, unknown = example.window, np.full(AHEAD - len(example.future), np.nan)
+        levels = sliding_window_view(np.r_[window.returns, example.future, unknown].cumsum(), AHEAD + 1)
+        volatility = np.where(window.volatility > FLAT, window.volatility, np.nan)
+        own[: len(levels)] = (levels[:, 1:] - levels[:, :1]) / (volatility[:, None] * step_roots(AHEAD))
+    table[:, : PATCH - 1] = np.nan
+    return torch.from_numpy(table)
+
+
+def window_losses(network: Network, examples: Sequence[MoeExample], recipe: MoeRecipe) -> Tensor:
+    """[window]. A window's loss does not depend on the others in its batch."""
+    device, windows = network.device, [example.window for example in examples]
+    wanted = targets(examples).to(device)
+    inputs = stack(windows, network.config.text.width).to(device)
+    half = device.type == "cuda" and training_dtype(device) == torch.bfloat16
+    with torch.autocast(device.type, torch.bfloat16, enabled=half):
+        states, routing = network(inputs)
+    errors = []
+    for head, outlook in network.outlooks(states).items():
+        known = wanted[..., :head].isfinite()
+        huber = F.huber_loss(
+            outlook, wanted[..., :head].nan_to_num(), reduction="none", delta=recipe.huber_delta
+        )
+        errors.append((huber * known).sum((1, 2)) / known.sum((1, 2)).clamp(min=1))
+    lengths = torch.tensor([len(window.returns) for window in windows], device=device)
+    present = torch.arange(states.shape[1], device=device) < lengths[:, None]
+    return torch.stack(errors).mean(0) + recipe.balance_weight * balance_loss(routing, present)
 
 
 @dataclass(frozen=True)
@@ -67,22 +112,37 @@ class Trial:
         return self.actual[:, :head].clip(-_LARGEST_MOVE, _LARGEST_MOVE)
 
 
-def trust(outlook: np.ndarray, actual: np.ndarray, groupings: list[np.ndarray], candidates: int = 1) -> float:
-    """The least-squares weight of an outlook, from 0 to 1, shrunk to 0 as its interval reaches 0.
+class Keeper(nn.Module):
+    """The network in training, and the copy of it that has done best in validation."""
 
-    Windows overlap and series move together, so the interval is the widest that clustering by any of the
-    `groupings` gives. Means are removed first: a constant call of a rise earns nothing from a rising market.
-    """
-    outlook, actual = outlook - outlook.mean(0), actual - actual.mean(0)
-    spread = np.square(outlook).sum()
-    slope = (outlook * actual).sum() / spread if spread > 1e-12 else 0.0
-    if slope <= 0:
-        return 0.0
-    pulls, margin = (outlook * (actual - slope * outlook)).sum(1) / spread, 0.0
-    for grouping in groupings:
-        sums = np.bincount(np.unique(grouping, return_inverse=True)[1], pulls)
-        if len(sums) < 2:
-            return 0.0
-        error = np.sqrt(len(sums) * sums.var(ddof=1))
-        margin = max(margin, error * stats.t.ppf(1 - (1 - CONFIDENCE) / 2 / candidates, len(sums) - 1))
-    return float(np.clip(slope - margin**2 / slope, 0, 1))
+    score: Tensor
+
+    def __init__(self, network: Network, held_out: HeldOut) -> None:
+        super().__init__()
+        self.network, self.best, self.held_out = network, deepcopy(network).requires_grad_(False), held_out
+        self.register_buffer("score", torch.tensor(-torch.inf, dtype=torch.float64, device=network.device))
+
+    def review(self) -> list[float]:
+        """`Trial.gains`, averaged over the heads. The network is kept if that with text is the best yet."""
+        gains = Trial.of(self.network, self.held_out).gains().mean(1).tolist()
+        if gains[1] > self.score:
+            self.score.fill_(gains[1])
+            self.best.load_state_dict(self.network.state_dict())
+        return gains
+
+
+def moe_stage(keeper: Keeper, examples: Examples, accelerator: Accelerator) -> Stage:
+    recipe, schedule, begun = examples.recipe, examples.recipe.schedule, False
+    names = ["% of squared error saved by prices", "by prices and text"][: 1 + examples.has_text]
+
+    def losses(step: int) -> Iterator[Tensor]:
+        nonlocal begun
+        # A state may be saved before its step's review, which a resumed run must then make up.
+        if not begun and step and step % schedule.validate_every == 0 and accelerator.is_main_process:
+            keeper.review()
+        begun = True
+        for part in schedule.parts(range(schedule.batch), accelerator):
+            drawn = [examples.draw(np.random.default_rng([recipe.seed, step, row])) for row in part]
+            yield window_losses(keeper.network, drawn, recipe).sum() / schedule.batch
+
+    return Stage("moe", schedule, keeper, losses, lambda: dict(zip(names, keeper.review(), strict=False)))

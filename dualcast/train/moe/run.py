@@ -1,9 +1,10 @@
-"""A whole training run of FTS-Text-MoE: text, the network, calibration, and the saved model."""
+"""A whole training run of FTS-Text-MoE: text, the network, calibration and the card; or its dry run."""
 
 import logging
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +13,17 @@ import torch
 
 from dualcast.display import terminal_frame
 from dualcast.distributed import Team
+from dualcast.grammar import PATCH
 from dualcast.moe.checkpoint import MoeCheckpoint
-from dualcast.moe.network import Network
+from dualcast.moe.config import HEADS, MoeConfig
+from dualcast.moe.network import Network, parameter_counts
 from dualcast.moe.text import Embedder
 from dualcast.train import loop
+from dualcast.train.card import code, write_up
 from dualcast.train.corpus import Corpus
-from dualcast.train.moe.card import head_table, model_card
-from dualcast.train.moe.estimate import describe
-from dualcast.train.moe.examples import Examples, annotate
-from dualcast.train.moe.fitting import Trial
-from dualcast.train.moe.stage import Keeper, moe_stage
+from dualcast.train.estimate import OPTIMISED_BYTES, dry_run
+from dualcast.train.moe.examples import Annotated, Examples, annotate
+from dualcast.train.moe.fitting import Keeper, Trial, moe_stage
 from dualcast.train.output import new_accelerator, training_folder
 from dualcast.train.recipe import MoeRecipe, ScheduleConfig
 
@@ -65,23 +67,75 @@ def train_moe(
         team.first(lambda: _finish(keeper, recipe.schedule, corpus, output))
 
 
-def describe_moe(
-    recipe: MoeRecipe, data: Mapping[str, pd.DataFrame], news: Mapping[str, pd.DataFrame]
-) -> str:
-    """What a run would train on and need. Nothing is downloaded or written."""
-    corpus = Corpus(data, recipe.data)
-    return describe(recipe, corpus, annotate(corpus, news, recipe.moe.text))
-
-
 def _finish(keeper: Keeper, schedule: ScheduleConfig, corpus: Corpus, output: Path) -> None:
     keeper.review()  # A run that resumed after its last step has had none.
     network, held_out = keeper.best, keeper.held_out
     trial = Trial.of(network, held_out)
     calibration = trial.calibration(math.ceil(schedule.steps / schedule.validate_every))
-    heads = head_table(trial.gains(), calibration.weights, network.config.reads_news)
-    card = model_card(network.config, corpus, heads, len(held_out.examples))
+    heads = _head_table(trial.gains(), calibration.weights, network.config.reads_news)
+    card = _card(network.config, corpus, heads, len(held_out.examples))
     MoeCheckpoint(network, calibration, card).write(output)
     logger.info("%s\nSaved: the share of no change's squared error, in validation.", terminal_frame(heads))
     if not calibration.weights.any():
         logger.info("no head beat no change detectably, so the median will be the last price")
     logger.info("wrote %s", output)
+
+
+def _head_table(gains: np.ndarray, weights: np.ndarray, with_text: bool) -> pd.DataFrame:
+    """From `Trial.gains` and `Calibration.weights`."""
+    table = pd.DataFrame({"head": [str(head) for head in HEADS]})
+    for row, kind in enumerate(["prices", "text"][: 1 + with_text]):
+        table[f"saved with {kind}"] = [f"{gain:+.2f}%" for gain in gains[row]]
+        table[f"weight on {kind}"] = [f"{weight:.2f}" for weight in weights[row]]
+    return table
+
+
+def _card(config: MoeConfig, corpus: Corpus, heads: pd.DataFrame, windows: int) -> str:
+    total, active = parameter_counts(config)
+    text = (
+        f"Its text encoder, {code(config.text.encoder, 200)}, is loaded separately under its own licence."
+        if config.reads_news
+        else "It was trained without text, so it reads prices only."
+    )
+    about = (
+        f"An FTS-Text-MoE for dualcast: a sparse decoder over prices and text, with {total:,} parameters, "
+        f"of which {active:,}\nare active on a bar. {text}"
+    )
+    return f"""{write_up(config.name, about, corpus, corpus.provenance, ".", heads)}
+"Saved" is the share of the no-change forecast's squared error that a head removes before it is weighted, on
+{windows:,} overlapping windows that also chose the step to keep. A weight is 0 unless the gain can be told
+from noise. Where all are 0, the median is the last price and the model gives only bands.
+"""
+
+
+def describe_moe(
+    recipe: MoeRecipe, data: Mapping[str, pd.DataFrame], news: Mapping[str, pd.DataFrame], processes: int = 1
+) -> str:
+    """What a run would train on and need. Nothing is downloaded or written."""
+    config, schedule, corpus = recipe.moe, recipe.schedule, Corpus(data, recipe.data)
+    annotated = annotate(corpus, news, config.text)
+    counts = map(_window_counts, annotated)
+    windows = [sum(islice(counts, len(members)), np.zeros(4, np.int64)) for members in corpus.sets.values()]
+    (total, active), items = parameter_counts(config), sum(len(own.bars) for own in annotated)
+    facts = [
+        f"trainable parameters: {total:,} ({active:,} active on a bar)",
+        f"work: {items:,} items to embed, then {schedule.steps:,} steps of {schedule.batch:,} windows",
+    ]
+    memory = {
+        "weights and optimiser": (OPTIMISED_BYTES + 4) * total,  # With the best weights so far.
+        "activations": schedule.at_once(processes) * config.context * activation_bytes(config),
+        "embeddings": 2 * items * config.text.width,
+    }
+    return dry_run(corpus, windows, facts, memory, processes) + ", besides the text encoder"
+
+
+def activation_bytes(config: MoeConfig) -> int:
+    """What the backward pass keeps for one bar, in float32."""
+    hidden = config.routed * config.expert_width + config.shared_width
+    layer = (13 + 2 * config.routed) * config.width + 4 * hidden
+    return 4 * (config.layers * layer + 6 * config.width + 3 * sum(HEADS))
+
+
+def _window_counts(own: Annotated) -> np.ndarray:
+    training, marks = max(own.series.training_bars - 1 - PATCH, 0), own.validation_marks
+    return np.array([training, len(marks), len(own.training_origins), marks.sum()])

@@ -19,11 +19,11 @@ from dualcast.pipeline.dualcast import DualCast
 from dualcast.slow.policy import Scorer
 from dualcast.train.card import with_slow_path
 from dualcast.train.job import Job
+from dualcast.train.shrinkage import fit_blend
 from dualcast.train.slow.examples import Builder, Example
 from dualcast.train.slow.grpo import grpo_stage
 from dualcast.train.slow.rollouts import rewards, roll_out
 from dualcast.train.slow.sft import calibrate, sft_stage
-from dualcast.train.slow.weights import fit_blend
 from dualcast.train.slow.windows import NewsWindows, draw
 
 logger = logging.getLogger("dualcast")
