@@ -163,7 +163,7 @@ class Controlled:
     def __init__(self, model: Any, word: str) -> None:
         self.control, self.name = CONTROLS[word], f"{model.name}, {CONTROLS[word]}"
         self.context, self.provenance, self.fingerprint = model.context, model.provenance, model.fingerprint
-        self.predict, self.independent = model.predict, is_independent(model)
+        self.source, self.predict, self.independent = model, model.predict, is_independent(model)
 
 
 def is_independent(model: Any) -> bool:

@@ -15,6 +15,7 @@ import pandas as pd
 
 from dualcast.config import canonical
 from dualcast.errors import InputError
+from dualcast.evaluate.models import Controlled
 from dualcast.forecaster import Forecaster, History
 
 _FORMAT = "2:"
@@ -52,11 +53,12 @@ class Store:
     ) -> list[tuple[str, Answer | None]]:
         """Each batch's key, and the answer that is stored under it."""
         found: list[tuple[str, Answer | None]] = []
+        identity = _identity_in_0_1(name, model, horizon) if name in self._saved_by_0_1 else None
         with self._transaction() as database:
             for histories in batches:
                 key = batch_key(name, model, horizon, histories)
-                if name in self._saved_by_0_1:
-                    earlier = _key_in_0_1(name, model, horizon, histories)
+                if identity is not None:
+                    earlier = _key_in_0_1(identity, histories)
                     database.execute("UPDATE OR REPLACE batches SET key = ? WHERE key = ?", [key, earlier])
                 row = database.execute(
                     "SELECT forecast, seconds FROM batches WHERE key = ?", [key]
@@ -126,9 +128,23 @@ def _as_bytes(value: Any) -> bytes:
     return json.dumps(value.to_numpy(object, na_value=None).tolist(), default=str).encode()
 
 
-def _key_in_0_1(name: str, model: Forecaster, horizon: int, histories: Iterable[History]) -> str:
+def _identity_in_0_1(name: str, model: Any, horizon: int) -> str:
     kind, fingerprint = type(model).__qualname__, getattr(model, "fingerprint", None)
-    digest = hashlib.sha256(repr(("0.1.0", name, kind, fingerprint, horizon)).encode())
+    # A TextMoE forecasts as it did then, under another fingerprint. A DualCast does not.
+    source = model.source if isinstance(model, Controlled) else model
+    checkpoint: Any = getattr(getattr(source, "model", source), "checkpoint", None)
+    if type(source).__module__.startswith("dualcast.") and hasattr(checkpoint, "digest_in_0_1"):
+        request = (source if hasattr(source, "request") else source.forecaster()).request
+        if request.mode == "auto":
+            fingerprint = hashlib.sha256(
+                repr((checkpoint.digest_in_0_1(), request.seed)).encode()
+            ).hexdigest()
+            kind = "Seeded" if kind == "Configured" else kind
+    return repr(("0.1.0", name, kind, fingerprint, horizon))
+
+
+def _key_in_0_1(identity: str, histories: Iterable[History]) -> str:
+    digest = hashlib.sha256(identity.encode())
     for history in histories:
         news, stamps = history.news, history.timestamps
         about = history.item_id, stamps.dtype, news is None, None if news is None else history.calendar

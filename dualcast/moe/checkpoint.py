@@ -99,8 +99,14 @@ class MoeCheckpoint:
 
     def digest(self) -> str:
         """A hash of all that decides the forecasts."""
-        settings = canonical(self.network.config).encode()
-        return hashlib.sha256(settings + storage.serialise(self._tensors())).hexdigest()
+        return self._digest(canonical(self.network.config))
+
+    def digest_in_0_1(self) -> str:
+        """What dualcast 0.1 knew it by, which finds the backtests that it saved."""
+        return self._digest(repr(self.network.config))
+
+    def _digest(self, settings: str) -> str:
+        return hashlib.sha256(settings.encode() + storage.serialise(self._tensors())).hexdigest()
 
     def _tensors(self) -> dict[str, Tensor]:
         fitted = map(torch.tensor, (self.calibration.weights, self.calibration.residuals))
