@@ -214,3 +214,45 @@ class ModelConfig(Validated):
         """The same model with its backbone somewhere else."""
         name = os.path.expanduser(backbone)
         return replace(self, backbone=os.path.abspath(name) if os.path.isdir(name) else name, revision=None)
+
+
+# dualcast 0.1 identified runs and models by the repr of their settings. These are its classes and the fields
+# that they showed, by the key that holds each.
+_SHOWN_IN_0_1 = {
+    "recipe": "Recipe model fast fine_tune sft grpo seed data tokenizer tokenizer_patches report_windows "
+    "int8_windows news_windows",
+    "model": "ModelConfig backbone revision name vocabulary sampling int8 provenance slow adapters bits "
+    "backbone_mark",
+    "vocabulary": "VocabularyConfig free_rows head_rank embedding_scale drift_weight",
+    "sampling": "SamplingConfig context_patches trajectories paths volatility_range",
+    "provenance": "Provenance train_start train_end validation_end series",
+    "slow": "SlowConfig rank layers tilt greedy history_patches recent_bars news_tokens item_tokens "
+    "rationale_tokens system question bridge",
+    **dict.fromkeys(
+        ["fast", "fine_tune"],
+        "FastConfig embeddings heads head_windows window_patches loss_weights validation_windows",
+    ),
+    **dict.fromkeys(["embeddings", "heads", "schedule"], "Schedule steps batch weight_decay"),
+    "sft": "SftConfig schedule examples trend_share silent_share rationale_weight",
+    "grpo": "GrpoConfig schedule prompts group reward_weights delta clip kl_weight",
+    "data": "DataConfig train_end validation_end validation_share exclude calendar flipped rescale resampled "
+    "simulated simulated_volatility",
+    "tokenizer": "TokenizerConfig codes latent hidden candidates steps batch learning_rate commitment "
+    "ema_decay afe afe_every afe_pool afe_low afe_high seed",
+    "blend": "Blend drift_weight volatility_weight drift_centre volatility_centre",
+    "moe_recipe": "MoeRecipe moe schedule seed data text_share text_noise huber_delta balance_weight "
+    "validation_windows",
+    "moe": "MoeConfig name context layers width attention_heads experts routed expert_width shared_width "
+    "text reads_news provenance",
+    "text": "TextConfig encoder revision width keep summary_characters",
+}
+
+
+def repr_in_0_1(value: object, key: str) -> str:
+    """A later field shows only if it is set, and then nothing that 0.1 saved matches."""
+    if not is_dataclass(value):
+        return repr(value)
+    kind, *names = _SHOWN_IN_0_1[key].split()
+    shown = [f"{name}={repr_in_0_1(getattr(value, name), name)}" for name in names]
+    later = sorted(json.loads(canonical(value)).keys() - names)
+    return f"{kind}({', '.join(shown + later)})"

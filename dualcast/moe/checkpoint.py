@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from dualcast import storage
-from dualcast.config import canonical
+from dualcast.config import canonical, repr_in_0_1
 from dualcast.errors import CheckpointError
 from dualcast.files import atomic_path
 from dualcast.model.checkpoint import CARD, locate_kind
@@ -103,7 +103,7 @@ class MoeCheckpoint:
 
     def digest_in_0_1(self) -> str:
         """What dualcast 0.1 knew it by, which finds the backtests that it saved."""
-        return self._digest(repr(self.network.config))
+        return self._digest(repr_in_0_1(self.network.config, "moe"))
 
     def _digest(self, settings: str) -> str:
         return hashlib.sha256(settings.encode() + storage.serialise(self._tensors())).hexdigest()

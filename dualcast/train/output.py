@@ -1,11 +1,9 @@
 """A run's output folder: whose it is, its state files, and its metrics."""
 
 import hashlib
-import json
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import is_dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +11,7 @@ import pandas as pd
 from accelerate import Accelerator
 from accelerate.tracking import TensorBoardTracker
 
-from dualcast.config import canonical
+from dualcast.config import canonical, repr_in_0_1
 from dualcast.distributed import Team, new_accelerator
 from dualcast.errors import InputError
 from dualcast.files import SCRATCH_PREFIX, atomic_path, writing
@@ -30,6 +28,7 @@ _IDENTITY = f"{LOGS}/run.sha256"
 _FIRST_STAGE = f"{STATE}/first-stage"
 _BY_VALUES = "values:"
 """Begins an identity, and tells it from those that dualcast 0.1 wrote."""
+_HINT_0_1 = ". dualcast 0.1 began it: what was the recipe mini is now mini-0.1"
 _NEWS_COLUMNS = ["item_id", "timestamp", "text", "source", "clock"]
 
 
@@ -145,62 +144,19 @@ def _hash(settings: str, corpus: Corpus, news: Mapping[str, pd.DataFrame], dtype
     return digest.hexdigest()
 
 
-# dualcast 0.1 identified a run by the repr of its settings. These are its classes and the fields that they
-# showed, by the key that holds each.
-_SHOWN_IN_0_1 = {
-    "recipe": "Recipe model fast fine_tune sft grpo seed data tokenizer tokenizer_patches report_windows "
-    "int8_windows news_windows",
-    "model": "ModelConfig backbone revision name vocabulary sampling int8 provenance slow adapters bits "
-    "backbone_mark",
-    "vocabulary": "VocabularyConfig free_rows head_rank embedding_scale drift_weight",
-    "sampling": "SamplingConfig context_patches trajectories paths volatility_range",
-    "provenance": "Provenance train_start train_end validation_end series",
-    "slow": "SlowConfig rank layers tilt greedy history_patches recent_bars news_tokens item_tokens "
-    "rationale_tokens system question bridge",
-    **dict.fromkeys(
-        ["fast", "fine_tune"],
-        "FastConfig embeddings heads head_windows window_patches loss_weights validation_windows",
-    ),
-    **dict.fromkeys(["embeddings", "heads", "schedule"], "Schedule steps batch weight_decay"),
-    "sft": "SftConfig schedule examples trend_share silent_share rationale_weight",
-    "grpo": "GrpoConfig schedule prompts group reward_weights delta clip kl_weight",
-    "data": "DataConfig train_end validation_end validation_share exclude calendar flipped rescale resampled "
-    "simulated simulated_volatility",
-    "tokenizer": "TokenizerConfig codes latent hidden candidates steps batch learning_rate commitment "
-    "ema_decay afe afe_every afe_pool afe_low afe_high seed",
-    "blend": "Blend drift_weight volatility_weight drift_centre volatility_centre",
-    "moe_recipe": "MoeRecipe moe schedule seed data text_share text_noise huber_delta balance_weight "
-    "validation_windows",
-    "moe": "MoeConfig name context layers width attention_heads experts routed expert_width shared_width "
-    "text reads_news provenance",
-    "text": "TextConfig encoder revision width keep summary_characters",
-}
-_HINT_0_1 = ". dualcast 0.1 began it: what was the recipe mini is now mini-0.1"
-
-
 def _identity_in_0_1(
     recipe: object, start: Checkpoint | None, corpus: Corpus, news: Mapping[str, pd.DataFrame]
 ) -> str:
     if hasattr(recipe, "moe"):
-        run = _repr_in_0_1(recipe, "moe_recipe")
+        run = repr_in_0_1(recipe, "moe_recipe")
     else:
-        run = f"({_repr_in_0_1(recipe, 'recipe')}, {start and _digest_in_0_1(start)!r})"
-    return _hash(f"({run}, {_repr_in_0_1(corpus.provenance, 'provenance')})", corpus, news, np.float64)
+        run = f"({repr_in_0_1(recipe, 'recipe')}, {start and _digest_in_0_1(start)!r})"
+    return _hash(f"({run}, {repr_in_0_1(corpus.provenance, 'provenance')})", corpus, news, np.float64)
 
 
 def _digest_in_0_1(start: Checkpoint) -> str:
-    digest = hashlib.sha256(_repr_in_0_1(start.config, "model").encode())
+    digest = hashlib.sha256(repr_in_0_1(start.config, "model").encode())
     digest.update(serialise(start.tokenizer.state_dict()) + serialise(start.vocabulary.state_dict()))
     for trained in start.adapters.values():
-        digest.update(_repr_in_0_1(trained.blend, "blend").encode() + serialise(trained.tensors()))
+        digest.update(repr_in_0_1(trained.blend, "blend").encode() + serialise(trained.tensors()))
     return digest.hexdigest()
-
-
-def _repr_in_0_1(value: object, key: str) -> str:
-    """A later field shows only if it is set, and then no run of 0.1 matches."""
-    if not is_dataclass(value):
-        return repr(value)
-    kind, *names = _SHOWN_IN_0_1[key].split()
-    shown = [f"{name}={_repr_in_0_1(getattr(value, name), name)}" for name in names]
-    later = sorted(json.loads(canonical(value)).keys() - names)
-    return f"{kind}({', '.join(shown + later)})"

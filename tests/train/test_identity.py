@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from dualcast import DualCast, TextMoE, read_prices
 from dualcast.cli import main
-from dualcast.config import SamplingConfig
+from dualcast.config import SamplingConfig, repr_in_0_1
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.train import output
 from dualcast.train.corpus import Corpus
@@ -81,7 +81,7 @@ def test_a_finished_run_of_0_1_is_recognised_and_left_alone(command, capsys):
     ],
 )
 def test_the_recipes_of_0_1_keep_their_values_and_defaults(name, key, in_0_1):
-    assert hashlib.sha256(output._repr_in_0_1(load_recipe(name), key).encode()).hexdigest()[:16] == in_0_1
+    assert hashlib.sha256(repr_in_0_1(load_recipe(name), key).encode()).hexdigest()[:16] == in_0_1
 
 
 class Renamed(SamplingConfig):
