@@ -1,8 +1,11 @@
-"""Imports run one way, and the command line starts without the heavy libraries."""
+"""The layout holds, imports run one way, and the command line starts without the heavy libraries."""
 
 import ast
 import subprocess
 import sys
+from collections import Counter
+from graphlib import CycleError, TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -10,42 +13,121 @@ import pytest
 from dualcast.cli import COMMANDS, main
 
 PACKAGE = Path(__file__).parents[1] / "dualcast"
+LOOSE = {"errors", "grammar", "config", "forecaster", "files", "storage", "display", "distributed"}
+NATIVE = {"kernels", "_C"}
 LAYERS = [
-    {
-        "errors",
-        "grammar",
-        "forecaster",
-        "config",
-        "files",
-        "storage",
-        "display",
-        "distributed",
-        "kernels",
-        "_C",
-    },
+    LOOSE | NATIVE,
     {"ops"},
-    {"data", "tokenizer", "results"},
-    {"model", "decode", "slow", "moe"},
+    {"data", "tokenizer"},
+    {"model"},
+    {"decode"},
+    {"slow", "moe"},
+    {"results"},
     {"pipeline"},
-    {"train", "evaluate"},
+    {"evaluate"},
+    {"train", "serve", "integrations"},
     {"cli"},
+    {"__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 
 
-def imported_parts(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom):
-            names = [f"{node.module}.{alias.name}".split(".") for alias in node.names]
-            yield from (name[1] for name in names if name[0] == "dualcast" and name[1] in LEVEL)
+def dotted(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
 
 
-def test_imports_run_one_way():
-    for path in PACKAGE.rglob("*.py"):
-        owner = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for part in () if owner.startswith("__") else imported_parts(path):
-            assert LEVEL[part] <= LEVEL[owner], f"{path} imports {part}"
-            assert part not in ("kernels", "_C") or owner in ("ops", "kernels"), f"{path} imports {part}"
+@pytest.fixture(scope="module")
+def trees():
+    """By name, in which a package's own module ends in `.__init__`."""
+    paths = {*PACKAGE.rglob("*.py"), *(PACKAGE / "kernels").glob("*.py"), PACKAGE / "_C.pyi"}
+    return {dotted(path): ast.parse(path.read_text(encoding="utf-8")) for path in paths}
+
+
+def imports_of(name, trees):
+    """The modules that one names in any import: also inside a function, or only for types."""
+    for node in ast.walk(trees[name]):
+        targets = []
+        if isinstance(node, ast.Import):
+            targets = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0])
+            targets = [f"{base}.{alias.name}" for alias in node.names]
+        for target in targets:
+            if target != "dualcast.__version__":
+                parent = target.rpartition(".")[0]
+                choices = target, f"{target}.__init__", parent, f"{parent}.__init__"
+                yield from [choice for choice in choices if choice in trees][:1]
+
+
+def part_of(name):
+    return name.split(".")[1]
+
+
+def wrong_imports(trees):
+    """The package's own `__init__` gathers the public names from every layer, so no module may use it."""
+    level = LEVEL | {"__init__": len(LAYERS)}
+    return [
+        f"{name} imports {other}"
+        for name in sorted(trees)
+        for other in imports_of(name, trees)
+        if level[part_of(other)] > level[part_of(name)]
+        or (part_of(other) in NATIVE and part_of(name) not in ("ops", "kernels"))
+    ]
+
+
+def circle(trees, group=str):
+    """Some modules, or groups of them, that import each other in a ring."""
+    graph = {group(name): set() for name in trees}
+    for name in trees:
+        graph[group(name)] |= {group(other) for other in imports_of(name, trees)} - {group(name)}
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return error.args[1]
+    return []
+
+
+def test_imports_run_one_way(trees):
+    assert wrong_imports(trees) == []
+
+
+def test_no_modules_or_packages_import_each_other(trees):
+    assert circle(trees) == circle(trees, part_of) == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "import dualcast.slow.b",
+        "import os, dualcast.slow.b as b",
+        "from dualcast.slow import b",
+        "from ..slow.b import f",
+        "def f(): from dualcast.slow.b import g",
+    ],
+)
+def test_every_kind_of_import_is_seen(line):
+    def package(first):
+        sources = {first: line, "dualcast.slow.b": f"import {first}", "dualcast.slow.__init__": ""}
+        return {name: ast.parse(source) for name, source in sources.items()}
+
+    assert wrong_imports(package("dualcast.ops.a")) == ["dualcast.ops.a imports dualcast.slow.b"]
+    assert set(circle(package("dualcast.slow.a"))) == {"dualcast.slow.a", "dualcast.slow.b"}
+    assert set(circle(package("dualcast.moe.a"), part_of)) == {"moe", "slow"}
+
+
+def test_a_class_name_means_one_thing(trees):
+    nodes = (node for tree in trees.values() for node in ast.walk(tree))
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_nothing_else_lies_loose_at_the_root():
+    assert {path.stem for path in PACKAGE.glob("*.py")} == LOOSE | {"__init__", "__main__"}
+
+
+def test_saving_and_display_need_no_torch():
+    script = "import sys, dualcast.display, dualcast.results.saving; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["False"]
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])
