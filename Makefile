@@ -3,13 +3,19 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
 
-.PHONY: demo test lint bench package clean
+.PHONY: demo test test-avx2 lint bench package clean
 
 demo: .venv/installed
 	$(BIN)/dualcast demo
 
+# The tests' models are too small to gain from threads, so each of two workers takes one.
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -p no:benchmark -n 2 --dist loadfile --no-loadscope-reorder
+
+# The tests that lean on rounding, with every library held to AVX2. It needs an x86 processor.
+test-avx2: .venv/installed-dev
+	DUALCAST_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 \
+		$(BIN)/pytest -m processor
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -10,6 +10,9 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# No result may depend on whether this processor has bfloat16. A test that wants it takes the fixture.
+torch.cpu._is_avx512_bf16_supported = lambda: False
+
 settings.register_profile(
     "dualcast",
     derandomize=True,
@@ -19,6 +22,17 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("dualcast")
+
+
+def pytest_collection_modifyitems(items):
+    """Training's tests are the longest, so they go first and the workers of `make test` end together."""
+    items.sort(key=lambda item: item.path.parent.name != "train")
+
+
+@pytest.fixture
+def bfloat16(monkeypatch):
+    """The processor seems to have bfloat16. Where it has none, torch emulates it."""
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
 
 
 def tiny_config(architecture="qwen3", **changes):

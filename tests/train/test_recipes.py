@@ -38,10 +38,12 @@ def test_qwen3_8b_trains_the_papers_parameters():
     assert round(counts.backbone / 1e8) == 82
 
 
+@pytest.mark.processor
 @pytest.mark.parametrize(("dtype", "whole", "quantised"), [("bfloat16", 16.4, 6.0), ("float32", 32.8, 8.5)])
 def test_a_dry_run_loads_and_writes_nothing(data, tmp_path, capsys, monkeypatch, dtype, whole, quantised):
     """The estimate is for this machine's precision. `whole` and `quantised` are the weights alone, in GB."""
-    monkeypatch.setattr(backbone, "training_dtype", lambda device, bfloat16: getattr(torch, dtype))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: dtype == "bfloat16")
     monkeypatch.setattr("transformers.AutoConfig.from_pretrained", None)
     assert main(["train", "qwen3-8b", *data, "--dry-run", "--train-end", "2016-12-30"]) == 0
     assert main(["train", "qwen3-8b", *data, "--dry-run", "--bits", "4"]) == 0
@@ -63,9 +65,10 @@ def test_a_shown_recipe_can_be_copied(tmp_path, capsys):
         assert load_recipe(str(tmp_path / "mine.toml")) == load_recipe(path.stem)
 
 
+@pytest.mark.usefixtures("bfloat16")
 @pytest.mark.parametrize("bits", [None, 4, 8])
 def test_the_qwen3_8b_recipe_runs_whole_on_a_tiny_qwen3(tiny_recipe, walks, headlines, tmp_path, bits):
-    """Only its sizes are changed. bfloat16 is used where the processor has it."""
+    """Only its sizes are changed."""
     table = tomllib.loads((BUILT_IN / "qwen3-8b.toml").read_text())
     table |= {"tokenizer_patches": 2000, "report_windows": 2, "news_windows": 2, "int8_windows": 1}
     table["tokenizer"] = {"codes": 16, "steps": 5, "batch": 128}
