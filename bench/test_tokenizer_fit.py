@@ -9,10 +9,11 @@ from torch.nn import functional as F
 
 from bench.harness import OURS
 from bench.memory import watching_memory
+from dualcast.ops import rvq_encode
+from dualcast.ops.codec import normalise, renormalise
 from dualcast.tokenizer import Tokenizer, TokenizerConfig
+from dualcast.tokenizer.codec import ShapeCodec
 from dualcast.tokenizer.fitting import CLOSING_SHARE
-from dualcast.tokenizer.patches import normalise, renormalise
-from dualcast.tokenizer.shape import ShapeCodec
 
 CHUNK = 100_000
 
@@ -86,7 +87,8 @@ def test_fit(bench, config, errors, monkeypatch, contender):
     )
     with torch.no_grad():
         shapes = normalise(torch.from_numpy(returns(CHUNK, 1)).to(bench.device))[2]
-        errors[contender] = F.mse_loss(codec.decode(codec.encode(shapes, 1)), shapes).item()
+        codes = rvq_encode(codec.encoder(shapes), codec.codebooks)
+        errors[contender] = F.mse_loss(codec.decode(codes), shapes).item()
     bench.note(error=f"{errors[contender]:.4f}")
     assert errors.get(OURS, 0) < bench.size(1.005, toy=1.2) * errors[contender]
 

@@ -8,6 +8,7 @@
 
 #include "isa.h"
 #include "operators.h"
+#include "parallel.h"
 
 namespace py = pybind11;
 
@@ -18,8 +19,12 @@ using Floats = py::array_t<float, py::array::c_style>;
 using Doubles = py::array_t<double, py::array::c_style>;
 using Indices = py::array_t<int64_t, py::array::c_style>;
 
+struct Scope : std::optional<BesideTorch> {};
+
+// These operators take tensors, so torch's own have just run or are about to.
 template <typename F>
 void without_gil(F fn) {
+  const BesideTorch beside;
   const py::gil_scoped_release released;
   fn();
 }
@@ -113,6 +118,10 @@ void bind_rewards(py::module_& m) {
 
 void bind_decoder(py::module_& m);
 
+namespace codec {
+void bind(py::module_& m);
+}
+
 }  // namespace dualcast
 
 PYBIND11_MODULE(_C, m) {
@@ -120,7 +129,12 @@ PYBIND11_MODULE(_C, m) {
   m.def("isa", &isa_name);
   m.def("supported_isas", &supported_isas);
   m.def("set_isa", &set_isa);
+  py::class_<Scope>(m, "BesideTorch")
+      .def(py::init())
+      .def("__enter__", [](Scope& scope) { scope.emplace(); })
+      .def("__exit__", [](Scope& scope, const py::args&) { scope.reset(); });
   bind_quantiser(m);
+  codec::bind(m);
   bind_head(m);
   bind_rewards(m);
   bind_decoder(m);

@@ -1,5 +1,5 @@
-// torch's OpenMP workers spin for milliseconds after each of its operators, and a second set of threads would
-// fight them for the cores. So jobs run on those workers where they exist, and on a pool of ours elsewhere.
+// Jobs run on a pool whose idle workers give way to any other thread, so that processes can share cores.
+// Between torch's parallel operators they run on torch's OpenMP workers instead.
 #include "parallel.h"
 
 #include <dlfcn.h>
@@ -15,7 +15,13 @@
 namespace dualcast {
 namespace {
 
-constexpr auto kSpin = std::chrono::microseconds(200);
+using Clock = std::chrono::steady_clock;
+
+// A caller keeps its core for about as long as a running worker needs to end a task.
+constexpr auto kCallerSpin = std::chrono::microseconds(50);
+constexpr auto kWorkerSpin = std::chrono::microseconds(2);
+// A worker stays awake through the Python between the native calls of one forecast.
+constexpr auto kAwake = std::chrono::microseconds(500);
 
 void relax() {
 #if defined(__x86_64__)
@@ -25,12 +31,14 @@ void relax() {
 #endif
 }
 
+// Spins, then offers the core to other threads between looks. False if `patience` runs out.
 template <typename Condition>
-bool spin_until(Condition holds) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpin;
+bool wait_until(Condition holds, Clock::duration spin, Clock::duration patience = Clock::duration::max()) {
+  const auto start = Clock::now();
   while (!holds()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    relax();
+    const auto waited = Clock::now() - start;
+    if (waited > patience) return false;
+    waited < spin ? relax() : std::this_thread::yield();
   }
   return true;
 }
@@ -59,7 +67,7 @@ class Board {
 
   void finish() {
     while (unclaimed_ > 0) run_one();
-    while (!spin_until([&] { return unfinished_ == 0; })) std::this_thread::yield();
+    wait_until([&] { return unfinished_ == 0; }, kCallerSpin);
   }
 
  private:
@@ -89,7 +97,7 @@ class Pool {
   void serve(int rank) {
     const auto needed = [&] { return board_.needs(rank); };
     for (;;) {
-      if (!spin_until(needed)) {
+      if (!wait_until(needed, kWorkerSpin, kAwake)) {
         std::unique_lock lock(sleep_);
         ++sleepers_;
         wake_.wait(lock, needed);
@@ -131,7 +139,7 @@ struct Team {
 
   void serve(int rank) {
     while (!done) {
-      if (!spin_until([&] { return done || board.needs(rank); })) std::this_thread::yield();
+      wait_until([&] { return done || board.needs(rank); }, kWorkerSpin);
       while (board.needs(rank)) board.run_one();
     }
   }
@@ -144,28 +152,32 @@ struct Team {
 
 // Looked up, not linked, so that the build needs no OpenMP and the process never holds two runtimes.
 using OpenMpParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
-OpenMpParallel openmp = reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+const OpenMpParallel openmp = reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+
+thread_local int beside_torch = 0;
+
+bool borrows_workers() { return beside_torch > 0 && openmp != nullptr; }
 
 // Never freed: its workers outlive static destructors.
 Pool* pool = new Pool;
 
-// A forked child has none of its parent's threads, and OpenMP would wait for them for ever.
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
-  openmp = nullptr;
-  pool = new Pool;
-});
+// A forked child has none of its parent's threads. dualcast/__init__.py sees to OpenMP's.
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
 
 }  // namespace
 
+BesideTorch::BesideTorch() { ++beside_torch; }
+BesideTorch::~BesideTorch() { --beside_torch; }
+
 void with_workers(int threads, const std::function<void()>& body) {
-  if (threads <= 1 || openmp == nullptr || open_board != nullptr) return body();
+  if (threads <= 1 || !borrows_workers() || open_board != nullptr) return body();
   Team team{body};
   openmp(&Team::join, &team, threads, 0);
   if (team.failure) std::rethrow_exception(team.failure);
 }
 
 void run_job(const Job& job, int threads) {
-  if (openmp == nullptr) return pool->run(job, threads);
+  if (!borrows_workers()) return pool->run(job, threads);
   with_workers(threads, [&] {
     open_board->post(job, threads);
     open_board->finish();

@@ -32,4 +32,12 @@ void parallel_for(int64_t tasks, int threads, F fn) {
 // loops in this: each then starts sooner, and none waits for a worker that is off its core and holds no task.
 void with_workers(int threads, const std::function<void()>& body);
 
+// While one exists, its thread's loops run on torch's OpenMP workers. Those spin for milliseconds after each
+// of torch's parallel operators, and our own would have to fight them for the cores.
+struct BesideTorch {
+  BesideTorch();
+  BesideTorch(const BesideTorch&) = delete;
+  ~BesideTorch();
+};
+
 }  // namespace dualcast

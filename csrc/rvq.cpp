@@ -37,7 +37,7 @@ class Encoder {
     }
     for (int64_t index = 0; index < books_.levels; ++index) {
       int32_t chosen[kTile];
-      if (!shortlists_[index].nearest(tile, chosen)) loops_.nearest(tile, level(index), chosen);
+      if (!shortlists_[index].nearest(tile, chosen)) loops_.nearest(tile, kTile, level(index), chosen);
       for (int64_t row = 0; row < rows; ++row) codes[row * books_.levels + index] = chosen[row];
       if (index + 1 == books_.levels) break;
       for (int64_t row = 0; row < kTile; ++row) {

@@ -20,8 +20,8 @@ struct Level {
 };
 
 struct Loops {
-  // codes [kTile]: the first codeword with the least half_norm - row . word.
-  void (*nearest)(const float* tile, const Level& level, int32_t* codes);
+  // codes [kTile]: for at least the first `rows`, the first codeword with the least half_norm - row . word.
+  void (*nearest)(const float* tile, int64_t rows, const Level& level, int32_t* codes);
   // Columns [first, last) of logits [rows, head.tokens]. Every row is summed in the same order.
   void (*logits)(const float* hidden, int64_t rows, const Head& head, int64_t first, int64_t last,
                  float* logits);

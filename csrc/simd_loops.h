@@ -5,39 +5,47 @@
 // A register block is kHigh x kWide accumulators: half of the registers.
 constexpr int kWide = 4, kHigh = kLanes == 16 ? 4 : 2;
 
-inline void nearest(const float* tile, const Level& level, int32_t* codes) {
-  for (int64_t row = 0; row < kTile; row += kHigh * kLanes) {
-    Floats least[kHigh];
-    Ints chosen[kHigh] = {};
-    for (Floats& score : least) score = splat(INFINITY);
-    for (int64_t first = 0; first < level.size; first += kWide) {
-      const float* words[kWide];
-      Floats scores[kWide][kHigh];
-      for (int w = 0; w < kWide; ++w) {
-        // Past the end the last codeword repeats, and a repeat never wins.
-        const int64_t code = std::min(first + w, level.size - 1);
-        words[w] = level.words + code * level.dim;
-        for (int h = 0; h < kHigh; ++h) scores[w][h] = splat(level.half_norms[code]);
+// Searches kVectors vectors of a tile's rows, kWords codewords at a time.
+template <int kVectors, int kWords>
+inline void nearest_block(const float* tile, const Level& level, int32_t* codes) {
+  Floats least[kVectors];
+  Ints chosen[kVectors] = {};
+  for (Floats& score : least) score = splat(INFINITY);
+  for (int64_t first = 0; first < level.size; first += kWords) {
+    const float* words[kWords];
+    Floats scores[kWords][kVectors];
+    for (int w = 0; w < kWords; ++w) {
+      // Past the end the last codeword repeats, and a repeat never wins.
+      const int64_t code = std::min(first + w, level.size - 1);
+      words[w] = level.words + code * level.dim;
+      for (int v = 0; v < kVectors; ++v) scores[w][v] = splat(level.half_norms[code]);
+    }
+    int64_t d = 0;
+    do {
+      for (int v = 0; v < kVectors; ++v) {
+        const Floats rows = load(tile + d * kTile + v * kLanes);
+        for (int w = 0; w < kWords; ++w) scores[w][v] = fmadd(-rows, splat(words[w][d]), scores[w][v]);
       }
-      int64_t d = 0;
-      do {
-        for (int h = 0; h < kHigh; ++h) {
-          const Floats rows = load(tile + d * kTile + row + h * kLanes);
-          for (int w = 0; w < kWide; ++w) scores[w][h] = fmadd(-rows, splat(words[w][d]), scores[w][h]);
-        }
-      } while (++d < level.dim);
+    } while (++d < level.dim);
+#pragma GCC unroll 8
+    for (int w = 0; w < kWords; ++w) {
 #pragma GCC unroll 4
-      for (int w = 0; w < kWide; ++w) {
-#pragma GCC unroll 4
-        for (int h = 0; h < kHigh; ++h) {
-          const Ints closer = scores[w][h] < least[h];
-          least[h] = closer ? scores[w][h] : least[h];
-          chosen[h] = closer ? Ints{} + static_cast<int32_t>(first + w) : chosen[h];
-        }
+      for (int v = 0; v < kVectors; ++v) {
+        const Ints closer = scores[w][v] < least[v];
+        least[v] = closer ? scores[w][v] : least[v];
+        chosen[v] = closer ? Ints{} + static_cast<int32_t>(first + w) : chosen[v];
       }
     }
-    std::memcpy(codes + row, chosen, sizeof chosen);
   }
+  std::memcpy(codes, chosen, sizeof chosen);
+}
+
+inline void nearest(const float* tile, int64_t rows, const Level& level, int32_t* codes) {
+  int64_t row = 0;
+  for (; rows - row > kHigh / 2 * kLanes; row += kHigh * kLanes) {
+    nearest_block<kHigh, kWide>(tile + row, level, codes + row);
+  }
+  for (; row < rows; row += kLanes) nearest_block<1, 8>(tile + row, level, codes + row);
 }
 
 // Logits of kRows rows for the tokens [first, first + kWide) that lie below `last`.

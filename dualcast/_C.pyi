@@ -5,6 +5,10 @@ _Floats = NDArray[np.float32]
 _Doubles = NDArray[np.float64]
 _Indices = NDArray[np.int64]
 
+class BesideTorch:
+    def __enter__(self) -> None: ...
+    def __exit__(self, *failure: object) -> None: ...
+
 def isa() -> str: ...
 def supported_isas() -> list[str]: ...
 def set_isa(name: str, /) -> None: ...
@@ -21,6 +25,33 @@ def split_families(
     threads: int,
     /,
 ) -> tuple[_Floats, _Floats]: ...
+
+class Codec:
+    def __init__(
+        self,
+        encoder: list[_Floats],
+        decoder: list[_Floats],
+        codebooks: _Floats,
+        points: _Floats,
+        regimes: _Doubles,
+        candidates: int,
+        min_volatility: float,
+        max_drift: float,
+        volatility_weight: float,
+        /,
+    ) -> None: ...
+    def encode(self, patches: _Doubles, threads: int, /) -> _Indices | None: ...
+    def decode(self, tokens: _Indices, threads: int, /) -> _Doubles | None: ...
+
+def codec_step(
+    shapes: _Floats,
+    encoder: list[_Floats],
+    decoder: list[_Floats],
+    codebooks: _Floats,
+    commitment: float,
+    threads: int,
+    /,
+) -> tuple[_Floats, _Indices, list[_Floats], list[_Floats]] | None: ...
 def head_sample(
     hidden: _Floats, weight: _Floats, bias: _Floats, uniforms: _Floats | None, threads: int, /
 ) -> tuple[_Indices, _Floats]: ...

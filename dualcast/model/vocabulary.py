@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from dualcast.config import VocabularyConfig
 from dualcast.grammar import PATCH, SHAPE_LEVELS
 from dualcast.grammar import TOKENS_PER_PATCH as TYPES
+from dualcast.ops.codec import renormalise
 from dualcast.tokenizer import Tokenizer
-from dualcast.tokenizer.patches import renormalise
 
 FEATURES = 2 * PATCH + 8
 

@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -19,6 +21,7 @@ OPERATORS: dict[str, tuple[str, ...]] = {
     "rvq_encode": NAMES,
     "codebook_stats": NAMES,
     "afe_rebalance": NAMES,
+    "codec": NAMES,
     "head_loss": NAMES,
     "head_sample": NAMES,
     "decoder": NAMES,
@@ -63,6 +66,14 @@ def native() -> ModuleType:
     return loaded
 
 
+@contextmanager
+def beside_torch() -> Iterator[None]:
+    """Around code that mixes the decoder with torch's parallel operators, so that both use its threads."""
+    loaded = _load_native()
+    with nullcontext() if isinstance(loaded, str) else loaded.BesideTorch():
+        yield
+
+
 @cache
 def _load_native() -> ModuleType | str:
     """The extension, or why it is missing."""
@@ -97,12 +108,12 @@ def _obstacle(backend: str, device_type: str) -> str | None:
     return None
 
 
-def check_shapes(**arguments: tuple[Tensor, str]) -> None:
+def check_shapes(known: Mapping[str, int] | None = None, /, **arguments: tuple[Tensor, str]) -> None:
     """Check tensors against one letter per axis, as in `codes=(codes, "NL")`, and that they share a device.
 
-    Only the axis N may be empty.
+    Only the axis N may be empty. `known` fixes the sizes of some axes.
     """
-    sizes: dict[str, int] = {}
+    sizes = dict(known or {})
     device = None
     for name, (tensor, axes) in arguments.items():
         fits = tensor.ndim == len(axes) and all(

@@ -2,7 +2,6 @@
 
 from dualcast.config import TokenizerConfig
 from dualcast.tokenizer.patches import to_patches
-from dualcast.tokenizer.report import TokenizerReport
-from dualcast.tokenizer.tokenizer import Tokenizer
+from dualcast.tokenizer.tokenizer import Tokenizer, TokenizerReport
 
 __all__ = ["Tokenizer", "TokenizerConfig", "TokenizerReport", "to_patches"]

@@ -1,7 +1,8 @@
-"""Fitting the tokenizer: gradient steps for the codec, moving averages for the codebooks, and AFE."""
+"""Fitting the tokenizer: gradient steps, moving averages and AFE for the shapes; k-means for the summary."""
 
 from collections import deque
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -12,19 +13,20 @@ from dualcast.distributed import ALONE, Team
 from dualcast.errors import InputError
 from dualcast.grammar import PATCH
 from dualcast.ops import afe_rebalance, codebook_stats, rvq_encode
-from dualcast.tokenizer import summary
-from dualcast.tokenizer.patches import normalise, renormalise
-from dualcast.tokenizer.shape import ShapeCodec, rotate_to
-from dualcast.tokenizer.stream import Corpus, Reservoir, batches
+from dualcast.ops.codec import codec_step, normalise, to_points
+from dualcast.tokenizer.codec import ShapeCodec
+from dualcast.tokenizer.patches import Corpus, Reservoir, batches
 
 RESERVOIR = 1 << 20
 """Patches kept for the closing steps and the summary codebook."""
 CLOSING_SHARE = 0.2
 SUMMARY_POINTS_PER_CODE = 256
+_LLOYD_STEPS = 40
+_SEEDING_BLOCK = 256
 
 
 class ShapeTrainer:
-    """A team divides the search and shares its codes, so statistics and AFE see the whole batch."""
+    """A team of GPUs divides the search and shares its codes, so statistics and AFE see the whole batch."""
 
     def __init__(self, codec: ShapeCodec, config: TokenizerConfig, team: Team = ALONE) -> None:
         self.codec, self.config, self.team = codec, config, team
@@ -33,24 +35,24 @@ class ShapeTrainer:
         self.ema_sum = torch.zeros_like(codec.codebooks)
         self.pool: deque[Tensor] = deque(maxlen=config.afe_pool)
         self.steps = 0
+        self._weights = codec.weights()
 
+    @torch.no_grad()
     def step(self, shapes: Tensor, pace: float = 1.0) -> None:
         """One update. `pace` scales the learning rate and the moving average's step, to settle at the end."""
         codec, config = self.codec, self.config
-        latents = codec.encoder(shapes)
-        fixed = latents.detach()
         if self.steps == 0:
-            self._seed_codebooks(fixed)
-        codes = self._search(fixed, codec.codebooks)
-        quantised = codec.codewords(codes)
-        decoded = renormalise(codec.decoder(rotate_to(latents, quantised)))
-        loss = F.mse_loss(decoded, shapes) + config.commitment * F.mse_loss(latents, quantised)
+            self._seed_codebooks(codec.encoder(shapes))
+        weights = self._weights
+        latents, to_encoder, to_decoder, counts, sums = codec_step(
+            shapes, weights, config.commitment, search=self._search
+        )
+        parameters = *weights.encoder, *weights.decoder
+        for parameter, gradient in zip(parameters, (*to_encoder, *to_decoder), strict=True):
+            parameter.grad = gradient
         self.optimiser.param_groups[0]["lr"] = config.learning_rate * pace
-        self.optimiser.zero_grad()
-        loss.backward()
         self.optimiser.step()
 
-        counts, sums = codebook_stats(fixed, codec.codebooks, codes)
         # Early on the average has few batches behind it and may move faster.
         weight = max((1 - config.ema_decay) * pace, 4 / (self.steps + 8) * pace)
         self.ema_count.lerp_(counts, weight)
@@ -60,11 +62,11 @@ class ShapeTrainer:
 
         self.steps += 1
         if config.afe:
-            self.pool.append(fixed)
+            self.pool.append(latents)
             if self.steps % config.afe_every == 0 and pace == 1.0:
                 self._rebalance()
         # A GPU sums in no fixed order, so copies of the codec would drift apart.
-        self.team.agree(*codec.parameters(), codec.codebooks, self.ema_count, self.ema_sum)
+        self.team.agree(*parameters, codec.codebooks, self.ema_count, self.ema_sum)
 
     def _search(self, latents: Tensor, codebooks: Tensor) -> Tensor:
         team = self.team
@@ -119,7 +121,7 @@ def fit(
     with tqdm(total=config.steps, desc="tokenizer", unit="step", disable=not progress) as bar:
         for patches in batches(corpus, config.batch):
             drift, volatility, shapes = normalise(patches.to(device))
-            reservoir.add(torch.cat([shapes, summary.to_points(drift, volatility)], 1))
+            reservoir.add(torch.cat([shapes, to_points(drift, volatility)], 1))
             trainer.step(shapes)
             bar.update()
         if reservoir.seen < config.codes:
@@ -131,4 +133,46 @@ def fit(
             trainer.step(reservoir.sample(config.batch)[:, :PATCH].contiguous(), min(1.0, left / closing))
             bar.update()
     points = reservoir.sample(SUMMARY_POINTS_PER_CODE * config.codes)[:, PATCH:]
-    return summary.fit_codebook(points, config.codes, torch.Generator().manual_seed(config.seed))
+    return _fit_summary(points, config.codes, np.random.default_rng(config.seed))
+
+
+def _fit_summary(points: Tensor, codes: int, random: np.random.Generator) -> Tensor:
+    """K-means codewords [codes, 2] in mirrored pairs, so that rounding to a token favours no direction."""
+    folded = torch.stack([points[:, 0].abs(), points[:, 1]], -1)
+    centres = _spread_out(folded[: 64 * codes], codes // 2, random)
+    for _ in range(_LLOYD_STEPS):
+        counts, sums = codebook_stats(folded, centres[None], rvq_encode(folded, centres[None]))
+        used = counts[0] > 0
+        centres[used] = sums[0, used] / counts[0, used, None]
+    return _tree_order(torch.cat([centres, centres * torch.tensor([-1.0, 1.0], device=points.device)]))
+
+
+def _spread_out(points: Tensor, count: int, random: np.random.Generator) -> Tensor:
+    """K-means++ seeding, which gives the rare crashes and calms codewords of their own."""
+    x, y = points.T.contiguous().cpu().numpy()
+    chosen, distance = [0], np.full_like(x, np.inf)
+    # A block is drawn and then a point within it, which spares a running sum over all the points.
+    starts = np.arange(0, len(x), _SEEDING_BLOCK)
+    for _ in range(count - 1):
+        np.minimum(distance, (x - x[chosen[-1]]) ** 2 + (y - y[chosen[-1]]) ** 2, out=distance)
+        start = starts[_draw(np.add.reduceat(distance, starts), random)]
+        chosen.append(start + _draw(distance[start : start + _SEEDING_BLOCK], random))
+    return points[chosen].clone()
+
+
+def _draw(weights: np.ndarray, random: np.random.Generator) -> int:
+    totals = weights.cumsum(dtype=np.float64)
+    return int(totals.searchsorted(random.random() * totals[-1]))
+
+
+def _tree_order(centres: Tensor) -> Tensor:
+    """Number codewords by halving on volatility and drift in turn.
+
+    Near numbers are then near regimes, so evenly spaced draws of a token cover both evenly.
+    """
+    groups, axis = centres[None], 1
+    while groups.shape[1] > 1:
+        order = groups[..., axis].argsort(dim=1, stable=True)
+        groups = groups.take_along_dim(order[..., None], 1).reshape(2 * len(groups), -1, 2)
+        axis = 1 - axis
+    return groups[:, 0]

@@ -1,4 +1,6 @@
-"""From prices to patches of log returns, and each patch's split into scale and shape (RevIN)."""
+"""Patches of log returns: cut from prices, and read from a corpus in bounded memory."""
+
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -6,10 +8,10 @@ from torch import Tensor
 
 from dualcast.errors import InputError
 from dualcast.grammar import MIN_PRICES, PATCH
+from dualcast.ops.codec import NOT_FINITE
 
-MIN_VOLATILITY = 1e-6
-MAX_DRIFT = 4.0
-"""Largest drift per bar in units of volatility. Steady growth has no spread to divide by."""
+Corpus = np.ndarray | Iterable[np.ndarray]
+"""Log returns as [N, PATCH]: one array, which may be memory-mapped, or chunks of any size."""
 
 
 def to_patches(close: np.ndarray, most: int | None = None) -> np.ndarray:
@@ -27,15 +29,47 @@ def to_patches(close: np.ndarray, most: int | None = None) -> np.ndarray:
     return np.log(used[1:] / used[:-1]).reshape(-1, PATCH)
 
 
-def normalise(patches: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Split float64 [N, PATCH] into drift [N], volatility [N] and a float32 shape [N, PATCH]."""
-    drift = patches.mean(-1)
-    centred = patches - drift[..., None]
-    spread = torch.linalg.vector_norm(centred, dim=-1) / PATCH**0.5
-    volatility = torch.maximum(spread, drift.abs() / MAX_DRIFT).clamp_min(MIN_VOLATILITY)
-    return drift, volatility, (centred / spread.clamp_min(MIN_VOLATILITY)[..., None]).float()
+def batches(corpus: Corpus, size: int) -> Iterator[Tensor]:
+    """The corpus in order, as float64 batches of `size` patches; the last may be smaller."""
+    held = np.empty((0, PATCH))
+    for chunk in [corpus] if isinstance(corpus, np.ndarray | Tensor) else corpus:
+        chunk = np.asarray(chunk)
+        if chunk.ndim != 2 or chunk.shape[1] != PATCH:
+            raise InputError(f"patches must have the shape [N, {PATCH}], not {list(chunk.shape)}")
+        while len(chunk):
+            room = size - len(held)
+            held, chunk = np.concatenate([held, chunk[:room]], dtype=np.float64), chunk[room:]
+            if len(held) == size:
+                yield _checked(held)
+                held = held[:0]
+    if len(held):
+        yield _checked(held)
 
 
-def renormalise(shapes: Tensor) -> Tensor:
-    """Restore zero mean and unit variance, so that a patch's return is its summary token's alone."""
-    return torch.nn.functional.layer_norm(shapes, (PATCH,), eps=1e-8)
+def _checked(patches: np.ndarray) -> Tensor:
+    if not np.isfinite(patches).all():
+        raise InputError(NOT_FINITE)
+    return torch.from_numpy(patches)
+
+
+class Reservoir:
+    """A uniform sample of the rows added so far, whatever their order."""
+
+    def __init__(self, capacity: int, width: int, seed: int, device: torch.device) -> None:
+        self._rows = torch.zeros(capacity, width, device=device)
+        self._random = np.random.default_rng(seed)
+        self.seen = 0
+
+    def add(self, rows: Tensor) -> None:
+        capacity = len(self._rows)
+        numbers = np.arange(self.seen, self.seen + len(rows))
+        slots = np.where(numbers < capacity, numbers, self._random.integers(numbers + 1))
+        # Of several rows that draw one slot the last wins, on every device.
+        slots, last = np.unique(slots[::-1], return_index=True)
+        kept = slots < capacity
+        self._rows[torch.from_numpy(slots[kept])] = rows[torch.from_numpy(len(rows) - 1 - last[kept])]
+        self.seen += len(rows)
+
+    def sample(self, count: int) -> Tensor:
+        picks = self._random.integers(min(self.seen, len(self._rows)), size=count)
+        return self._rows.index_select(0, torch.from_numpy(picks).to(self._rows.device))

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,16 +14,36 @@ from dualcast import storage
 from dualcast.config import TokenizerConfig
 from dualcast.distributed import ALONE, Team
 from dualcast.errors import InputError
-from dualcast.grammar import PATCH, SHAPE_LEVELS, TOKENS_PER_PATCH
-from dualcast.ops import rvq_encode
-from dualcast.tokenizer import fitting, summary
-from dualcast.tokenizer.patches import normalise
-from dualcast.tokenizer.report import TokenizerReport
-from dualcast.tokenizer.shape import ShapeCodec
-from dualcast.tokenizer.stream import Corpus, batches
+from dualcast.grammar import PATCH, SHAPE_LEVELS, TOKEN_TYPES, TOKENS_PER_PATCH
+from dualcast.ops.codec import PatchCodec, from_points, normalise, to_points
+from dualcast.tokenizer import fitting
+from dualcast.tokenizer.codec import ShapeCodec
+from dualcast.tokenizer.patches import Corpus, batches
 
 _BATCH = 4096
 _PART = "tokenizer"
+
+
+@dataclass(frozen=True)
+class TokenizerReport:
+    """Each tuple has one value per token type: S, L0, L1, L2."""
+
+    patches: int
+    error: tuple[float, ...]
+    """Mean squared error: of the standardised return for S; of the shape decoded from levels up to each L."""
+    active: tuple[float, ...]
+    """Share of the codes that are used."""
+    peak_load: tuple[float, ...]
+    """Use of the commonest code, over the uniform share."""
+
+    @property
+    def shape_error(self) -> float:
+        return self.error[-1]
+
+    def __str__(self) -> str:
+        rows = zip(TOKEN_TYPES, self.error, self.active, self.peak_load, strict=True)
+        lines = [f"{name:<6}{error:8.4f}{active:9.1%}{peak:11.2f}" for name, error, active, peak in rows]
+        return "\n".join([f"token    error   active  peak load   ({self.patches:,} patches)", *lines])
 
 
 class Tokenizer(nn.Module):
@@ -34,6 +54,7 @@ class Tokenizer(nn.Module):
         self.config = config
         self.codec = ShapeCodec(config)
         self.register_buffer("summary_codebook", torch.zeros(config.codes, 2))
+        self._prepared: PatchCodec | None = None
 
     @classmethod
     def fit(
@@ -50,7 +71,7 @@ class Tokenizer(nn.Module):
         Every process of a `team` must be given the same corpus.
         """
         config = config or TokenizerConfig()
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed)
             tokenizer = cls(config).to(device)
             tokenizer.summary_codebook = fitting.fit(tokenizer.codec, corpus, config, progress, team)
@@ -58,30 +79,20 @@ class Tokenizer(nn.Module):
 
     def encode(self, patches: np.ndarray) -> np.ndarray:
         """Log returns [..., 16] to tokens [..., 4]."""
-        patches = np.asarray(patches)
-        flat = patches.reshape(-1, PATCH) if patches.shape[-1:] == (PATCH,) else patches
-        tokens = [np.empty((0, TOKENS_PER_PATCH), np.int64), *self.encode_stream(flat)]
-        return np.concatenate(tokens).reshape(*patches.shape[:-1], TOKENS_PER_PATCH)
+        return self._operator().encode(patches)
 
     def encode_stream(self, corpus: Corpus) -> Iterator[np.ndarray]:
         """The tokens of a corpus of any size, in order, as chunks [n, 4]."""
         for patches in batches(corpus, _BATCH):
-            yield self._tokens(*normalise(patches.to(self.summary_codebook.device))).cpu().numpy()
+            yield self.encode(patches.numpy())
 
     def decode(self, tokens: np.ndarray) -> np.ndarray:
         """Tokens [..., 4] to log returns [..., 16] in float64."""
-        tokens = np.asarray(tokens)
-        if tokens.shape[-1:] != (TOKENS_PER_PATCH,) or tokens.dtype.kind not in "iu":
-            raise InputError(f"tokens must be integers of the shape [..., {TOKENS_PER_PATCH}]")
-        if tokens.size and not 0 <= tokens.min() <= tokens.max() < self.config.codes:
-            raise InputError(f"tokens must lie between 0 and {self.config.codes - 1}")
-        codes = torch.from_numpy(tokens.astype(np.int64)).to(self.summary_codebook.device)
-        drift, volatility = (values[codes[..., :1]] for values in self.regimes())
-        return torch.addcmul(drift, volatility, self.codec.decode(codes[..., 1:])).cpu().numpy()
+        return self._operator().decode(tokens)
 
     def regimes(self) -> tuple[Tensor, Tensor]:
         """The drift and the volatility per bar that each summary token stands for."""
-        return summary.from_points(self.summary_codebook)
+        return from_points(self.summary_codebook)
 
     def report(self, corpus: Corpus) -> TokenizerReport:
         """Error, active codes and peak load per level, on patches that should be held out."""
@@ -90,9 +101,9 @@ class Tokenizer(nn.Module):
         errors = torch.zeros(TOKENS_PER_PATCH, dtype=torch.float64, device=device)
         for patches in batches(corpus, _BATCH):
             drift, volatility, shapes = normalise(patches.to(device))
-            tokens = self._tokens(drift, volatility, shapes)
+            tokens = torch.from_numpy(self.encode(patches.numpy())).to(device)
             counts += torch.stack([column.bincount(minlength=codes) for column in tokens.T])
-            miss = summary.to_points(drift, volatility)[:, 0] - self.summary_codebook[tokens[:, 0], 0]
+            miss = to_points(drift, volatility)[:, 0] - self.summary_codebook[tokens[:, 0], 0]
             errors[0] += miss.square().sum()
             for level in range(1, SHAPE_LEVELS + 1):
                 errors[level] += (self.codec.decode(tokens[:, 1 : level + 1]) - shapes).square().sum() / PATCH
@@ -116,6 +127,13 @@ class Tokenizer(nn.Module):
         config, tensors = storage.load_part(Path(folder), _PART, TokenizerConfig)
         return storage.fill(cls(config), tensors, Path(folder)).requires_grad_(False)
 
-    def _tokens(self, drift: Tensor, volatility: Tensor, shapes: Tensor) -> Tensor:
-        regime = rvq_encode(summary.to_points(drift, volatility), self.summary_codebook[None])
-        return torch.cat([regime, self.codec.encode(shapes, self.config.candidates)], 1)
+    def _operator(self) -> PatchCodec:
+        """Prepared on first use, and again after a move to another device or a change of candidates."""
+        prepared, summary, candidates = self._prepared, self.summary_codebook, self.config.candidates
+        if prepared is None or prepared.summary_codebook is not summary or prepared.candidates != candidates:
+            prepared = self._prepared = PatchCodec(self.codec.weights(), summary, candidates)
+        return prepared
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._prepared = None
+        super()._load_from_state_dict(*args, **kwargs)

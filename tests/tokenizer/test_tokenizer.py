@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dualcast.errors import CheckpointError, InputError
+from dualcast.ops.codec import rotate_to
 from dualcast.tokenizer import Tokenizer, TokenizerConfig, to_patches
-from dualcast.tokenizer.shape import rotate_to
-from dualcast.tokenizer.stream import Reservoir, batches
+from dualcast.tokenizer.patches import Reservoir, batches
 
 CONFIG = TokenizerConfig(codes=64, steps=150, batch=512, afe_every=25, afe_pool=16)
 

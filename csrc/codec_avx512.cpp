@@ -1,0 +1,17 @@
+#include "codec.h"
+
+#ifdef DUALCAST_X86
+namespace dualcast::codec {
+namespace {
+DUALCAST_BEGIN_TARGET(DUALCAST_AVX512)
+
+#define DUALCAST_VECTOR_BYTES 64
+#include "codec_loops.h"
+
+DUALCAST_END_TARGET
+}  // namespace
+
+const Loops kAvx512Loops = kLoops;
+
+}  // namespace dualcast::codec
+#endif

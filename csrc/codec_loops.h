@@ -1,0 +1,358 @@
+// The bodies of codec::Loops. Each codec_<set>.cpp includes this file in its own anonymous namespace.
+
+#include "simd_math.h"
+
+using Block = Scores::Block;
+using Bytes = uint8_t __attribute__((vector_size(DUALCAST_VECTOR_BYTES)));
+using Words = uint32_t __attribute__((vector_size(DUALCAST_VECTOR_BYTES)));
+constexpr int kParts = kLine / kLanes;  // Vectors in a cache line.
+
+#if DUALCAST_VECTOR_BYTES == 64
+inline __m256i halves(Bytes x) {
+  return _mm256_max_epu8(_mm512_castsi512_si256((__m512i)x), _mm512_extracti64x4_epi64((__m512i)x, 1));
+}
+inline uint64_t at_least(Bytes x, Bytes floor) { return _mm512_cmpge_epu8_mask((__m512i)x, (__m512i)floor); }
+#elif DUALCAST_VECTOR_BYTES == 32
+inline __m256i halves(Bytes x) { return (__m256i)x; }
+inline uint64_t at_least(Bytes x, Bytes floor) {
+  return uint32_t(_mm256_movemask_epi8((__m256i)(x >= floor)));
+}
+#endif
+
+#if DUALCAST_VECTOR_BYTES > 16
+inline int largest(Bytes x) {
+  const __m256i half = halves(x);
+  const __m128i flipped = ~_mm_max_epu8(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
+  return 255 - _mm_extract_epi16(_mm_minpos_epu16(_mm_min_epu8(flipped, _mm_srli_epi16(flipped, 8))), 0);
+}
+#else
+inline int largest(Bytes x) {
+  uint8_t top = 0;
+  for (size_t i = 0; i < sizeof x; ++i) top = std::max<uint8_t>(top, x[i]);
+  return top;
+}
+inline uint64_t at_least(Bytes x, Bytes floor) {
+  const auto passed = x >= floor;
+  uint64_t halves[2];
+  std::memcpy(halves, &passed, sizeof halves);
+  // The product gathers one bit of each byte in the top byte.
+  for (uint64_t& half : halves) half = (half & 0x8040201008040201) * 0x0101010101010101 >> 56;
+  return halves[0] | halves[1] << 8;
+}
+#endif
+
+// A bit for each of 64 masks that is not zero.
+inline uint64_t nonzero(const uint64_t* masks) {
+  uint64_t bits = 0;
+#if DUALCAST_VECTOR_BYTES == 64
+  for (int i = 0; i < 64; i += 8) {
+    bits |= uint64_t{_mm512_cmpneq_epi64_mask(_mm512_loadu_si512(masks + i), __m512i{})} << i;
+  }
+#elif DUALCAST_VECTOR_BYTES == 32
+  for (int i = 0; i < 64; i += 4) {
+    const __m256i some = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(masks + i));
+    bits |= uint64_t(_mm256_movemask_pd((__m256d)(some == 0)) ^ 15) << i;
+  }
+#else
+  for (int i = 0; i < 64; ++i) bits |= uint64_t{masks[i] != 0} << i;
+#endif
+  return bits;
+}
+
+inline Bytes part_of(const Block& block, int part) {
+  Bytes bytes;
+  std::memcpy(&bytes, block.bytes + part * sizeof bytes, sizeof bytes);
+  return bytes;
+}
+
+inline void store(float* target, Floats values) { store(target, kLanes, values); }
+
+inline float dot(const float* a, const float* b, int64_t size) {
+  Floats sum = {};
+  for (int64_t i = 0; i < size; i += kLanes) sum = fmadd(load(a + i), load(b + i), sum);
+  return total(sum);
+}
+
+inline float mean(const float* patch) {
+  Floats sum = {};
+  for (int i = 0; i < kPatch; i += kLanes) sum += load(patch + i);
+  return total(sum) / kPatch;
+}
+
+inline float squared_distance(const float* a, const float* b, int64_t size) {
+  Floats sum = {};
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const Floats gap = load(a + i) - load(b + i);
+    sum = fmadd(gap, gap, sum);
+  }
+  return total(sum);
+}
+
+inline void subtract(const float* a, const float* b, int64_t size, float* out) {
+  for (int64_t i = 0; i < size; i += kLanes) store(out + i, load(a + i) - load(b + i));
+}
+
+inline void multiply_add(const Operand& left, const Plane& right, Plane& product) {
+  constexpr int kRows = 8 / kParts;
+  const int64_t depth = right.rows, columns = right.columns, stride = left.row_stride;
+  for (int64_t row = 0; row < product.rows; row += kRows) {
+    for (int64_t column = 0; column < columns; column += kLine) {
+      float* out = product[row] + column;
+      Floats sums[kRows][kParts];
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i)
+        sums[i / kParts][i % kParts] = load(out + i / kParts * columns + i % kParts * kLanes);
+      const float *factors = left.values + row * stride, *line = right[0] + column;
+      int64_t k = 0;
+      do {
+#pragma GCC unroll 8
+        for (int i = 0; i < 8; ++i) {
+          Floats& sum = sums[i / kParts][i % kParts];
+          sum = fmadd(splat(factors[i / kParts * stride]), load(line + i % kParts * kLanes), sum);
+        }
+        factors += left.column_stride;
+        line += columns;
+      } while (++k < depth);
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i)
+        store(out + i / kParts * columns + i % kParts * kLanes, sums[i / kParts][i % kParts]);
+    }
+  }
+}
+
+inline void round_scores(const Plane& rows, int64_t count, const Scores& scores, bool constant,
+                         const Beam* beam, Block* out) {
+  constexpr int kRows = kLanes == 16 ? 4 : 2;
+  constexpr float kRounder =
+      12582912;  // 1.5 x 2^23. A sum with it holds the nearest integer in its low bits.
+  const int64_t dim = scores.dim, blocks = scores.blocks, stride = rows.columns;
+  constexpr int kAhead = kLanes == 16 ? 2 : 1;
+  const int64_t latest = scores.tables.size() - 1;
+  int64_t fetched = 0;
+  for (int64_t block = 0; block < blocks; ++block) {
+    for (int64_t row = 0; row < count; row += kRows) {
+      for (int part = 0; part < kParts; ++part) {
+        // One line at a time, for a burst of prefetches would stall the arithmetic that is to hide them.
+        const Block* ahead[kAhead];
+        for (const Block*& next : ahead) {
+          const bool wanted = beam != nullptr && fetched < beam->patches * beam->width;
+          next = scores.looked_up(latest, wanted ? beam->candidates[fetched++].codes[latest] : 0);
+        }
+        const float *words = scores.scaled[block * (dim + 1)] + part * kLanes, *factors = rows[row];
+        Floats sums[kRows][4];
+#pragma GCC unroll 16
+        for (int i = 0; i < kRows * 4; ++i) {
+          sums[i / 4][i % 4] = constant ? load(words + dim * kBlock + i % 4 * kLine) : Floats{};
+        }
+        int64_t d = 0;
+        do {
+          for (const Block* next : ahead) __builtin_prefetch(next + d, 0, 2);
+#pragma GCC unroll 16
+          for (int i = 0; i < kRows * 4; ++i) {
+            Floats& sum = sums[i / 4][i % 4];
+            sum = fmadd(splat(factors[i / 4 * stride + d]), load(words + d * kBlock + i % 4 * kLine), sum);
+          }
+        } while (++d < dim);
+#pragma GCC unroll 4
+        for (int r = 0; r < kRows; ++r) {
+          Words packed = {};
+#pragma GCC unroll 4
+          for (int v = 0; v < 4; ++v) packed |= (Words)(sums[r][v] + kRounder) << 8 * v & 0xffu << 8 * v;
+          std::memcpy(out[(row + r) * blocks + block].bytes + part * sizeof packed, &packed, sizeof packed);
+        }
+      }
+    }
+  }
+}
+
+inline void start(const Plane& latents, const Plane& words, Beam& beam) {
+  for (int64_t patch = 0, i = 0; patch < beam.patches; ++patch) {
+    for (int64_t k = 0; k < beam.width; ++k, ++i) {
+      subtract(latents[patch], words[beam.candidates[i].codes[0]], words.columns, beam.residuals[i]);
+      beam.candidates[i].error = dot(beam.residuals[i], beam.residuals[i], words.columns);
+    }
+  }
+}
+
+// Adds up the rounded scores of a patch's candidates at level kLevel, and keeps the top one of each.
+template <int kLevel>
+inline void add_scores(const Scores& scores, const Scores& third, int64_t patch, Beam& beam) {
+  const int64_t blocks = scores.blocks;
+  const Block* shared = &beam.shared[patch * blocks];
+  for (int64_t k = 0; k < beam.width; ++k) {
+    const Candidate& candidate = beam.candidates[patch * beam.width + k];
+    const Block* first = scores.looked_up(0, candidate.codes[0]);
+    const Block* other = third.looked_up(kLevel - 1, candidate.codes[kLevel - 1]);
+    Block* sums = &beam.sums[k * blocks];
+    Bytes top = {};
+#pragma GCC unroll 4
+    for (int64_t block = 0; block < blocks; ++block) {
+      if (kLevel == 1) __builtin_prefetch(other + block, 0, 2);
+      for (int part = 0; part < kParts; ++part) {
+        Bytes sum = part_of(shared[block], part) + part_of(first[block], part);
+        if (kLevel == 2) sum += part_of(other[block], part);
+        std::memcpy(sums[block].bytes + part * sizeof sum, &sum, sizeof sum);
+        top = sum > top ? sum : top;
+      }
+    }
+    beam.tops[k] = largest(top);
+  }
+}
+
+// Measures, in float32, the codewords whose sums reach their candidate's floor in `beam.tops`. `beam.best`
+// gets each candidate's least error in its high half and the code in its low half, so ties go to the first.
+inline void measure(const Scores& scores, int64_t patch, Beam& beam) {
+  const int64_t blocks = scores.blocks;
+  uint64_t* const masks = beam.masks.data();
+  for (int64_t k = 0; k < beam.width; ++k) {
+    beam.best[k] = UINT64_MAX;
+    const bool fits = beam.candidates[patch * beam.width + k].error <= scores.reach;
+    const uint8_t least = fits ? std::clamp(beam.tops[k], 0.f, 255.f) : 0;
+    const Bytes floor = Bytes{} + least;
+    const Block* sums = &beam.sums[k * blocks];
+    char* bits = reinterpret_cast<char*>(masks + k * blocks);
+#pragma GCC unroll 4
+    for (int64_t block = 0; block < blocks; ++block) {
+      for (int part = 0; part < kParts; ++part, bits += sizeof floor / 8) {
+        const uint64_t mask = at_least(part_of(sums[block], part), floor);
+        std::memcpy(bits, &mask, sizeof floor / 8);
+      }
+    }
+  }
+  const int shift = __builtin_ctzll(blocks);
+  const int64_t columns = scores.words.columns, last = scores.size - 1;
+  const float *residuals = beam.residuals[patch * beam.width], *words = scores.words[0];
+  uint64_t* const best = beam.best.data();
+  for (int64_t first = 0; first < beam.width * blocks; first += 64) {
+    for (uint64_t used = nonzero(masks + first); used != 0; used &= used - 1) {
+      const int64_t index = first + __builtin_ctzll(used), k = index >> shift;
+      uint64_t mask = masks[index];
+      do {
+        const uint64_t code = std::min((index & (blocks - 1)) * kBlock + __builtin_ctzll(mask), last);
+        const float error = squared_distance(residuals + k * columns, words + code * columns, columns);
+        uint32_t bits;
+        std::memcpy(&bits, &error, sizeof bits);
+        best[k] = std::min(best[k], uint64_t{bits} << 32 | code);
+      } while (mask &= mask - 1);
+    }
+  }
+}
+
+// A sum of n rounded terms is within n / 2 of the truth, so the best codeword's is within n of the top.
+inline void extend(const Scores& second, const Scores& third, Beam& beam) {
+  for (int64_t patch = 0; patch < beam.patches; ++patch) {
+    add_scores<1>(second, third, patch, beam);
+    for (float& top : beam.tops) top -= 2;
+    measure(second, patch, beam);
+    for (int64_t k = 0, i = patch * beam.width; k < beam.width; ++k, ++i) {
+      const uint32_t code = beam.best[k], bits = beam.best[k] >> 32;
+      beam.candidates[i].codes[1] = code;
+      std::memcpy(&beam.candidates[i].error, &bits, sizeof bits);
+      subtract(beam.residuals[i], second.words[code], second.words.columns, beam.residuals[i]);
+    }
+  }
+}
+
+// The final error is the residual's less twice the score, so all of a patch's candidates share one bar.
+inline void finish(const Scores& third, Beam& beam) {
+  const float steps = third.scale / 2;
+  for (int64_t patch = 0; patch < beam.patches; ++patch) {
+    Candidate* candidates = &beam.candidates[patch * beam.width];
+    add_scores<2>(third, third, patch, beam);
+    float lead = -INFINITY;
+    for (int64_t k = 0; k < beam.width; ++k) {
+      const float error = candidates[k].error;
+      lead = std::max(lead, error <= third.reach ? beam.tops[k] - error * steps : -INFINITY);
+    }
+    for (int64_t k = 0; k < beam.width; ++k) {
+      // The half covers float32 rounding, and the 1 makes the cast to a byte round up.
+      beam.tops[k] = lead + candidates[k].error * steps - 3.5f + 1;
+    }
+    measure(third, patch, beam);
+    int64_t best = 0;
+    for (int64_t k = 1; k < beam.width; ++k) best = beam.best[k] >> 32 < beam.best[best] >> 32 ? k : best;
+    candidates[0] = candidates[best];
+    candidates[0].codes[2] = static_cast<uint32_t>(beam.best[best]);
+  }
+}
+
+inline void renormalise(Plane& shapes, float* factors) {
+  for (int64_t row = 0; row < shapes.rows; ++row) {
+    float* shape = shapes[row];
+    const float centre = mean(shape);
+    for (int i = 0; i < kPatch; i += kLanes) store(shape + i, load(shape + i) - centre);
+    factors[row] = 1 / std::sqrt(dot(shape, shape, kPatch) / kPatch + 1e-8f);
+  }
+  for (int64_t row = 0; row < shapes.rows; ++row) {
+    for (int i = 0; i < kPatch; i += kLanes) store(shapes[row] + i, load(shapes[row] + i) * factors[row]);
+  }
+}
+
+inline void shape_gradient(Plane& shapes, const float* factors, const Plane& wanted, float weight) {
+  for (int64_t row = 0; row < shapes.rows; ++row) {
+    float *shape = shapes[row], miss[kPatch];
+    subtract(shape, wanted[row], kPatch, miss);
+    const float centre = mean(miss), along = dot(miss, shape, kPatch) / kPatch, factor = factors[row];
+    for (int i = 0; i < kPatch; i += kLanes) {
+      store(shape + i, (load(miss + i) - centre - load(shape + i) * along) * (2 * weight * factor));
+    }
+  }
+}
+
+// Three passes, so that the chains of square roots and divisions of different rows overlap.
+inline void latent_gradient(Plane& gradient, const Plane& latents, const Plane& quantised, float weight) {
+  const int64_t size = gradient.columns;
+  for (int64_t first = 0; first < gradient.rows; first += kLine) {
+    float to_e[kLine], to_q[kLine], reflected[kLine], turned[kLine];
+    for (int r = 0; r < kLine; ++r) {
+      const float *latent = latents[first + r], *word = quantised[first + r];
+      to_e[r] = 1 / std::max(std::sqrt(dot(latent, latent, size)), 1e-6f);
+      to_q[r] = 1 / std::max(std::sqrt(dot(word, word, size)), 1e-6f);
+    }
+    for (int r = 0; r < kLine; ++r) {
+      const float *latent = latents[first + r], *word = quantised[first + r], *slope = gradient[first + r];
+      Floats length = {}, along = {};
+      for (int64_t i = 0; i < size; i += kLanes) {
+        const Floats between = load(latent + i) * to_e[r] + load(word + i) * to_q[r];
+        length = fmadd(between, between, length);
+        along = fmadd(between, load(slope + i), along);
+      }
+      reflected[r] = 2 * total(along) / std::max(total(length), 1e-24f);
+      turned[r] = 2 * dot(word, slope, size) * to_q[r];
+    }
+    for (int r = 0; r < kLine; ++r) {
+      const float stretch = std::min(to_e[r] / to_q[r], 10.f);
+      for (int64_t i = 0; i < size; i += kLanes) {
+        float* slope = gradient[first + r] + i;
+        const Floats latent = load(latents[first + r] + i), word = load(quantised[first + r] + i);
+        const Floats e = latent * to_e[r], q = word * to_q[r];
+        const Floats rotated = load(slope) - (e + q) * reflected[r] + e * turned[r];
+        store(slope, rotated * stretch + (latent - word) * (2 * weight));
+      }
+    }
+  }
+}
+
+inline void relu(Plane& hidden) {
+  for (float *at = hidden[0], *end = hidden[hidden.rows]; at != end; at += kLanes) {
+    store(at, load(at) < 0 ? Floats{} : load(at));
+  }
+}
+
+inline void relu_gradient(Plane& gradient, const Plane& hidden, Plane& sum) {
+  const int64_t rows = gradient.rows, columns = gradient.columns;
+  for (int64_t i = 0; i < columns; i += kLanes) {
+    float* slopes = gradient[0] + i;
+    const float* values = hidden[0] + i;
+    Floats column = load(sum[0] + i);
+    for (int64_t at = 0; at < rows * columns; at += columns) {
+      const Floats slope = load(values + at) > 0 ? load(slopes + at) : Floats{};
+      store(slopes + at, slope);
+      column += slope;
+    }
+    store(sum[0] + i, column);
+  }
+}
+
+constexpr Loops kLoops = {multiply_add, round_scores,   start,           extend, finish,
+                          renormalise,  shape_gradient, latent_gradient, relu,   relu_gradient};

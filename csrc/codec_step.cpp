@@ -1,0 +1,124 @@
+// One step of fitting: both networks forward and backward, a few rows at a time so that all stays in L1.
+#include <atomic>
+
+#include "codec.h"
+
+namespace dualcast::codec {
+namespace {
+
+constexpr int64_t kRows = 32;
+constexpr int64_t kTaskRows =
+    256;  // Fixed, so that gradients are summed in one order on any number of threads.
+
+Operand plain(const Plane& plane) { return {plane[0], plane.columns, 1}; }
+Operand flipped(const Plane& plane) { return {plane[0], 1, plane.columns}; }
+
+// A network with the transposes that carry a gradient back through it.
+struct Reversible : Network {
+  explicit Reversible(const Arrays<const float>& weights)
+      : Network(weights),
+        back_direct(direct.transposed()),
+        back_up(up.transposed()),
+        back_down(down.transposed()) {}
+
+  Plane back_direct, back_up, back_down;
+};
+
+struct Gradients {
+  explicit Gradients(const Arrays<float>& shape)
+      : direct(shape.inputs, shape.outputs),
+        up(shape.hidden, shape.inputs),
+        bias(1, shape.hidden),
+        down(shape.hidden, shape.outputs) {}
+
+  // Adds those of the rows x, given that of their outputs, and leaves that of their hidden units.
+  void add(const Reversible& network, const Plane& x, const Plane& hidden, const Plane& to_y,
+           Plane& to_hidden) {
+    const Loops& loops = active_loops();
+    to_hidden.clear();
+    loops.multiply_add(plain(to_y), network.back_down, to_hidden);
+    loops.relu_gradient(to_hidden, hidden, bias);
+    loops.multiply_add(flipped(x), to_y, direct);
+    loops.multiply_add(flipped(to_hidden), x, up);
+    loops.multiply_add(flipped(hidden), to_y, down);
+  }
+
+  Plane direct, up, bias, down;
+};
+
+void add_up(const std::vector<Gradients>& parts, const Arrays<float>& out) {
+  const auto add = [&](Plane Gradients::* member, float* sum, int64_t rows, int64_t columns) {
+    std::fill_n(sum, rows * columns, 0.f);
+    for (const Gradients& part : parts) {
+      for (int64_t row = 0; row < rows; ++row) {
+        const float* values = (part.*member)[row];
+        for (int64_t column = 0; column < columns; ++column) sum[row * columns + column] += values[column];
+      }
+    }
+  };
+  add(&Gradients::direct, out.direct, out.inputs, out.outputs);
+  add(&Gradients::up, out.up, out.hidden, out.inputs);
+  add(&Gradients::bias, out.bias, 1, out.hidden);
+  add(&Gradients::down, out.down, out.hidden, out.outputs);
+}
+
+}  // namespace
+
+bool step(const Model& model, const float* shapes, int64_t rows, float commitment, float* latents,
+          int64_t* codes, const Arrays<float>& to_encoder, const Arrays<float>& to_decoder, int threads) {
+  const Loops& loops = active_loops();
+  const Reversible encoder(model.encoder), decoder(model.decoder);
+  const int64_t dim = model.books.dim, units = model.encoder.hidden, tasks = ceil_div(rows, kTaskRows);
+  const auto end_of = [&](int64_t task) { return std::min(rows, (task + 1) * kTaskRows); };
+
+  std::atomic<bool> finite{true};
+  parallel_for(tasks, threads, [&](int64_t task) {
+    Plane x(kRows, kPatch), hidden(kRows, units), latent(kRows, dim);
+    for (int64_t first = task * kTaskRows; first < end_of(task); first += kRows) {
+      const int64_t count = std::min(kRows, rows - first);
+      x.read(shapes + first * kPatch, count, kPatch);
+      encoder.apply(x, hidden, latent);
+      latent.write(latents + first * dim, count, dim);
+    }
+    int bad = 0;
+    for (int64_t i = task * kTaskRows * dim, end = end_of(task) * dim; i < end; ++i)
+      bad |= !std::isfinite(latents[i]);
+    if (bad) finite = false;
+  });
+  if (!finite) return false;
+  rvq_encode(latents, rows, model.books, codes, threads);
+
+  std::vector<Gradients> encoder_parts(tasks, Gradients(to_encoder)),
+      decoder_parts(tasks, Gradients(to_decoder));
+  parallel_for(tasks, threads, [&](int64_t task) {
+    Plane x(kRows, kPatch), y(kRows, kPatch), hidden(kRows, units), to_hidden(kRows, units);
+    Plane latent(kRows, dim), quantised(kRows, dim), to_latent(kRows, dim);
+    float factors[kRows];
+    for (int64_t first = task * kTaskRows; first < end_of(task); first += kRows) {
+      const int64_t count = std::min(kRows, rows - first);
+      x.read(shapes + first * kPatch, count, kPatch);
+      latent.read(latents + first * dim, count, dim);
+      for (int64_t row = 0; row < count; ++row) {
+        add_codewords(model.books, codes + (first + row) * kLevels, quantised[row]);
+      }
+      std::fill(quantised[count], quantised[kRows], 0.f);
+      decoder.apply(quantised, hidden, y);
+      loops.renormalise(y, factors);
+      std::fill(factors + count, factors + kRows, 0.f);  // Rows past the end get no gradient.
+      loops.shape_gradient(y, factors, x, 1.f / (rows * kPatch));
+      decoder_parts[task].add(decoder, quantised, hidden, y, to_hidden);
+
+      to_latent.clear();
+      loops.multiply_add(plain(to_hidden), decoder.back_up, to_latent);
+      loops.multiply_add(plain(y), decoder.back_direct, to_latent);
+      loops.latent_gradient(to_latent, latent, quantised, commitment / (rows * dim));
+      encoder.widen(x, hidden);
+      encoder_parts[task].add(encoder, x, hidden, to_latent, to_hidden);
+    }
+  });
+  add_up(encoder_parts, to_encoder);
+  add_up(decoder_parts, to_decoder);
+  return true;
+}
+
+}  // namespace dualcast::codec
