@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dualcast.data import read_news, read_prices
+    from dualcast.data import read_events, read_news, read_prices
     from dualcast.errors import DualcastError
     from dualcast.evaluate import backtest
     from dualcast.pipeline.dualcast import DualCast
@@ -25,6 +25,7 @@ __all__ = [
     "TextMoE",
     "Tokenizer",
     "backtest",
+    "read_events",
     "read_news",
     "read_prices",
 ]
@@ -36,6 +37,7 @@ _HOMES = {
     "TextMoE": "pipeline.text_moe",
     "Tokenizer": "tokenizer",
     "backtest": "evaluate",
+    "read_events": "data",
     "read_news": "data",
     "read_prices": "data",
 }

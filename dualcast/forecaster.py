@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -18,6 +18,38 @@ if TYPE_CHECKING:
 REMOVED, SHUFFLED, DELAYED = "news removed", "news shuffled", "news delayed"
 
 
+Holidays = tuple[tuple[str, str], ...]
+"""Closures that the user added: a market's code, or "" for any market, and an ISO day."""
+
+_FEW_ITEMS = 1000
+
+
+@runtime_checkable
+class SharedNews(Protocol):
+    """News that is held once for many series, and made into a frame for one when it is asked for."""
+
+    def __len__(self) -> int: ...
+
+    def frame(self) -> pd.DataFrame: ...
+
+
+class _News:
+    """The field `History.news`. A large frame is not kept, or each series would hold the shared items."""
+
+    def __get__(self, history: History | None, owner: type) -> pd.DataFrame | None:
+        held = None if history is None else history.held_news
+        if history is None or not isinstance(held, SharedNews):
+            return held
+        if len(held) > _FEW_ITEMS:
+            return held.frame()
+        if "_frame" not in vars(history):
+            vars(history)["_frame"] = held.frame()
+        return vars(history)["_frame"]
+
+    def __set__(self, history: History, news: pd.DataFrame | SharedNews | None) -> None:
+        vars(history)["news"] = news
+
+
 @dataclass(frozen=True)
 class History:
     """All that a forecaster may see of one series. The last bar is the origin."""
@@ -26,12 +58,11 @@ class History:
     close: np.ndarray
     """Positive float64 prices, oldest first."""
     timestamps: pd.Index
-    news: pd.DataFrame | None = None
+    news: _News = _News()
     """The items known at the origin, where news was given."""
     calendar: str | None = None
     """The market, if the user named one."""
-    holidays: tuple[tuple[str, str], ...] = ()
-    """The closures that the user added: a market's code, or "" for any market, and an ISO day."""
+    holidays: Holidays = ()
     open: np.ndarray | None = None
     """Like `high`, `low` and `volume`: a value for each close, NaN where unknown, or None if not given."""
     high: np.ndarray | None = None
@@ -41,6 +72,15 @@ class History:
     """Where events were given. They alone may lie after the origin, since they are scheduled."""
     all_timestamps: pd.Index | None = None
     """With earlier stamps too: 97 one-minute bars do not show when a market closes."""
+
+    @property
+    def held_news(self) -> pd.DataFrame | SharedNews | None:
+        """`news` as it is stored. This and its length cost nothing."""
+        return vars(self)["news"]
+
+    @property
+    def news_count(self) -> int:
+        return 0 if self.held_news is None else len(self.held_news)
 
 
 @dataclass(frozen=True)

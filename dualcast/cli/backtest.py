@@ -7,7 +7,15 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
-from dualcast.cli.reading import add_reading_arguments, load_news, load_prices, refuse_overwrite, show
+from dualcast.cli.reading import (
+    add_history_arguments,
+    add_reading_arguments,
+    load_events,
+    load_news,
+    load_prices,
+    refuse_overwrite,
+    show,
+)
 
 
 def horizons(text: str) -> list[int]:
@@ -48,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rebalance", type=int, metavar="BARS", help="bars between trades (default: the shortest horizon)")
     add("--cost", type=float, metavar="BPS", help="basis points of the value traded (default: 5)")
     add("--risk-free", type=float, metavar="PERCENT", help="the yearly rate on cash (default: 0)")
+    add_history_arguments(parser)
     add_reading_arguments(parser)
 
 
@@ -59,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
 
     options = {f.name: value for f in fields(Settings) if (value := getattr(args, f.name)) is not None}
     outputs = [Path(args.output, name) for name in FILES]
-    refuse_overwrite(outputs, [*args.prices, args.news])
+    refuse_overwrite(outputs, [*args.prices, args.news, args.events, args.holidays])
     sys.path.append(os.getcwd())  # for module:attribute
     reading = load_prices(args)
     reading.warn_of_empty_series()
@@ -67,6 +76,8 @@ def run(args: argparse.Namespace) -> int:
         reading.frame,
         args.model or DEFAULT,
         news=load_news(args),
+        events=load_events(args),
+        holidays=args.holidays,
         output=args.output,
         device=args.device,
         **options,

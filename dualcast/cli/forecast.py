@@ -5,7 +5,15 @@ import logging
 import sys
 from typing import Any
 
-from dualcast.cli.reading import add_reading_arguments, load_news, load_prices, refuse_overwrite, show
+from dualcast.cli.reading import (
+    add_history_arguments,
+    add_reading_arguments,
+    load_events,
+    load_news,
+    load_prices,
+    refuse_overwrite,
+    show,
+)
 from dualcast.errors import InputError
 from dualcast.grammar import DECILES, MAX_HORIZON, PRECISIONS
 
@@ -62,6 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=_seed, default=0, help="of the sampled paths (default: 0)")
     add("--output", "-o", metavar="FILE", help="write .csv, .parquet or .json; without it, a pipe gets CSV")
     add("--plot", metavar="FILE", help="write a fan chart as .png, .svg or .pdf")
+    add_history_arguments(parser)
     add_reading_arguments(parser)
 
 
@@ -75,15 +84,17 @@ def run(args: argparse.Namespace) -> int:
         check_output(args.output)
     if args.plot is not None:
         check_output(args.plot, CHART_SUFFIXES)
-    refuse_overwrite([args.output, args.plot], [*args.prices, args.news])
+    refuse_overwrite([args.output, args.plot], [*args.prices, args.news, args.events, args.holidays])
     reading = load_prices(args)
-    news = load_news(args)
+    news, events = load_news(args), load_events(args)
+    holidays = None if args.holidays is None else data.as_holidays(args.holidays)
     data.check_forecastable(reading.frame, args.origin, args.calendar)
 
     from dualcast.pipeline.loading import load_model
 
     model = load_model(args.model, device=args.device, precision=args.precision, backbone=args.backbone)
     seen = {"news": news, "origin": args.origin, "calendar": args.calendar}
+    seen |= {"events": events, "holidays": holidays, "jumps": args.jumps}
     explain = getattr(model, "explain", None)
     if args.explain and explain is None:
         raise InputError("--explain is for FTS-Text-MoE; DualCast shows its revisions without being asked")

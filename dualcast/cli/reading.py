@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dualcast.errors import InputError
+from dualcast.grammar import JUMPS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,6 +54,15 @@ def add_reading_arguments(parser: argparse.ArgumentParser, *, news: bool = True)
             group.add_argument(_flag(f"news_{name}"), **settings)
 
 
+def add_history_arguments(parser: argparse.ArgumentParser, *, ahead: bool = True) -> None:
+    """Add --jumps, and for a command that looks `ahead` to a schedule, --events and --holidays."""
+    add = parser.add_argument_group("histories").add_argument
+    add("--jumps", choices=JUMPS, help="at a jump like a split, adjust the earlier prices or keep it as real")
+    if ahead:
+        add("--events", metavar="FILE", help="earnings and other scheduled dates")
+        add("--holidays", metavar="FILE", help="days of closure that the calendar lacks")
+
+
 def price_options(args: argparse.Namespace) -> dict[str, Any]:
     """Keywords for `read_prices`."""
     return {name: value for name in _PRICES if (value := getattr(args, name)) is not None}
@@ -85,6 +95,12 @@ def load_news(args: argparse.Namespace, folder: Path | None = None) -> pd.DataFr
     except InputError as error:
         flags = "|".join(name.replace("_", "-") for name in _NEWS)
         raise InputError(re.sub(rf" --({flags})\b", r" --news-\1", str(error))) from None
+
+
+def load_events(args: argparse.Namespace) -> pd.DataFrame | None:
+    from dualcast.data import read_events
+
+    return None if args.events is None else read_events(args.events, calendar=args.calendar)
 
 
 def refuse_overwrite(outputs: Iterable[str | Path | None], inputs: Iterable[str | Path | None]) -> None:

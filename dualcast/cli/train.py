@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dualcast.cli.reading import add_reading_arguments, load_news, price_options, show
+from dualcast.cli.reading import add_history_arguments, add_reading_arguments, load_news, price_options, show
 from dualcast.errors import InputError
 from dualcast.grammar import STAGES
 
@@ -55,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--train-end", **day, help="last training day (default: all but the last 15%% of the days)")
     add("--validation-end", **day, help="last validation day; later prices are not used")
     add("--exclude", nargs="+", default=[], metavar="ID", help="series to leave out; * matches any text")
+    add_history_arguments(parser, ahead=False)
     add_reading_arguments(parser)
     parser.set_defaults(misuse=parser.error)
 
@@ -78,6 +79,7 @@ def run(args: argparse.Namespace) -> int:
     split |= {
         "exclude": (*recipe.data.exclude, *args.exclude),
         "calendar": args.calendar or recipe.data.calendar,
+        "jumps": args.jumps or recipe.data.jumps,
     }
     recipe = replace(recipe, data=replace(recipe.data, **split))
     try:

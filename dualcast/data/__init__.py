@@ -3,7 +3,8 @@
 from dualcast.data.calendar.markets import market_named
 from dualcast.data.calendar.schedule import future_notes, joined_future, known_at, schedule_of
 from dualcast.data.clock import NewsIndex, has_recent_news, known_news, recent_news
-from dualcast.data.histories import Prepared, check_forecastable, histories_at, nothing_to_forecast
+from dualcast.data.histories import Historian, Prepared, check_forecastable, histories_at, nothing_to_forecast
+from dualcast.data.read.events import as_events, as_holidays, read_events, scan_events
 from dualcast.data.read.news import as_news, no_news, read_news, scan_news
 from dualcast.data.read.options import ReadOptions
 from dualcast.data.read.prices import as_prices, read_prices, scan_prices
@@ -11,9 +12,12 @@ from dualcast.data.read.sources import files_in
 from dualcast.data.stamps import stamp_text
 
 __all__ = [
+    "Historian",
     "NewsIndex",
     "Prepared",
     "ReadOptions",
+    "as_events",
+    "as_holidays",
     "as_news",
     "as_prices",
     "check_forecastable",
@@ -27,9 +31,11 @@ __all__ = [
     "market_named",
     "no_news",
     "nothing_to_forecast",
+    "read_events",
     "read_news",
     "read_prices",
     "recent_news",
+    "scan_events",
     "scan_news",
     "scan_prices",
     "schedule_of",

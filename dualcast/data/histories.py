@@ -1,23 +1,27 @@
-"""What a forecaster may see of each series at an origin."""
+"""What a forecaster may see of each series at an origin. Every `History` is made here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from dualcast.data.calendar.markets import market_named
-from dualcast.data.calendar.schedule import moments_of, schedule_of
-from dualcast.data.checks import failure, suspects
-from dualcast.data.clock import NewsIndex, known_news
+from dualcast.data.calendar.schedule import evidence_in, moments_of, schedule_of
+from dualcast.data.calendar.spacing import is_even
+from dualcast.data.checks import MARGIN, Track, check_jumps, checked, doubtful
+from dualcast.data.clock import EventIndex, KnownNews, NewsIndex
 from dualcast.data.origin import Cutter
-from dualcast.data.read.frames import runs
+from dualcast.data.read.events import as_holidays
+from dualcast.data.read.frames import FIELDS, runs
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import History
 from dualcast.grammar import MIN_PRICES
 
-_MOST_WARNINGS = 20
+_MOST_NOTES = 20
+_AT_ONCE = 64
+"""Series that are screened together: enough to share the overhead, and few enough to stay in the cache."""
 
 
 class Prepared(NamedTuple):
@@ -26,6 +30,100 @@ class Prepared(NamedTuple):
     """Why each of the other series has no history."""
     notes: list[str]
     """For the caller to log."""
+
+
+class Entry(NamedTuple):
+    """One series' history, or why it has none."""
+
+    history: History | None
+    failure: str | None = None
+    notes: Sequence[str] = ()
+
+
+class _Axis(NamedTuple):
+    """What follows from a series' stamps alone. Series with the same stamps share one."""
+
+    stamps: bytes
+    whole: pd.Index
+    recent: pd.Index
+    even: bool
+
+
+class Historian:
+    """Makes histories from series that end at their origins, with all else that was known by then."""
+
+    def __init__(
+        self,
+        *,
+        news: Any = None,
+        events: Any = None,
+        calendar: str | None = None,
+        holidays: Any = None,
+        jumps: str | None = None,
+        mended: bool = False,
+    ) -> None:
+        """`mended` says that the series are `stretches`, which have been through the checks as a whole."""
+        check_jumps(jumps)
+        if calendar is not None:
+            market_named(calendar)
+        self.calendar, self.jumps, self._mended = calendar, jumps, mended
+        self.holidays = () if holidays is None else as_holidays(holidays)
+        self.news = news if news is None or isinstance(news, NewsIndex) else NewsIndex(news)
+        self.events = None if events is None else EventIndex(events, calendar)
+
+    def check_dated(self, dtype: Any) -> None:
+        for name, given in ("news", self.news), ("events", self.events):
+            if given is not None and dtype.kind != "M":
+                raise InputError(f"{name} can be matched only to prices that have dates")
+
+    def unmatched(self, ids: Sequence[str]) -> list[str]:
+        """A note for news or events that concern none of these series."""
+        return [
+            f"{what} used: the ids, such as {terminal_text(index.frame['item_id'].iloc[0])}, match no series"
+            for what, index in (("no news is", self.news), ("no events are", self.events))
+            if index is not None and len(index.frame) and not any(map(index.concerns, ids))
+        ]
+
+    def entries(self, tracks: Sequence[Track], context: int) -> Iterator[Entry]:
+        """The last `context` sound prices of each series. Only those that a screen doubts are checked."""
+        axes: dict[tuple[int, bytes], _Axis] = {}
+        for start in range(0, len(tracks), _AT_ONCE):
+            some = tracks[start : start + _AT_ONCE]
+            closes = [track.close[-context - MARGIN :] for track in some]
+            bounds = np.array([0, *map(len, closes)]).cumsum()
+            doubted = doubtful(np.concatenate(closes), bounds)
+            for at, track in enumerate(some):
+                yield self._entry(track, context, at in doubted, axes)
+
+    def _entry(
+        self, track: Track, context: int, doubted: bool, axes: dict[tuple[int, bytes], _Axis]
+    ) -> Entry:
+        stamps = track.stamps[-max(evidence_in(track.stamps), context + MARGIN) :]
+        key = len(stamps), stamps[-1:].tobytes()
+        if (axis := axes.get(key)) is None or axis.stamps != stamps.tobytes():
+            whole, even = track.axis(slice(-len(stamps), None)), is_even(stamps[-context - MARGIN :])
+            axis = axes[key] = _Axis(stamps.tobytes(), whole, whole[-context:], even)
+        recent, notes = axis.recent, []
+        if (doubted or not axis.even) and not self._mended:
+            track, notes, failure = checked(track, context, self.jumps)
+            if failure is not None:
+                return Entry(None, failure)
+            recent = track.axis()
+        history = History(
+            track.item_id,
+            track.close[-context:].copy(),
+            recent,
+            None if self.news is None else self._known(self.news, track.item_id, axis.whole),
+            self.calendar,
+            self.holidays,
+            events=None if self.events is None else self.events.of(track.item_id),
+            all_timestamps=axis.whole,
+            **{name: values[-context:].copy() for name, values in track.fields.items()},
+        )
+        return Entry(history, None, notes)
+
+    def _known(self, news: NewsIndex, item_id: str, stamps: pd.Index) -> KnownNews:
+        return news.known(item_id, moments_of(stamps[-1:], schedule_of(stamps, self.calendar, item_id))[0])
 
 
 def histories_at(
@@ -39,51 +137,56 @@ def histories_at(
     holidays: Any = None,
     jumps: str | None = None,
 ) -> Prepared:
-    """Each series' last `context` prices known at the origin, and why the other series have none.
+    """Each series' last `context` sound prices known at the origin, and why the other series have none.
 
     `prices` is a frame from `as_prices`. `origin` is the last bar that may be seen; a bare date means that
-    day's close, and None each series' newest bar. `news` is a path, a frame or a `NewsIndex`.
+    day's close, and None each series' newest bar. `news`, `events` and `holidays` are paths or frames.
     """
-    if calendar is not None:
-        market_named(calendar)
-    index = news if news is None or isinstance(news, NewsIndex) else NewsIndex(news)
-    if index is not None and prices["timestamp"].dtype.kind != "M":
-        raise InputError("news can be matched only to prices that have dates")
+    historian = Historian(news=news, events=events, calendar=calendar, holidays=holidays, jumps=jumps)
+    tracks = tracks_of(prices)
+    historian.check_dated(tracks[0].dtype)
+    cutter = Cutter(origin, tracks, calendar)
+    seen, failures = _seen(tracks, cutter)
+    histories, notes = [], []
+    for track, entry in zip(seen, historian.entries(seen, context), strict=True):
+        if entry.history is None:
+            failures[track.item_id] = str(entry.failure)
+        else:
+            histories.append(entry.history)
+            notes += [f"{terminal_text(track.item_id)}: {note}" for note in entry.notes]
+    if len(notes) > _MOST_NOTES:
+        notes[_MOST_NOTES:] = [
+            f"and {len(notes) - _MOST_NOTES:,} more notes; `dualcast inspect` lists faults"
+        ]
+    notes += cutter.notes(seen)
+    if news is not None or events is not None:
+        notes += historian.unmatched([track.item_id for track in tracks])
+    return Prepared(histories, dict(sorted(failures.items())), notes)
 
-    histories: list[History] = []
-    failures: dict[str, str] = {}
-    warnings: list[str] = []
-    notes: list[str] = []
-    for item_id, seen, all_close in _seen(prices, origin, calendar, notes):
-        stamps, close = seen[-context:], all_close[-context:].copy()
-        if reason := failure(close, stamps, at_origin=origin is not None):
-            failures[item_id] = reason
-            continue
-        items = None
-        if index is not None:
-            items = known_news(index, item_id, moments_of(seen[-1:], schedule_of(seen, calendar, item_id))[0])
-        warnings += [f"{terminal_text(item_id)}: {doubt}" for doubt in suspects(close, stamps)]
-        histories.append(History(item_id, close, stamps, items, calendar, all_timestamps=seen))
 
-    notes += warnings[:_MOST_WARNINGS]
-    if len(warnings) > _MOST_WARNINGS:
-        notes.append(f"and {len(warnings) - _MOST_WARNINGS} more such jumps; `dualcast inspect` lists them")
-    if index is not None and len(index.frame) and not any(index.concerns(h.item_id) for h in histories):
-        example = terminal_text(index.frame["item_id"].iloc[0])
-        notes.append(f"no news is used: its ids, such as {example}, match none of the series")
-    return Prepared(histories, failures, notes)
+def tracks_of(prices: pd.DataFrame) -> list[Track]:
+    """Each series of a frame from `as_prices`. They are views of it."""
+    stamps, close = prices["timestamp"], prices["close"].to_numpy(np.float64)
+    if stamps.dtype.kind == "M" and stamps.array.unit != "us":
+        stamps = stamps.dt.as_unit("us")
+    values, dtype = stamps.to_numpy(stamps.dtype.base), stamps.dtype
+    fields = [(name, prices[name].to_numpy(np.float64)) for name in FIELDS if name in prices.columns]
+    ids, bounds = runs(prices)
+    edges = bounds.tolist()
+    return [
+        Track(item_id, values[rows], dtype, close[rows], {name: column[rows] for name, column in fields})
+        for item_id, rows in zip(ids, map(slice, edges, edges[1:]), strict=True)
+    ]
 
 
 def check_forecastable(prices: pd.DataFrame, origin: Any, calendar: str | None = None) -> None:
     """Raise if no model could forecast any series, whatever its context. This needs no model."""
-    if calendar is not None:
-        market_named(calendar)
-    failures = {}
-    for item_id, seen, close in _seen(prices, origin, calendar, []):
-        reason = failure(close[-MIN_PRICES:], seen[-MIN_PRICES:], at_origin=origin is not None)
-        if reason is None:
+    historian, tracks = Historian(calendar=calendar, jumps="keep"), tracks_of(prices)
+    seen, failures = _seen(tracks, Cutter(origin, tracks, calendar))
+    for track, entry in zip(seen, historian.entries(seen, MIN_PRICES), strict=True):
+        if entry.failure is None:
             return
-        failures[item_id] = reason
+        failures[track.item_id] = entry.failure
     raise nothing_to_forecast(failures)
 
 
@@ -93,18 +196,20 @@ def nothing_to_forecast(failures: dict[str, str]) -> InputError:
     return InputError(f"cannot forecast {terminal_text(item_id)}: {reason}{others}")
 
 
-def _seen(
-    prices: pd.DataFrame, origin: Any, calendar: str | None, notes: list[str]
-) -> Iterator[tuple[str, pd.Index, np.ndarray]]:
-    """Each series' id, and its stamps and prices up to the origin."""
-    stamps, close = pd.Index(prices["timestamp"].array), prices["close"].to_numpy(dtype=np.float64)
-    cutter = Cutter(origin, stamps, calendar)
-    ids, bounds = runs(prices)
-    for item_id, start, stop in zip(ids, bounds[:-1].tolist(), bounds[1:].tolist(), strict=True):
-        if origin is not None:
-            stop = start + cutter.count(stamps[start:stop], item_id)
-        yield item_id, stamps[start:stop], close[start:stop]
-    if cutter.unfinished is not None:
-        notes.append(
-            f"the bar stamped {cutter.unfinished} may end after the origin and is not used; name it to use it"
-        )
+def _seen(tracks: list[Track], cutter: Cutter) -> tuple[list[Track], dict[str, str]]:
+    """Each series up to the origin, less those that are then too short or have ended."""
+    seen, failures = [], {}
+    for track in tracks:
+        if (count := cutter.count(track)) < len(track.close):
+            track = track.take(slice(count))
+        if count < MIN_PRICES:
+            until = "" if cutter.origin is None else " up to the origin"
+            failures[track.item_id] = f"it has {count} prices{until}, and a forecast needs {MIN_PRICES}"
+        elif cutter.has_ended(track):
+            last = track.when(count - 1)
+            failures[track.item_id] = (
+                f"its last price is at {last}, long before the origin; --origin {last} forecasts from there"
+            )
+        else:
+            seen.append(track)
+    return seen, failures

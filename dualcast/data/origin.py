@@ -2,15 +2,21 @@
 
 import datetime
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from dualcast.data.calendar.schedule import schedule_of
+from dualcast.data.calendar.markets import hinted_market
+from dualcast.data.calendar.schedule import evidence_in, schedule_of
+from dualcast.data.calendar.spacing import LONGEST_CLOSURE
+from dualcast.data.calendar.spacing import MICROSECONDS_A_DAY as _DAY
+from dualcast.data.checks import Track
 from dualcast.data.read.dates import parse_stamps
 from dualcast.data.stamps import DAY, instants, usual_gap
+from dualcast.display import terminal_text
 from dualcast.errors import InputError
 
 
@@ -50,19 +56,54 @@ def parse_origin(origin: Any, stamps: pd.Index) -> Origin | int:
 class Cutter:
     """Counts each series' bars up to one origin. A bar is seen once it ends, or if it is named."""
 
-    def __init__(self, origin: Any, stamps: pd.Index, calendar: str | None) -> None:
-        self._origin = None if origin is None else parse_origin(origin, stamps)
+    def __init__(self, origin: Any, tracks: Sequence[Track], calendar: str | None) -> None:
+        self.origin = None if origin is None else parse_origin(origin, tracks[0].axis(slice(-50, None)))
         self._calendar = calendar
-        self.unfinished: datetime.date | None = None
-        """The stamp of a week or month that was left out because it may not have ended."""
+        self._counts: dict[tuple[bytes, str | None], int] = {}
+        self._unfinished: datetime.date | None = None
+        self._near = self.origin
+        """The origin as a step, or in microseconds to within a day."""
+        if isinstance(self.origin, Origin):
+            self._near = int(self.origin.moment.to_datetime64().astype("M8[us]").astype(np.int64))
 
-    def count(self, stamps: pd.Index, item_id: str) -> int:
-        origin = self._origin
-        if origin is None:
-            return len(stamps)
-        if isinstance(origin, int):
-            return int(stamps.searchsorted(origin, side="right"))
-        if stamps.tz is None and not (instants(stamps)[-50:].view(np.int64) % 86_400_000_000).any():
+    def count(self, track: Track) -> int:
+        origin, near = self.origin, self._near
+        if not isinstance(near, int):
+            return len(track.stamps)
+        ticks = track.stamps.view(np.int64)
+        if not isinstance(origin, Origin):
+            return int(track.stamps.searchsorted(near, side="right"))
+        settled, possible = ticks.searchsorted([near - 2 * _DAY, near + 3 * _DAY]).tolist()
+        first = max(settled - evidence_in(track.stamps[:settled]), 0)
+        key = ticks[first:possible].tobytes(), hinted_market(track.item_id)
+        if key not in self._counts:
+            self._counts[key] = self._count(track.axis(slice(first, possible)), origin, track.item_id)
+        return first + self._counts[key]
+
+    def has_ended(self, track: Track) -> bool:
+        """Whether a series' last bar up to the origin lies long before it."""
+        return isinstance(self._near, int) and _ended_by(track, self._near)
+
+    def notes(self, seen: Sequence[Track]) -> list[str]:
+        if self._unfinished is not None:
+            return [f"the bar stamped {self._unfinished} may end after the origin and is not used"]
+        if self.origin is not None or len(seen) < 2 or seen[0].stamps.dtype.kind != "M":
+            return []
+        lasts = np.concatenate([track.stamps[-1:] for track in seen]).view(np.int64)
+        newest = int(lasts.max())
+        ended = [seen[at] for at in np.flatnonzero(lasts < newest - _DAY) if _ended_by(seen[at], newest)]
+        if not ended:
+            return []
+        named = ", ".join(
+            f"{terminal_text(own.item_id)} ({own.when(len(own.close) - 1)})" for own in ended[:5]
+        )
+        return [
+            f"{len(ended):,} series ended long before the others, and are forecast from their last bars: "
+            f"{named}{', ...' * (len(ended) > 5)}; --origin leaves such series out"
+        ]
+
+    def _count(self, stamps: pd.DatetimeIndex, origin: Origin, item_id: str) -> int:
+        if stamps.tz is None and not (instants(stamps)[-50:].view(np.int64) % _DAY).any():
             count = self._days(stamps, origin, item_id)
         elif origin.whole_day:
             count = self._until_midnight(stamps, origin.moment, item_id)
@@ -131,8 +172,19 @@ class Cutter:
         else:
             return False
         if last < day < end:
-            self.unfinished = last.date()
+            self._unfinished = last.date()
         return last < day < end
+
+
+def _ended_by(track: Track, moment: int) -> bool:
+    """A series may rest over a market's longest holidays, unless its bars show that it never rests."""
+    ticks = track.stamps.view(np.int64)
+    day = _DAY if track.stamps.dtype.kind == "M" else 1
+    if (idle := (moment - int(ticks[-1])) / day) <= 2:
+        return False
+    gaps = np.diff(ticks[-evidence_in(track.stamps) :]) / day
+    never_rests = gaps.max() < 0.8 and gaps.sum() > 7
+    return never_rests or idle > max(LONGEST_CLOSURE, 4 * np.median(gaps[-16:]))
 
 
 def _localised(wall: pd.Timestamp, zone: datetime.tzinfo | None) -> pd.Timestamp:

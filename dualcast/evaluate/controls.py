@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from dualcast.data import NewsIndex, has_recent_news, known_at, known_news, schedule_of
+from dualcast.data import NewsIndex, has_recent_news, known_at, schedule_of
 from dualcast.data.calendar.schedule import moments_of
+from dualcast.data.clock import KnownNews
 from dualcast.errors import InputError
 from dualcast.evaluate.panel import Panel
 from dualcast.evaluate.windows import Windows
@@ -29,15 +30,14 @@ class WindowNews:
     calendar: str | None
     seed: int
 
-    def known(self, row: int, control: str | None = None) -> pd.DataFrame:
-        """A copy of the items for one window. Delayed news is what was known one bar earlier."""
+    def known(self, row: int, control: str | None = None) -> KnownNews:
+        """The items for one window. Delayed news is what was known one bar earlier."""
         item_id = self.windows.market.series[self.windows.series[row]].item_id
-        index = self._shuffled if control == SHUFFLED else self.index
-        items = known_news(index, item_id, self._moments[row][0 if control == DELAYED else 1])
-        return items.iloc[: 0 if control == REMOVED else None].copy()
+        index = self._shuffled if control == SHUFFLED else self._removed if control == REMOVED else self.index
+        return index.known(item_id, self._moments[row][0 if control == DELAYED else 1])
 
     def warn_if_unused(self) -> None:
-        if all(self.known(row).empty for row in reversed(range(len(self.windows)))):
+        if not any(self.known(row) for row in reversed(range(len(self.windows)))):
             log.warning("no news is used: none of it matches a series and precedes an origin")
 
     @cached_property
@@ -52,7 +52,11 @@ class WindowNews:
 
     @cached_property
     def _shuffled(self) -> NewsIndex:
-        return NewsIndex(shuffled(self.index.frame, self.seed))
+        return NewsIndex(shuffled(self.index.frame, self.seed), marked=True)
+
+    @cached_property
+    def _removed(self) -> NewsIndex:
+        return NewsIndex(self.index.frame.iloc[:0], marked=True)
 
 
 def shuffled(news: pd.DataFrame, seed: int) -> pd.DataFrame:
@@ -83,4 +87,4 @@ def bars_with_news(market: Panel, index: NewsIndex, bars: int, calendar: str | N
 def index_news(news: object, market: Panel) -> NewsIndex:
     if not market.dated:
         raise InputError("news can be matched only to prices that have dates")
-    return NewsIndex(news)
+    return NewsIndex(news, marked=True)

@@ -1,7 +1,8 @@
 """What a backtest starts from: its settings, and every series on one shared axis of bars."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Integral
 from typing import Any, Self
 
@@ -9,7 +10,10 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data import market_named, stamp_text
+from dualcast.data.checks import Track, check_jumps, without_jumps
+from dualcast.data.histories import tracks_of
 from dualcast.data.origin import Cutter, parse_origin
+from dualcast.data.stamps import instants
 from dualcast.errors import InputError
 from dualcast.grammar import MAX_HORIZON, MIN_PRICES
 
@@ -41,6 +45,8 @@ class Settings:
     """Keep origins up to the end of a model's validation dates, and label the result."""
     calendar: str | None = None
     """The exchange whose closing times decide which news was known."""
+    jumps: str | None = None
+    """Either "adjust" or "keep". By default a window is left out if its history has a jump like a split."""
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -61,6 +67,7 @@ class Settings:
             if not isinstance(value, Integral) or int(value) < least:
                 raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
             object.__setattr__(self, name, int(value))
+        check_jumps(self.jumps)
         if self.calendar is not None:
             market_named(self.calendar)
         if not 0 <= self.cost <= 1000:
@@ -80,6 +87,7 @@ class Quotes:
     close: np.ndarray
     bars: np.ndarray
     """Where each price lies on the market's axis. A halt is a gap here."""
+    fields: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -87,22 +95,38 @@ class Panel:
     stamps: pd.Index
     """Every moment at which any series has a price, oldest first."""
     series: list[Quotes]
+    adjusted: bool = False
+    """Whether outcomes are adjusted for splits."""
 
     @classmethod
-    def of(cls, prices: pd.DataFrame, end: Any = None, calendar: str | None = None) -> Self:
+    def of(
+        cls, prices: pd.DataFrame, end: Any = None, calendar: str | None = None, jumps: str | None = None
+    ) -> Self:
         """From the frame that `read_prices` gives, without the bars that are not known by `end`."""
         bars, stamps = pd.factorize(prices["timestamp"], sort=True)
+        stamps = stamps.as_unit("us") if isinstance(stamps, pd.DatetimeIndex) else stamps
+        axis = Track("", instants(stamps), stamps.dtype, np.ones(len(stamps)), {})
         try:
-            stop = Cutter(end, stamps, calendar).count(stamps, item_id="")
+            stop = Cutter(end, [axis], calendar).count(axis)
         except InputError as error:
             raise InputError(f"--end: {error}") from None
-        close = prices["close"].to_numpy(np.float64)
-        series = [
-            Quotes(str(item_id), close[kept], bars[kept])
-            for item_id, rows in sorted(prices.groupby("item_id").indices.items())
-            if len(kept := rows[bars[rows] < stop])
-        ]
-        return cls(stamps[:stop], series)
+        series, start = [], 0
+        for track in tracks_of(prices):
+            own, start = bars[start : start + len(track.close)], start + len(track.close)
+            if len(own := own[own < stop]):
+                track = track.take(slice(len(own)))
+                series.append(Quotes(track.item_id, track.close, own, track.fields))
+        return cls(stamps[:stop], series, jumps == "adjust")
+
+    @cached_property
+    def tracks(self) -> list[Track]:
+        stamps, dtype = instants(self.stamps), self.stamps.dtype
+        return [Track(own.item_id, stamps[own.bars], dtype, own.close, own.fields) for own in self.series]
+
+    @cached_property
+    def outcomes(self) -> list[np.ndarray]:
+        """Each series' closes, as forecasts are scored and traded on them. No history is made from these."""
+        return list(map(without_jumps, self.tracks)) if self.adjusted else [own.close for own in self.series]
 
     @property
     def dated(self) -> bool:

@@ -105,7 +105,7 @@ def portfolios(
     numbers, column = np.unique(windows.series[rows], return_inverse=True)
     prices = np.full((len(market.stamps), len(numbers)), np.nan)
     for index, number in enumerate(numbers):
-        prices[market.series[number].bars, index] = market.series[number].close
+        prices[market.series[number].bars, index] = market.outcomes[number]
     # Only a series with no later price has ended: one that is halted across the last bar has not.
     ended = np.isnan(prices[stop - 1 :]).all(axis=0)
 

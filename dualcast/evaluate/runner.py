@@ -3,13 +3,14 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from dualcast.data import Historian
 from dualcast.distributed import ALONE, Team
 from dualcast.errors import InputError
 from dualcast.evaluate.controls import CONTROLS, WindowNews
@@ -44,6 +45,7 @@ class Examiner:
     windows: Windows
     store: Store | None
     news: WindowNews | None
+    historian: Historian
     team: Team = ALONE
 
     def run(self, name: str, model: Forecaster) -> Run:
@@ -88,7 +90,7 @@ class Examiner:
 
         @cache
         def shown(batch: int, control: str | None) -> list[History]:
-            return [self._history(row, model.context, control) for row in batches[batch]]
+            return self._histories(batches[batch], model.context, control)
 
         def find(wanted: list[int]) -> list[tuple[str, Answer | None]]:
             if store is None:
@@ -154,15 +156,14 @@ class Examiner:
         yield [[0]]
         yield from (calls[at : at + size] for at in range(0, len(calls), size))
 
-    def _history(self, row: int, context: int, control: str | None) -> History:
-        """Copies, since a view would lead back to the whole series."""
-        market = self.windows.market
-        series = market.series[self.windows.series[row]]
-        stop = self.windows.position[row] + 1
-        seen = slice(max(stop - context, 0), stop)
-        stamps = market.stamps.take(series.bars[seen])
-        news = () if self.news is None else (self.news.known(row, control), self.news.calendar)
-        return History(series.item_id, series.close[seen].copy(), stamps, *news)
+    def _histories(self, rows: np.ndarray, context: int, control: str | None) -> list[History]:
+        entries = self.windows.entries(rows, context, self.historian)
+        histories = [entry.history for entry in entries if entry.history is not None]
+        if self.news is None:
+            return histories
+        return [
+            replace(own, news=self.news.known(row, control)) for row, own in zip(rows, histories, strict=True)
+        ]
 
 
 def _update(store: Store | None, name: str, answers: Mapping[str, Answer], afresh: bool) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from dualcast.config import canonical
+from dualcast.data.clock import KnownNews
 from dualcast.errors import InputError
 from dualcast.evaluate.models import Controlled
 from dualcast.forecaster import Forecaster, History
@@ -108,7 +109,7 @@ def batch_key(name: str, model: Forecaster, horizon: int, histories: Iterable[Hi
     digest = hashlib.sha256(canonical([name, own_class, fingerprint, horizon]).encode())
     for history in histories:
         for field in sorted(fields(history), key=lambda field: field.name):
-            value = getattr(history, field.name)
+            value = vars(history)[field.name]
             if value is not None and not (isinstance(value, tuple) and not value):
                 digest.update(field.name.encode() + hashlib.sha256(_as_bytes(value)).digest())
     return _FORMAT + digest.hexdigest()
@@ -116,6 +117,8 @@ def batch_key(name: str, model: Forecaster, horizon: int, histories: Iterable[Hi
 
 def _as_bytes(value: Any) -> bytes:
     """The same for equal values in any unit of time, width of number or type of text."""
+    if isinstance(value, KnownNews):
+        return canonical([len(value), value.mark]).encode()
     if isinstance(value, pd.DataFrame):
         filled = [name for name in sorted(value) if value[name].notna().any()]
         return b"".join(name.encode() + hashlib.sha256(_as_bytes(value[name])).digest() for name in filled)

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from dualcast import __version__
-from dualcast.data import as_prices
+from dualcast.data import Historian, as_prices
 from dualcast.distributed import ALONE, Team, is_launched, new_accelerator
 from dualcast.errors import InputError
 from dualcast.evaluate.controls import WindowNews, bars_with_news, index_news
@@ -25,7 +25,7 @@ from dualcast.evaluate.report.tables import sample_text, summary
 from dualcast.evaluate.runner import Examiner, Run
 from dualcast.evaluate.scores import MEDIAN, revised_windows, scorecard, study_scores
 from dualcast.evaluate.store import Store
-from dualcast.evaluate.windows import Windows, check_prices, origin_range, sample_windows
+from dualcast.evaluate.windows import Windows, origin_range, sample_windows, sound_windows
 from dualcast.files import atomic_path
 from dualcast.forecaster import Forecaster
 from dualcast.grammar import DECILES
@@ -93,6 +93,8 @@ def backtest(
     models: str | Path | Forecaster | Iterable[str | Path | Forecaster] = DEFAULT,
     *,
     news: Any = None,
+    events: Any = None,
+    holidays: Any = None,
     output: str | os.PathLike[str] | None = None,
     device: str | None = None,
     **options: Any,
@@ -108,7 +110,11 @@ def backtest(
     if unknown := options.keys() - names:
         raise InputError(f"backtest has no option {', '.join(sorted(unknown))}; it has {', '.join(names)}")
     settings = Settings(**options)
-    market = Panel.of(as_prices(prices), settings.end, settings.calendar)
+    market = Panel.of(as_prices(prices), settings.end, settings.calendar, settings.jumps)
+    historian = Historian(events=events, calendar=settings.calendar, holidays=holidays, jumps=settings.jumps)
+    historian.check_dated(market.stamps.dtype)
+    for note in historian.unmatched([series.item_id for series in market.series]):
+        log.warning("%s", note)
     origins = origin_range(market, settings)
     index = None if news is None else index_news(news, market)
     eligible = None
@@ -126,7 +132,7 @@ def backtest(
     if not settings.allow_in_sample:
         origins = unseen_origins(market, origins, forecasters)
     windows = sample_windows(market, origins, settings, eligible)
-    check_prices(windows, max(model.context for model in forecasters.values()))
+    windows = sound_windows(windows, {model.context for model in forecasters.values()}, settings)
     protocol = _protocol(windows, settings, with_news=news is not None)
     log.info("%s", sample_text(protocol))
 
@@ -135,7 +141,7 @@ def backtest(
         known.warn_if_unused()
     folder = None if output is None or not team.leads else Path(output).expanduser()
     with nullcontext() if folder is None else closing(Store(folder / RESUME_FILE)) as store:
-        runner = Examiner(windows, store, known, team)
+        runner = Examiner(windows, store, known, historian, team)
         runs = {name: runner.run(name, model) for name, model in forecasters.items()}
         revisers = {name: m for name, m in forecasters.items() if known and getattr(m, "revises", False)}
         studies = {name: _study(runner, name, model, settings) for name, model in revisers.items()}
@@ -157,6 +163,7 @@ def _protocol(windows: Windows, settings: Settings, with_news: bool) -> dict[str
         "last_target": market.when(windows.bars.max()),
         "windows": len(windows),
         "windows_scored": int(scored.sum()),
+        "windows_refused": windows.refused,
         "windows_available": windows.available,
         "dates": len(set(windows.origin)),
         "bars_between_origins": windows.stride,

@@ -7,12 +7,14 @@ only then the dates, because an interval's width depends on the dates far more t
 import logging
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
-from dualcast.data.checks import suspects
+from dualcast.data.checks import Fault, findings
+from dualcast.data.histories import Entry, Historian
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.evaluate.inference import dates_covered
@@ -49,6 +51,8 @@ class Windows:
     origin: np.ndarray
     """The origin's bar on the market's axis."""
     traded: np.ndarray
+    refused: int = 0
+    """The sampled windows that were left out for a fault in their history."""
 
     def __len__(self) -> int:
         return len(self.series)
@@ -61,7 +65,18 @@ class Windows:
     @cached_property
     def prices(self) -> np.ndarray:
         """The price at the origin and at each step, [window, 1 + step]; NaN once a series has ended."""
-        return self._ahead([series.close for series in self.market.series], np.nan)
+        prices = self._ahead(self.market.outcomes, np.nan)
+        if self.market.adjusted:
+            last = [
+                self.market.series[own].close[at] for own, at in zip(self.series, self.position, strict=True)
+            ]
+            prices *= np.array(last)[:, None] / prices[:, :1]
+        return prices
+
+    def entries(self, rows: np.ndarray, context: int, historian: Historian) -> Iterator[Entry]:
+        """Those windows' histories, as a forecast at each origin would have them."""
+        seen = [self.market.tracks[self.series[row]].take(slice(self.position[row] + 1)) for row in rows]
+        return historian.entries(seen, context)
 
     @property
     def scored(self) -> np.ndarray:
@@ -210,21 +225,45 @@ def _first_busy(open_series: np.ndarray, period: int) -> np.ndarray:
     return period * np.arange(len(periods)) + busy.argmax(axis=1)
 
 
-def check_prices(windows: Windows, context: int) -> None:
-    """Refuse prices of zero or less, and name suspected splits, in each series from its first history on."""
-    doubts = []
-    numbers, first = np.unique(windows.series, return_index=True)
-    for number, position in zip(numbers, windows.position[first], strict=True):
-        series, used = windows.market.series[number], slice(max(position + 1 - context, 0), None)
-        name, close, bars = terminal_text(series.item_id), series.close[used], series.bars[used]
-        if len(bad := np.flatnonzero(close <= 0)):
-            raise InputError(
-                f"{name} has a price of {close[bad[0]]:g} at {windows.market.when(bars[bad[0]])}, and "
-                "returns need positive prices: remove that row, set --end before it, or set --start "
-                f"{context} bars after it"
-            )
-        doubts += [f"{name}: {doubt}" for doubt in suspects(close, windows.market.stamps[bars])]
-    for doubt in doubts[:MOST_WARNINGS]:
-        log.warning("%s", doubt)
-    if len(doubts) > MOST_WARNINGS:
-        log.warning("and %d more such jumps; `dualcast inspect` lists them", len(doubts) - MOST_WARNINGS)
+def sound_windows(windows: Windows, contexts: set[int], settings: Settings) -> Windows:
+    """Those in which every model has a history. What a target holds is named, and never leaves one out."""
+    _name_faults(windows, max(contexts))
+    historian, reasons = Historian(jumps=settings.jumps), {}
+    for context in sorted(contexts):
+        least = min(context, settings.min_history)
+        for row, entry in enumerate(windows.entries(np.arange(len(windows)), context, historian)):
+            if entry.history is None:
+                reasons[row] = entry.failure
+            elif len(entry.history.close) < least:
+                reasons[row] = f"it has {len(entry.history.close)} sound prices, and --min-history is {least}"
+    if not reasons:
+        return windows
+    kept, first = ~np.isin(np.arange(len(windows)), list(reasons)), min(reasons)
+    example = f"{terminal_text(windows.market.series[windows.series[first]].item_id)}: {reasons[first]}"
+    if not windows.scored[kept].any():
+        raise InputError(f"no window has a sound history. {example}")
+    log.warning("%d of %d windows are left out for their history. %s", len(reasons), len(windows), example)
+    rows = {name: getattr(windows, name)[kept] for name in ("series", "position", "origin", "traded")}
+    return replace(windows, refused=len(reasons), **rows)
+
+
+def _name_faults(windows: Windows, context: int) -> None:
+    """In each series from its first history on. A price of zero or less could not even be scored."""
+    faults = []
+    numbers, firsts = np.unique(windows.series, return_index=True)
+    for number, position in zip(numbers, windows.position[firsts], strict=True):
+        track, start = windows.market.tracks[number], max(position + 1 - context, 0)
+        name = terminal_text(track.item_id)
+        for finding in findings(track):
+            if finding.fault is Fault.PRICE and finding.first >= start:
+                raise InputError(
+                    f"{name} has a price of {track.close[finding.first]:g} at {track.when(finding.first)}, "
+                    "and returns need positive prices: remove that row, set --end before it, or set --start "
+                    f"{context} bars after it"
+                )
+            if finding.stop > start:
+                faults.append(f"{name}: {finding.text}")
+    for fault in faults[:MOST_WARNINGS]:
+        log.warning("%s", fault)
+    if len(faults) > MOST_WARNINGS:
+        log.warning("and %d more such faults; `dualcast inspect` lists them", len(faults) - MOST_WARNINGS)

@@ -26,6 +26,7 @@ from tqdm import tqdm
 
 from dualcast.data import NewsIndex, schedule_of
 from dualcast.data.calendar.schedule import all_stamps, moments_of
+from dualcast.data.clock import news_since
 from dualcast.errors import CheckpointError, InputError
 from dualcast.forecaster import History
 from dualcast.model.backbone import training_dtype
@@ -187,13 +188,14 @@ def select(
 
 def select_known(history: History, bars: int, config: TextConfig) -> pd.DataFrame | None:
     """The kept items of a history's last `bars` returns, or None if it has no news."""
-    if history.news is None or history.news.empty:
+    if not history.news_count:
         return None
     if not isinstance(history.timestamps, pd.DatetimeIndex):
         raise InputError("news can be matched only to prices that have dates")
     schedule = schedule_of(all_stamps(history), history.calendar, history.item_id)
     closes = moments_of(history.timestamps[-bars - 1 :], schedule)
-    return select(NewsIndex(history.news), history.item_id, closes, config, all_known=True)
+    news = news_since(history, closes[0].to_datetime64(), all_own=True)
+    return select(NewsIndex(news), history.item_id, closes, config, all_known=True)
 
 
 logger = logging.getLogger("dualcast")

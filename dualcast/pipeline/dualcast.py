@@ -157,7 +157,7 @@ class DualCast(Pipeline):
         return Studied(self, name, request)
 
     def _unused_news(self, histories: Sequence[History]) -> list[str]:
-        if not (given := [history.news for history in histories if history.news is not None]):
+        if not (given := [own.held_news for own in histories if own.held_news is not None]):
             return []
         if not self.config.adapters:
             known = sum(map(len, given))

@@ -59,7 +59,7 @@ class TextMoE(Pipeline):
     def run(
         self, histories: Sequence[History], horizon: int, levels: np.ndarray, request: Request, progress: bool
     ) -> Outcome:
-        has_text = request.mode != "fast" and any(history.news is not None for history in histories)
+        has_text = request.mode != "fast" and any(history.held_news is not None for history in histories)
         heeds_text = self.reads_news and bool(self.checkpoint.calibration.step_weights(horizon)[1].any())
         notes = []
         if has_text and not self.reads_news:

@@ -1,12 +1,18 @@
 """Price series split by time, and the windows drawn from each side of the split."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
+from dualcast.data import as_prices
+from dualcast.data.checks import Fault, Track, findings, stretches
+from dualcast.data.histories import tracks_of
+from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import Provenance
 from dualcast.grammar import PATCH
@@ -20,12 +26,21 @@ _LONGEST_STRIDE = 5
 
 
 @dataclass(frozen=True)
-class Series:
-    item_id: str
-    log_close: np.ndarray
+class Stretch:
+    """A series, mended as for a forecast, or a piece of one between faults that no history may span."""
+
+    track: Track
     """Up to the end of validation. Later prices are never held."""
+    log_close: np.ndarray
     training_bars: int
-    stamps: pd.Index
+
+    @property
+    def item_id(self) -> str:
+        return self.track.item_id
+
+    @cached_property
+    def stamps(self) -> pd.Index:
+        return self.track.axis()
 
 
 class Corpus:
@@ -33,7 +48,7 @@ class Corpus:
 
     def __init__(self, frames: Mapping[str, pd.DataFrame], config: DataConfig) -> None:
         self.config = config
-        frames = _without(frames, config.exclude)
+        frames = _without({name: as_prices(frame) for name, frame in frames.items()}, config.exclude)
         days = {name: _days(frame["timestamp"]) for name, frame in frames.items()}
         known = np.unique(np.concatenate(list(days.values())))
         if not len(known):
@@ -41,7 +56,18 @@ class Corpus:
         last = min(np.datetime64(config.validation_end or known[-1], "D"), known[-1])
         known = known[known <= last]
         cut = np.datetime64(config.train_end, "D") if config.train_end else _cut(known, config)
-        self.sets = {name: _split(frame, days[name], cut, last) for name, frame in frames.items()}
+        self.sets: dict[str, list[Stretch]] = {}
+        self.given: list[np.ndarray] = []
+        """Each series' closes before any mending, which identify the data."""
+        self.notes: list[str] = []
+        for name, frame in frames.items():
+            self.sets[name] = list(self._split(frame, days[name], cut, last))
+        if self.notes:
+            logging.getLogger("dualcast").warning(
+                "training mends or steps around %d faults, which `dualcast inspect` lists. The first: %s",
+                len(self.notes),
+                self.notes[0],
+            )
         self._check(str(cut), str(last))
         ids = sorted({series.item_id for members in self.sets.values() for series in members})
         self.provenance = Provenance(str(known[0]), str(cut), str(last), tuple(ids))
@@ -49,6 +75,30 @@ class Corpus:
         self._series = [series for members in self.sets.values() for series in members]
         weights = np.concatenate([_weights(members) for members in self.sets.values()])
         self._cumulative = np.cumsum(weights) / weights.sum()
+
+    def _split(
+        self, frame: pd.DataFrame, days: np.ndarray, cut: np.datetime64, last: np.datetime64
+    ) -> Iterator[Stretch]:
+        start = 0
+        for whole in tracks_of(frame) if len(frame) else ():
+            own, start = days[start : start + len(whole.close)], start + len(whole.close)
+            track, training = whole.take(np.flatnonzero(own <= last)), int((own <= min(cut, last)).sum())
+            if not len(track.close):
+                continue
+            # The validation dates have no say in what becomes of the training dates.
+            found = findings(track.take(slice(training)))
+            later = (late for late in findings(track) if late.stop > training or late.first == training)
+            found += [finding._replace(first=max(finding.first, training)) for finding in later]
+            if bad := next((finding for finding in found if finding.fault is Fault.PRICE), None):
+                raise InputError(
+                    f"{track.item_id} has the price {track.close[bad.first]:g} on {own[bad.first]}, and log "
+                    "returns need positive prices: remove that row, or leave the series out with --exclude"
+                )
+            self.given.append(track.close)
+            self.notes += [f"{terminal_text(track.item_id)}: {finding.text}" for finding in found]
+            for piece in stretches(track, found, self.config.jumps):
+                bars = piece.stamps.searchsorted(track.stamps[training - 1], side="right") if training else 0
+                yield Stretch(piece, np.log(piece.close), int(bars))
 
     def _check(self, cut: str, last: str) -> None:
         everything = [series for members in self.sets.values() for series in members]
@@ -108,7 +158,7 @@ class Corpus:
         training = sum(count - min(patches, (count - 1) // PATCH) * PATCH for count in bars)
         return training, sum(len(_origins(series)) for series in self.sets[name])
 
-    def validation_origins(self, name: str, count: int, seed: int = 0) -> list[tuple[Series, int]]:
+    def validation_origins(self, name: str, count: int, seed: int = 0) -> list[tuple[Stretch, int]]:
         """Up to `count` distinct origins of one set."""
         members = self.sets[name]
         origins = [_origins(series) for series in members]
@@ -131,7 +181,7 @@ class Corpus:
         return [windows[i] for i in np.random.default_rng(0).permutation(len(windows))[:count]]
 
 
-def _origins(series: Series) -> range:
+def _origins(series: Stretch) -> range:
     return range(max(series.training_bars, PATCH), len(series.log_close) - VALIDATION_HORIZON)
 
 
@@ -158,23 +208,7 @@ def _cut(days: np.ndarray, config: DataConfig) -> np.datetime64:
     return days[int((len(days) - 1) * (1 - config.validation_share))]
 
 
-def _split(frame: pd.DataFrame, days: np.ndarray, cut: np.datetime64, last: np.datetime64) -> list[Series]:
-    members = []
-    close, stamps = frame["close"].to_numpy(np.float64), pd.Index(frame["timestamp"].array)
-    for item_id, rows in frame.groupby("item_id", sort=False, observed=True).indices.items():
-        rows = rows[days[rows] <= last]
-        if len(bad := rows[~(close[rows] > 0)]):
-            raise InputError(
-                f"{item_id} has the price {close[bad[0]]:g} on {days[bad[0]]}, and log returns need positive "
-                f"prices: remove that row, or leave the series out with --exclude"
-            )
-        if len(rows):
-            training_bars = int((days[rows] <= cut).sum())
-            members.append(Series(str(item_id), np.log(close[rows]), training_bars, stamps[rows]))
-    return members
-
-
-def _weights(members: list[Series]) -> np.ndarray:
+def _weights(members: list[Stretch]) -> np.ndarray:
     """A set counts as the square root of its rows, so that the largest does not drown the others."""
     rows = np.array([s.training_bars * (s.training_bars >= MIN_TRAINING_PRICES) for s in members], float)
     return rows / np.sqrt(max(rows.sum(), 1.0))

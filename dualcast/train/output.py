@@ -134,9 +134,8 @@ def _identity(
 
 def _hash(settings: str, corpus: Corpus, news: Mapping[str, pd.DataFrame], dtype: type) -> str:
     digest = hashlib.sha256(settings.encode())
-    for members in corpus.sets.values():
-        for series in members:
-            digest.update(series.log_close.astype(dtype).tobytes())
+    for close in corpus.given:
+        digest.update(np.log(close[close > 0]).astype(dtype).tobytes())
     for items in news.values():
         digest.update(
             pd.util.hash_pandas_object(items.filter(_NEWS_COLUMNS), index=False).to_numpy().tobytes()

@@ -48,6 +48,8 @@ class DataConfig(Validated):
     """Series to leave out, as shell patterns."""
     calendar: str | None = None
     """The market whose closing times decide which news was known; by default each series' own."""
+    jumps: Literal["adjust", "keep"] | None = None
+    """What to do at a jump like a split. By default no window spans one."""
     flipped: Share = 0.5
     """Share of windows whose returns change sign. One half removes the drift of surviving stocks."""
     rescale: NonNegative = 0.25

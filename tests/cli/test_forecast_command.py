@@ -67,13 +67,20 @@ def test_a_terminal_gets_a_summary(model, capsys, monkeypatch):
 
 
 def test_options_reach_the_model(model):
-    words = "--model m --device cpu --precision full --seed 7 --decode greedy --mode fast"
+    words = "--model m --device cpu --precision full --seed 7 --decode greedy --mode fast --jumps keep"
     assert (
         main(["forecast", "prices.csv", *words.split(), "--news", "news.csv", "--news-text-column", "words"])
         == 0
     )
     assert model.loaded == {"name": "m", "device": "cpu", "precision": "full", "backbone": None}
-    assert model.asked == {"mode": "fast", "decode": "greedy", "seed": 7}
+    assert model.asked == {
+        "mode": "fast",
+        "decode": "greedy",
+        "seed": 7,
+        "jumps": "keep",
+        "events": None,
+        "holidays": None,
+    }
 
 
 def test_failed_series_are_named_and_the_rest_are_written(model, capsys):

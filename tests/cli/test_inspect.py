@@ -21,7 +21,7 @@ def test_prices(tmp_path, capsys):
         "dropped, repeated: 1",
         "time zone: none; plain dates",
         "ACME 271 2023-01-03 2024-01-31 25 1 day XNYS (America/New_York)",
-        "at 2024-01-02: suspected 4:1 split",
+        "at 2024-01-02, like a 4:1 split",
     ):
         assert words in shown
 

@@ -128,31 +128,6 @@ def test_hopeless_prices_are_refused_without_a_model():
         check_forecastable(as_prices(walk()), DAYS[15])
 
 
-@pytest.mark.parametrize(
-    ("factor", "cause"),
-    [
-        (1 / 4, "4:1 split"),
-        (1 / 2, "2:1 split"),
-        (10, "1:10 reverse split"),
-        (1 / 100, "unit slip"),
-        (100, "unit slip"),
-    ],
-)
-def test_splits_and_unit_slips_are_named(notes, factor, cause):
-    series = walk(name="ACME")
-    series["2020-09-01":] *= factor
-    assert not histories_at(as_prices(series), "2020-08-31", 97).notes
-    assert all(
-        words in histories_at(as_prices(series), None, 97).notes[0] for words in ("ACME", "2020-09-01", cause)
-    )
-
-
-def test_a_crash_is_no_split(notes):
-    series = walk()
-    series["2020-09-01":] *= 0.75
-    assert len(histories_at(as_prices(series), None, 97)[0]) == 1 and not notes.text
-
-
 def test_news_that_matches_no_series_is_said(notes):
     news = pd.DataFrame({"date": ["2020-03-02"], "ticker": "A.US", "text": "Up"})
     assert histories_at(as_prices(walk()), None, 97, news=news)[0][0].news.empty

@@ -44,7 +44,8 @@ def test_later_prices_change_no_forecast_and_no_earlier_equity():
     changed = prices.assign(close=prices["close"] * np.where(prices["timestamp"] > cut, 10, 1))
     results = [backtest(data, "garch-t", windows=8) for data in (prices, changed)]
     before, after = (
-        r.to_frame().drop(columns="actual").set_index("origin").sort_index()[:cut] for r in results
+        r.to_frame().drop(columns="actual").set_index("origin").sort_index(kind="stable")[:cut]
+        for r in results
     )
     assert len(before) > 0
     pd.testing.assert_frame_equal(before, after, check_exact=True)
@@ -159,7 +160,7 @@ def test_an_unadjusted_split_is_named(caplog):
     prices = walks(1)
     prices.loc[prices["timestamp"] >= "2020-08-31", "close"] /= 4
     backtest(prices, [], windows=20)
-    assert "S000" in caplog.text and "2020-08-31: suspected 4:1 split" in caplog.text
+    assert "S000" in caplog.text and "2020-08-31, like a 4:1 split" in caplog.text
 
 
 def trained(until, series=("S001.US",)):

@@ -54,7 +54,7 @@ def test_an_unfinished_run_of_0_1_goes_on_from_its_last_step(command, stages, ca
     assert "mini-0.1" in capsys.readouterr().err and files() == before
 
     assert main(command) == 0
-    events = EventAccumulator("run/logs").Reload()
+    events = EventAccumulator("run/close").Reload()
     losses = [tag for tag in events.Tags()["scalars"] if tag.endswith("/loss")]
     steps = {tag.partition("/")[0]: [event.step for event in events.Scalars(tag)] for tag in losses}
     assert steps == {stages[0]: [3, 4]} | {stage: [1, 2, 3, 4] for stage in stages[1:]}
@@ -109,11 +109,11 @@ def test_a_new_field_changes_an_identity_only_once_it_is_set():
 def test_an_identity_follows_prices_and_weights_but_not_a_last_bit_or_a_learning_rate():
     recipe, start = load_recipe(str(RUNS / "moe.toml")), Checkpoint.load(FORMAT_1 / "model")
     corpus = Corpus({"data": read_prices(RUNS / "data" / "prices.csv")}, recipe.data)
-    first, logs = output._identity(recipe, start, corpus, {}), corpus.sets["data"][0].log_close
-    logs[:] = np.nextafter(logs, np.inf)
+    first, close = output._identity(recipe, start, corpus, {}), corpus.given[0]
+    close[:] = np.nextafter(close, np.inf)
     slower = replace(recipe, schedule=replace(recipe.schedule, learning_rate=1e-9, micro_batch=1))
     assert output._identity(slower, start, corpus, {}) == first
-    logs[7] += 1e-5
+    close[7] *= 1 + 1e-5
     second = output._identity(recipe, start, corpus, {})
     with torch.no_grad():
         next(start.vocabulary.parameters()).add_(1e-3)

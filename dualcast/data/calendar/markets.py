@@ -62,10 +62,13 @@ class Market:
         days = np.concatenate([_sessions(self.name, block) for block in blocks])
         return np.concatenate([_hours(self.name, block) for block in blocks])[days.searchsorted(sessions)]
 
-    def closes(self, days: np.ndarray) -> pd.DatetimeIndex:
-        """The close of each day's session, or of the last session before it."""
+    def latest_sessions(self, days: np.ndarray) -> np.ndarray:
+        """Each day's session, or the last before it."""
         sessions = self.sessions(days.min() - np.timedelta64(60, "D"), days.max())
-        latest = sessions[np.maximum(sessions.searchsorted(days, side="right") - 1, 0)]
+        return sessions[np.maximum(sessions.searchsorted(days, side="right") - 1, 0)]
+
+    def closes(self, days: np.ndarray) -> pd.DatetimeIndex:
+        latest = self.latest_sessions(days)
         wall = pd.DatetimeIndex(latest + self.hours(latest)[:, 3])
         return wall.tz_localize(self.zone, ambiguous=True, nonexistent="shift_backward")
 

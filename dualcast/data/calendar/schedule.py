@@ -13,13 +13,14 @@ from dualcast.data.calendar.daily import daily_schedule
 from dualcast.data.calendar.intraday import intraday_schedule
 from dualcast.data.calendar.markets import hinted_market, market_named
 from dualcast.data.calendar.pattern import NO_FIT, Clues, Schedule
+from dualcast.data.calendar.spacing import in_days, size_changes
 from dualcast.data.stamps import DAY, instants, usual_gap
 from dualcast.errors import InputError
 from dualcast.forecaster import History
 
 _DAILY_EVIDENCE = 520
 _INTRADAY_EVIDENCE = 12_000  # over a week of minutes
-_MOST_OF_A_DAY = np.timedelta64(20, "h")
+_MOST_OF_A_DAY = 20 * 3600 * 10**6
 _EASTMOST = pd.Timedelta(hours=14)
 
 
@@ -92,26 +93,29 @@ def moments_of(stamps: pd.DatetimeIndex, schedule: Schedule) -> pd.DatetimeIndex
     return market.closes(days)
 
 
+def evidence_in(stamps: np.ndarray) -> int:
+    """How many of a series' latest stamps its schedule is inferred from."""
+    count, ticks = min(len(stamps), _DAILY_EVIDENCE), stamps.view(np.int64)
+    daily = count < 2 or stamps.dtype.kind != "M" or ticks[-1] - ticks[-count] >= count * _MOST_OF_A_DAY
+    return _DAILY_EVIDENCE if daily else _INTRADAY_EVIDENCE
+
+
 def _evidence(stamps: pd.DatetimeIndex, calendar: str | None, item_id: str) -> _Evidence:
-    values = instants(stamps)
-    recent = values[-_DAILY_EVIDENCE:]
-    if len(recent) > 1 and recent[-1] - recent[0] < len(recent) * _MOST_OF_A_DAY:
-        recent = values[-_INTRADAY_EVIDENCE:]
-    return _Evidence(
-        recent.astype("M8[us]", copy=False).tobytes(), stamps.dtype, calendar, hinted_market(item_id)
-    )
+    values = instants(stamps).astype("M8[us]", copy=False)
+    return _Evidence(values[-evidence_in(values) :].tobytes(), stamps.dtype, calendar, hinted_market(item_id))
 
 
 @lru_cache(maxsize=256)
 def _infer(evidence: _Evidence) -> Schedule:
     values = np.frombuffer(evidence.stamps, "M8[us]")
+    values = values[max(size_changes(in_days(values)), default=0) :]
     stamps = pd.DatetimeIndex(values)
     stamps = stamps.tz_localize(UTC).tz_convert(evidence.zone) if evidence.zone else stamps
     clues = Clues(stamps, market_named(evidence.calendar) if evidence.calendar else None, evidence.hint)
     if len(values) < 2:
         return Schedule("unknown", lambda n: values[-1] + DAY * np.arange(1, n + 1), UTC, note=NO_FIT)
     gap = usual_gap(values)
-    if gap < _MOST_OF_A_DAY:
+    if gap.astype(np.int64) < _MOST_OF_A_DAY:
         return replace(intraday_schedule(clues, gap), intraday=True)
     return daily_schedule(clues)
 

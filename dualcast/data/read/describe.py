@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 
 from dualcast.data.calendar.schedule import schedule_of
-from dualcast.data.checks import failure, suspects
+from dualcast.data.checks import faults_of
+from dualcast.data.histories import tracks_of
 from dualcast.data.read.frames import runs
 from dualcast.data.read.options import Reading, ReadOptions, listing
 from dualcast.data.read.sources import Source, blamed_on, documents_in
@@ -39,8 +40,8 @@ def describe_prices(reading: Reading, calendar: str | None, most: int | None) ->
         if most is None or len(rows) <= most:
             span, rhythm = stamp_text(own[[0, -1]]), _rhythm(own, calendar, item_id)
             rows.append([terminal_text(item_id, 30), f"{len(own):,}", *span, f"{prices[-1]:.8g}", *rhythm])
-        found = filter(None, [failure(prices, own, at_origin=False), *suspects(prices, own)])
-        faults += [f"{terminal_text(item_id)}: {fault}" for fault in found]
+    for track in tracks_of(frame):
+        faults += [f"{terminal_text(track.item_id)}: {fault}" for fault in faults_of(track)]
     lines = [
         *_files(reading, most),
         f"time zone: {_zone(stamps)}",

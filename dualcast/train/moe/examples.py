@@ -12,7 +12,7 @@ from dualcast.grammar import PATCH, patches_for
 from dualcast.moe.config import HEADS, TextConfig
 from dualcast.moe.rollout import FLAT, MoeWindow
 from dualcast.moe.text import select
-from dualcast.train.corpus import Corpus, Series
+from dualcast.train.corpus import Corpus, Stretch
 from dualcast.train.recipe import MoeRecipe
 
 AHEAD = max(HEADS)
@@ -40,7 +40,7 @@ class HeldOut:
 class Annotated:
     """A series with its kept items, in order of bar. Bar `n` is the return that ends at price `n + 1`."""
 
-    series: Series
+    series: Stretch
     bars: np.ndarray
     summaries: list[str]
 

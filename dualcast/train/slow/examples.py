@@ -22,7 +22,7 @@ from dualcast.slow.reviser import Outset, recent_items
 from dualcast.slow.writer import Writer
 from dualcast.train.recipe import SftConfig, chunks
 from dualcast.train.slow.rationales import write_rationales
-from dualcast.train.slow.windows import NewsWindows, Window
+from dualcast.train.slow.windows import NewsWindow, NewsWindows
 
 _PER_FILE = 256
 
@@ -104,7 +104,7 @@ class Builder:
         return examples
 
     def _example(
-        self, place: list[int], window: Window, news: Digest, rationale: list[int] | None, outset: Outset
+        self, place: list[int], window: NewsWindow, news: Digest, rationale: list[int] | None, outset: Outset
     ) -> Example | None:
         if rationale is None:
             return None

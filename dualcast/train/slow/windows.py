@@ -6,22 +6,21 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from dualcast.data import NewsIndex, has_recent_news, known_at, known_news
+from dualcast.data import Historian, NewsIndex, has_recent_news, known_at
 from dualcast.forecaster import History
 from dualcast.grammar import PATCH, REVISED_STEPS
-from dualcast.train.corpus import Corpus, Series
+from dualcast.train.corpus import Corpus, Stretch
 
 
-class Window(NamedTuple):
+class NewsWindow(NamedTuple):
     history: History
     future: np.ndarray
     """Log returns since the origin, [REVISED_STEPS]."""
 
 
 class _Source(NamedTuple):
-    series: Series
-    news: NewsIndex
-    moments: pd.DatetimeIndex
+    series: Stretch
+    historian: Historian
 
 
 class NewsWindows:
@@ -37,6 +36,7 @@ class NewsWindows:
         rows = [np.empty((0, 5), np.int64)]
         for number, (name, members) in enumerate(corpus.sets.items()):
             index = NewsIndex(news[name]) if name in news else None
+            historian = Historian(news=index, calendar=calendar, mended=True)
             for series in members:
                 if index is None or not index.concerns(series.item_id):
                     continue
@@ -51,20 +51,17 @@ class NewsWindows:
                     origins - series.training_bars,
                 )
                 rows.append(np.stack(np.broadcast_arrays(*columns), 1))
-                self._sources.append(_Source(series, index, moments))
+                self._sources.append(_Source(series, historian))
         table = pd.DataFrame(np.concatenate(rows), columns=["set", "source", "origin", "moment", "past_cut"])
         self.training = _weighted(table[table["past_cut"] + REVISED_STEPS < 0])
         self.validation = _weighted(table[table["past_cut"] >= 0])
 
-    def window(self, source: int, origin: int, context: int) -> Window:
-        series, news, moments = self._sources[source]
-        seen, ahead = (
-            slice(max(origin + 1 - context, 0), origin + 1),
-            slice(origin + 1, origin + 1 + REVISED_STEPS),
-        )
-        items = known_news(news, series.item_id, moments[origin])
-        history = History(series.item_id, np.exp(series.log_close[seen]), series.stamps[seen], items)
-        return Window(history, series.log_close[ahead] - series.log_close[origin])
+    def window(self, source: int, origin: int, context: int) -> NewsWindow:
+        series, historian = self._sources[source]
+        (entry,) = historian.entries([series.track.take(slice(origin + 1))], context)
+        history, ahead = entry.history, slice(origin + 1, origin + 1 + REVISED_STEPS)
+        assert history is not None
+        return NewsWindow(history, series.log_close[ahead] - series.log_close[origin])
 
 
 def draw(table: pd.DataFrame, count: int, random: np.random.Generator, cohort: int = 1) -> pd.DataFrame:

@@ -1,0 +1,71 @@
+"""How far apart a series' bars lie, and where that changes. Stamps are steps or datetime64[us]."""
+
+import numpy as np
+
+MICROSECONDS_A_DAY = 86_400_000_000
+LONGEST_CLOSURE = 14.0
+"""Days. No market's holidays last longer."""
+_BLOCK = 12
+_AROUND = np.arange(1, 8)
+
+
+def in_days(stamps: np.ndarray) -> np.ndarray:
+    """Time since the first stamp. A numbered step counts as a day."""
+    if stamps.dtype.kind != "M":
+        return (stamps - stamps[0]).astype(np.float64)
+    ticks = stamps.view(np.int64)
+    return (ticks - ticks[0]) / MICROSECONDS_A_DAY
+
+
+def is_even(stamps: np.ndarray) -> bool:
+    """True for most series, and never for one with a hole or a change of size."""
+    ticks = stamps.view(np.int64)
+    gaps = ticks[1:] - ticks[:-1]
+    day = MICROSECONDS_A_DAY if stamps.dtype.kind == "M" else 1
+    wide = gaps > 1.13 * gaps.min()
+    return gaps.max() <= LONGEST_CLOSURE * day and b"\1\1\1\1" not in wide.tobytes()
+
+
+def hole_limit(bar: np.ndarray) -> np.ndarray:
+    """The days without a price that make a hole among bars of this many days."""
+    return np.where(bar < 0.8, LONGEST_CLOSURE, np.maximum(45, 8 * bar))
+
+
+def holes(days: np.ndarray) -> np.ndarray:
+    """The bars that follow a hole."""
+    gaps = np.diff(days)
+    at = np.flatnonzero(gaps > LONGEST_CLOSURE)
+    if not len(at):
+        return at
+    sides = [gaps[np.clip(at[:, None] + side * _AROUND, 0, len(gaps) - 1)] for side in (-1, 1)]
+    return at[gaps[at] > hole_limit(np.median(sides, axis=2).min(axis=0))] + 1
+
+
+def size_changes(days: np.ndarray) -> list[int]:
+    """The bars from which the spacing is another, as where daily rows were added to monthly ones.
+
+    Only blocks of steady gaps have a size, so weekends, nights and thin trading change nothing.
+    """
+    gaps = np.diff(days)
+    if len(gaps) <= _BLOCK or b"\1\1\1\1" not in (gaps > 1.13 * gaps.min()).tobytes():
+        return []
+    blocks = np.sort(np.lib.stride_tricks.sliding_window_view(gaps, _BLOCK))
+    sizes = blocks[:, _BLOCK // 2]
+    alike = (np.abs(blocks / sizes[:, None] - 1) < 0.15).sum(axis=1)
+    steady = np.flatnonzero((alike >= 8) & (blocks[:, 0] > 0.6 * sizes))
+    if not len(steady):
+        return []
+    starts, sizes = steady.tolist(), sizes[steady]
+    # The newest bars may be too few for a block.
+    if gaps[-3:].max() <= sizes[-1] / 2:
+        starts, sizes = [*starts, len(gaps) - 3], np.append(sizes, gaps[-3:].max())
+    elif gaps[-4:].min() >= max(4 * sizes[-1], 0.85 * gaps[-4:].max()):
+        starts, sizes = [*starts, len(gaps) - 4], np.append(sizes, gaps[-4:].min())
+    changes = []
+    for at in np.flatnonzero(np.abs(np.log(sizes[1:] / sizes[:-1])) > np.log(1.9)).tolist():
+        old, new = sizes[at : at + 2]
+        between = gaps[starts[at] : starts[at + 1] + _BLOCK]
+        fine = np.flatnonzero(between <= 1.5 * min(old, new))
+        first = fine[0] if new < old else fine[-1] + (between[fine[-1] :] >= 0.85 * new).argmax()
+        changes.append(starts[at] + int(first))
+    return changes
