@@ -54,9 +54,9 @@ def load_part(folder: Path, name: str, kind: type[Config]) -> tuple[Config, dict
         raise CheckpointError(f"{folder} is damaged: {name}.json is not valid ({error})") from error
 
 
-def fill(module: Module, tensors: Mapping[str, Tensor], folder: Path) -> Module:
+def fill(module: Module, tensors: Mapping[str, Tensor], folder: Path, *, assign: bool = False) -> Module:
     try:
-        module.load_state_dict(tensors)
+        module.load_state_dict(tensors, assign=assign)
     except RuntimeError as error:
         raise CheckpointError(f"{folder} is damaged: its tensors do not fit its settings") from error
     return module

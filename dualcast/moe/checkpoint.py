@@ -26,7 +26,7 @@ PART = "moe"
 _CALIBRATION = ("calibration.weights", "calibration.residuals")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Calibration:
     """How far to trust the network's path, and how far prices stray from it."""
 
@@ -93,7 +93,9 @@ class MoeCheckpoint:
             raise CheckpointError(f"{folder} is damaged: its tensors do not fit its settings")
         with torch.device("meta"):
             network = Network(config)
-        storage.fill(network.to_empty(device=device), tensors, folder).requires_grad_(False)
+        # `to_empty` would import sympy, which takes longer than all the rest.
+        weights = {name: tensor.to(device, torch.float32, copy=True) for name, tensor in tensors.items()}
+        storage.fill(network, weights, folder, assign=True).requires_grad_(False)
         card = folder / CARD
         return cls(network, calibration, card.read_text("utf-8", "replace") if card.exists() else "")
 

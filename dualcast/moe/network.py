@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from dualcast.moe.config import HEADS, MoeConfig
 
+_ROTARY_BASE = 10_000.0
+_EPSILON = 1e-6
+
 
 class Routing(NamedTuple):
     """What a router decided. Leading dimensions are [window, bar], or [layer, window, bar] for a network."""
@@ -74,10 +77,6 @@ def balance_loss(routing: Routing, present: Tensor) -> Tensor:
     return load.shape[-1] * (load * preference).sum(-1).mean(0)
 
 
-_ROTARY_BASE = 10_000.0
-_EPSILON = 1e-6
-
-
 class Inputs(NamedTuple):
     points: Tensor
     """[window, bar]: each return over its volatility."""
@@ -97,9 +96,11 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(config.width, 3 * config.width)
         self.out = nn.Linear(config.width, config.width, bias=False)
 
-    def forward(self, states: Tensor, angles: Tensor) -> Tensor:
+    def forward(self, states: Tensor, turns: Tensor, only_last: bool) -> Tensor:
         query, key, value = self.qkv(states).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        seen = F.scaled_dot_product_attention(_turn(query, angles), _turn(key, angles), value, is_causal=True)
+        asking = slice(-1 if only_last else None, None)
+        query, key = _turn(query[:, :, asking], turns[:, asking]), _turn(key, turns)
+        seen = F.scaled_dot_product_attention(query, key, value, is_causal=not only_last)
         return self.out(seen.transpose(1, 2).flatten(2))
 
 
@@ -109,8 +110,9 @@ class SparseLayer(nn.Module):
         self.attention_norm, self.attention = nn.RMSNorm(config.width, _EPSILON), Attention(config)
         self.mixture_norm, self.mixture = nn.RMSNorm(config.width, _EPSILON), Mixture(config)
 
-    def forward(self, states: Tensor, angles: Tensor) -> tuple[Tensor, Routing]:
-        states = states + self.attention(self.attention_norm(states), angles)
+    def forward(self, states: Tensor, turns: Tensor, only_last: bool = False) -> tuple[Tensor, Routing]:
+        seen = self.attention(self.attention_norm(states), turns, only_last)
+        states = (states[:, -1:] if only_last else states) + seen
         mixed, routing = self.mixture(self.mixture_norm(states))
         return states + mixed, routing
 
@@ -134,25 +136,39 @@ class Network(nn.Module):
     def forward(self, inputs: Inputs) -> tuple[Tensor, Routing]:
         """Each bar's state [window, bar, width], which depends on no later bar, and the routers' choices."""
         states = self.embed(inputs)
-        pairs = self.config.width // self.config.attention_heads // 2
-        rates = _ROTARY_BASE ** -(torch.arange(pairs, device=states.device) / pairs)
-        angles = torch.arange(states.shape[1], device=states.device)[:, None] * rates
-        routings = []
+        turns, routings = self._turns(states.shape[1]), []
         for layer in self.layers:
-            states, routing = layer(states, angles)
+            states, routing = layer(states, turns)
             routings.append(routing)
         return self.norm(states), Routing(*map(torch.stack, zip(*routings, strict=True)))
 
+    def last_state(self, embedded: Tensor) -> Tensor:
+        """The last bar's state [window, width]. The last layer needs only keys and values of the others."""
+        states, turns = embedded, self._turns(embedded.shape[1])
+        for layer in self.layers:
+            states = layer(states, turns, only_last=layer is self.layers[-1])[0]
+        return self.norm(states[:, 0])
+
     def embed(self, inputs: Inputs) -> Tensor:
         """The mean of the point and text embeddings, or on a bar without text the point embedding alone."""
-        points = gated(self.point(inputs.points[..., None])).float()
+        points = self.embed_points(inputs.points)
         # An embedding has length 1, and this gives its entries the size of the points'.
         text = self.text(inputs.text[inputs.has_text] * self.config.text.width**0.5)
         return points.index_put((inputs.has_text,), (points[inputs.has_text] + text) / 2)
 
+    def embed_points(self, points: Tensor) -> Tensor:
+        return gated(self.point(points[..., None])).float()
+
     def outlooks(self, states: Tensor) -> dict[int, Tensor]:
         """Each head's log returns to steps 1, 2, ..., in units of the volatility times the step's root."""
         return dict(zip(HEADS, self.heads(states).float().split(list(HEADS), -1), strict=True))
+
+    def _turns(self, bars: int) -> Tensor:
+        """The cosines and sines of the rotary angles, [2, bar, pair]."""
+        pairs = self.config.width // self.config.attention_heads // 2
+        rates = _ROTARY_BASE ** -(torch.arange(pairs, device=self.device) / pairs)
+        angles = torch.arange(bars, device=self.device)[:, None] * rates
+        return torch.stack([angles.cos(), angles.sin()])
 
 
 def parameter_counts(config: MoeConfig) -> tuple[int, int]:
@@ -163,8 +179,8 @@ def parameter_counts(config: MoeConfig) -> tuple[int, int]:
     return total, total - idle
 
 
-def _turn(vectors: Tensor, angles: Tensor) -> Tensor:
+def _turn(vectors: Tensor, turns: Tensor) -> Tensor:
     """Rotary position embedding."""
     first, second = vectors.chunk(2, -1)
-    cos, sin = angles.cos().to(vectors.dtype), angles.sin().to(vectors.dtype)
+    cos, sin = turns.to(vectors.dtype)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -10,10 +11,12 @@ import torch
 
 from dualcast.decode.sampler import sorted_quantiles
 from dualcast.display import terminal_table, terminal_text
-from dualcast.moe.checkpoint import MoeCheckpoint
+from dualcast.moe.checkpoint import Calibration, MoeCheckpoint
 from dualcast.moe.network import Network
 from dualcast.moe.rollout import MoeWindow, roll_out, stack
 
+ITEM_COLUMNS = ["item_id", "timestamp", "bars_ago", "source", "relevance", "summary", "effect", "raw_effect"]
+_SHARED = "shared"
 _LARGEST_MOVE = 300.0
 """Of the log price, so that no price overflows."""
 
@@ -28,6 +31,8 @@ class MoeOutlook:
     """[series, step]: the median log return from the origin, in units of the volatility."""
     strays: np.ndarray
     """[2, path, step]: errors about the centre, without text and with it."""
+    ordered: np.ndarray
+    """[2, step, path]: the same, sorted."""
     has_text: np.ndarray
     """[series]: 0 or 1."""
 
@@ -45,17 +50,19 @@ class MoeOutlook:
         on_prices, on_text = calibration.step_weights(horizon)
         has_text = np.array([len(window.bars) > 0 for window in windows], np.intp)
         rows = np.flatnonzero(has_text).tolist()
-        variants = [*(window.without_text() for window in windows), *(windows[row] for row in rows)]
-        from_prices, with_text = np.split(roll_out(network, variants, horizon, progress), [len(windows)])
-        moves = on_prices * from_prices
-        moves[rows] += on_text * (with_text - from_prices[rows])
+        moves = np.zeros((len(windows), horizon))
+        # Where validation gave the network no weight, it need not run.
+        if rows or on_prices.any():
+            variants = [*(window.without_text() for window in windows), *(windows[row] for row in rows)]
+            from_prices, with_text = np.split(roll_out(network, variants, horizon, progress), [len(windows)])
+            moves += on_prices * from_prices
+            moves[rows] += on_text * (with_text - from_prices[rows])
         volatility = np.array([window.volatility[-1] for window in windows])
-        strays = np.stack([calibration.strays(text, horizon, seed) for text in (False, True)])
-        return cls(last_close, volatility, moves.cumsum(1), strays, has_text)
+        return cls(last_close, volatility, moves.cumsum(1), *_strays(calibration, horizon, seed), has_text)
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
         """[series, step, level]"""
-        offsets = np.stack([sorted_quantiles(np.sort(errors.T), levels) for errors in self.strays])
+        offsets = np.stack([sorted_quantiles(errors, levels) for errors in self.ordered])
         return self._prices(self.centre[..., None] + offsets[self.has_text])
 
     def paths(self) -> np.ndarray:
@@ -64,16 +71,20 @@ class MoeOutlook:
 
     def rise(self) -> np.ndarray:
         """[series]: the chance that the last step is above the last close."""
-        ends = self.centre[:, -1:] + self.strays[self.has_text, :, -1]
-        return np.mean(self.volatility[:, None] * ends > 0, axis=1)
+        falls = [ends.searchsorted(-self.centre[:, -1], side="right") for ends in self.ordered[:, -1]]
+        paths = self.strays.shape[1]
+        return (self.volatility > 0) * (paths - np.choose(self.has_text, falls)) / paths
 
     def _prices(self, moves: np.ndarray) -> np.ndarray:
         log_returns = (self.volatility[:, None, None] * moves).clip(-_LARGEST_MOVE, _LARGEST_MOVE)
         return self.last_close[:, None, None] * np.exp(log_returns)
 
 
-ITEM_COLUMNS = ["item_id", "timestamp", "bars_ago", "source", "relevance", "summary", "effect", "raw_effect"]
-_SHARED = "shared"
+@lru_cache(maxsize=4)
+def _strays(calibration: Calibration, horizon: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """`MoeOutlook.strays` and `ordered`, which take longer than one series' forecast."""
+    strays = np.stack([calibration.strays(text, horizon, seed) for text in (False, True)])
+    return strays, np.sort(strays.swapaxes(1, 2).copy())
 
 
 @dataclass(frozen=True, eq=False, repr=False)

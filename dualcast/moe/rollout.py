@@ -7,14 +7,13 @@ from functools import cached_property
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from scipy.signal import lfilter
 from torch import Tensor
 from tqdm import tqdm
 
 from dualcast.moe.config import HEADS
 from dualcast.moe.network import Inputs, Network
 
+BARS_PER_PASS = 4096
 FLAT = 1e-9
 """A volatility below this is a price that has not moved."""
 _DECAY = 0.94
@@ -33,11 +32,12 @@ class MoeWindow:
     def volatility(self) -> np.ndarray:
         """At each bar, from that bar and earlier ones: half a decaying variance and half the plain one."""
         squares, count = self.returns**2, np.arange(1, len(self.returns) + 1)
-        recent = lfilter([1 - _DECAY], [1, -_DECAY], squares) / (1 - _DECAY**count)
+        decays = _DECAY ** (count - 1)
+        recent = np.convolve(squares, decays)[: len(squares)] / decays.cumsum()
         return np.sqrt((recent + squares.cumsum() / count) / 2)
 
     def without_text(self) -> "MoeWindow":
-        return MoeWindow(self.returns)
+        return MoeWindow(self.returns) if len(self.bars) else self
 
     def without(self, item: int) -> "MoeWindow":
         return replace(self, bars=np.delete(self.bars, item), embeddings=np.delete(self.embeddings, item, 0))
@@ -46,25 +46,22 @@ class MoeWindow:
 def stack(windows: Sequence[MoeWindow], text_width: int) -> Inputs:
     """A batch. Shorter windows are padded at the end, where a causal network does not look."""
     shape = len(windows), max(len(window.returns) for window in windows)
-    points, items = torch.zeros(shape), torch.zeros(shape)
-    text = torch.zeros(*shape, text_width)
+    points, has_text = np.zeros(shape, np.float32), np.zeros(shape, bool)
+    # Without any text, one row of zeros stands for every bar's.
+    text = torch.zeros(*(shape if any(len(window.bars) for window in windows) else (1, 1)), text_width)
     for row, window in enumerate(windows):
-        scaled = window.returns / np.maximum(window.volatility, FLAT)
-        points[row, : len(scaled)] = torch.from_numpy(scaled)
+        points[row, : len(window.returns)] = window.returns / np.maximum(window.volatility, FLAT)
         if len(window.bars):
-            counts = np.bincount(window.bars, minlength=shape[1])
+            counts = np.bincount(window.bars)
             shares = window.embeddings.astype(np.float32) / counts[window.bars, None].astype(np.float32)
             text[row].index_add_(0, torch.tensor(window.bars), torch.from_numpy(shares))
-            items[row] = torch.from_numpy(counts)
-    return Inputs(points, text, items > 0)
+            has_text[row, window.bars] = True
+    return Inputs(torch.from_numpy(points), text.expand(*shape, -1), torch.from_numpy(has_text))
 
 
 def step_roots(horizon: int) -> np.ndarray:
     """How a random walk's spread grows over steps 1 to `horizon`."""
     return np.sqrt(np.arange(1, horizon + 1))
-
-
-BARS_PER_PASS = 4096
 
 
 def plan(horizon: int) -> list[int]:
@@ -93,7 +90,7 @@ def outlooks_at_origin(network: Network, windows: Sequence[MoeWindow]) -> dict[i
     """`Network.outlooks` at each window's last bar, [window, step] for each head."""
     outlooks = {head: np.empty((len(windows), head)) for head in HEADS}
     for rows, inputs in _batches(network, windows):
-        for head, outlook in network.outlooks(network(inputs)[0][:, -1]).items():
+        for head, outlook in network.outlooks(network.last_state(network.embed(inputs))).items():
             outlooks[head][rows] = outlook.cpu().numpy()
     return outlooks
 
@@ -114,16 +111,13 @@ def _batches(network: Network, windows: Sequence[MoeWindow]) -> Iterator[tuple[l
 def _moves(network: Network, inputs: Inputs, horizon: int) -> Tensor:
     """Each head's returns are appended as bars with no text, and the oldest bars drop out of the context."""
     pieces: list[Tensor] = []
+    embedded = network.embed(inputs)
     for head in plan(horizon):
         if pieces:
-            added = pieces[-1].shape[1]
-            longer = (
-                torch.cat([inputs.points, pieces[-1]], 1),
-                F.pad(inputs.text, (0, 0, 0, added)),
-                F.pad(inputs.has_text, (0, added)),
-            )
-            inputs = Inputs(*(part[:, -network.config.context :] for part in longer))
-        last = network(inputs)[0][:, -1]
+            embedded = torch.cat([embedded, network.embed_points(pieces[-1])], 1)[
+                :, -network.config.context :
+            ]
+        last = network.last_state(embedded)
         path = network.outlooks(last)[head] * last.new_tensor(step_roots(head))
         pieces.append(path.diff(prepend=torch.zeros_like(path[:, :1])))
     return torch.cat(pieces, 1)

@@ -32,6 +32,15 @@ from dualcast.forecaster import History
 from dualcast.model.backbone import training_dtype
 from dualcast.moe.config import TextConfig
 
+logger = logging.getLogger("dualcast")
+
+_TEXTS_PER_WRITE = 512
+MEMORY = 50
+"""The series' earlier items from which its name is learned."""
+_UNNAMED = 0.25
+_FULL_SENTENCE = 12
+_CHARACTERS_READ = 2000
+JOINT = " | "
 CASHTAG = re.compile(r"\$([A-Za-z][A-Za-z.-]{0,7})(?<![.-])")
 _WORD = re.compile(r"[\u3400-\u9fff]|[^\W\d_\u3400-\u9fff]{2,}")
 _TAG = re.compile(r"[$#@]\w[\w.-]*|https?://\S+")
@@ -62,13 +71,6 @@ def sentences(text: str) -> list[str]:
 def words(text: str) -> list[str]:
     """Without numbers, tags and links. A Chinese character counts as a word."""
     return _WORD.findall(_TAG.sub(" ", text))
-
-
-MEMORY = 50
-"""The series' earlier items from which its name is learned."""
-_UNNAMED = 0.25
-_FULL_SENTENCE = 12
-_CHARACTERS_READ = 2000
 
 
 class _Item(NamedTuple):
@@ -120,9 +122,6 @@ def _read(text: str) -> _Item:
 
 def _names(plain: list[str]) -> frozenset[str]:
     return frozenset(word.lower() for word in plain if not word.islower()) - COMMON
-
-
-JOINT = " | "
 
 
 @lru_cache(maxsize=65_536)
@@ -196,10 +195,6 @@ def select_known(history: History, bars: int, config: TextConfig) -> pd.DataFram
     closes = moments_of(history.timestamps[-bars - 1 :], schedule)
     news = news_since(history, closes[0].to_datetime64(), all_own=True)
     return select(NewsIndex(news), history.item_id, closes, config, all_known=True)
-
-
-logger = logging.getLogger("dualcast")
-_TEXTS_PER_WRITE = 512
 
 
 def cache_file() -> Path:

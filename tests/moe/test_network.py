@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -104,3 +105,15 @@ def test_each_head_goes_on_from_the_returns_of_the_one_before(network):
     points = torch.cat([seen.points[:, 8:], torch.tensor(moves[None, :8], dtype=torch.float32)], 1)
     states = network(Inputs(points, seen.text.roll(-8, 1), seen.has_text.roll(-8, 1)))[0]
     assert moves[8] == pytest.approx(network.outlooks(states)[1][0, -1].item(), abs=1e-5)
+
+
+def test_the_last_state_is_that_of_a_whole_pass(network):
+    inputs = random_inputs(0)
+    torch.testing.assert_close(network.last_state(network.embed(inputs)), network(inputs)[0][:, -1])
+
+
+def test_volatility_is_half_a_decaying_variance_and_half_the_plain_one():
+    returns = np.random.default_rng(0).normal(0, 0.01, 512)
+    squares = pd.Series(returns**2)
+    expected = (squares.ewm(alpha=0.06).mean() + squares.expanding().mean()) / 2
+    np.testing.assert_allclose(MoeWindow(returns).volatility ** 2, expected, rtol=1e-12)

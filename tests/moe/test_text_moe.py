@@ -1,4 +1,7 @@
 import json
+import pickle
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -188,3 +191,22 @@ def test_with_no_weights_the_median_is_exactly_the_last_price(model, market):
     silent = replace(saved, calibration=replace(saved.calibration, weights=0 * saved.calibration.weights))
     median = TextMoE(silent).forecast(market.prices, 70).median
     assert (median == market.prices.groupby("item_id")["close"].last().to_numpy()[:, None]).all()
+
+
+def test_a_forecast_without_news_waits_for_no_text_library(model, market, tmp_path):
+    model.save_pretrained(tmp_path / "model")
+    market.prices.to_csv(tmp_path / "prices.csv", index=False)
+    words = ["-m", "dualcast", "forecast", tmp_path / "prices.csv", "--model", tmp_path / "model"]
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", *words], capture_output=True, text=True, check=True
+    )
+    imported = set(result.stderr.split())
+    assert "torch" in imported
+    assert not imported & {"transformers", "sentence_transformers", "scipy.signal", "sympy"}
+
+
+def test_a_forecast_pickles_without_its_model(model, market):
+    forecast = model.forecast(market.prices, 8)
+    saved = pickle.dumps(forecast)
+    assert b"torch" not in saved
+    np.testing.assert_array_equal(pickle.loads(saved).paths, forecast.paths)
