@@ -2,11 +2,13 @@
 
 A return's factor is a prior from the stamps alone, times what the series' own past adds, raised by any event.
 Arrays here run over the returns that are read and then over `MAX_HORIZON` coming ones, so that the horizon
-asked for changes nothing. Times are whole microseconds on the market's clock.
+asked for changes nothing. Times are whole microseconds on the market's clock. docs/rhythm.md has the method,
+and bench/rhythm.py scores a change to a constant.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import tzinfo
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,48 +16,58 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data.calendar.markets import Market, hinted_market
-from dualcast.data.calendar.schedule import all_stamps, joined_future, schedule_of
-from dualcast.data.stamps import usual_gap
+from dualcast.data.calendar.pattern import weekday
+from dualcast.data.calendar.schedule import all_stamps, evidence_in, joined_future, schedule_of
+from dualcast.data.stamps import instants, usual_gap
 from dualcast.forecaster import History
 from dualcast.grammar import MAX_HORIZON
 
 CONTEXT = 4096
-"""The most prices that are read: 52 opens of five-minute bars."""
-_DAILY_CONTEXT = 1280
+"""The most prices that are read: 52 opens of five-minute bars, which give the open's size to about a tenth."""
+_DAILY_CONTEXT = 2048
 
 _MINUTE = 60_000_000
 _HOUR = 60 * _MINUTE
 _DAY = 24 * _HOUR
 
-_CLOSED_DAY = 0.08
-_MISSED_POWER = 1.0
-_NIGHT = 0.25
-_LONG_NIGHT = 0.3
-_BREAK = 0.1
-_OPENING = (100.0, 5.0)
-_CLOSING = 5.0
+_REST = {"America": 0.02, "Asia": 0.15}
+_REST_ELSEWHERE = 0.07
+_LONGEST_HALT = 16
+_NIGHT = 0.3
+_BREAK = 0.3
+_OPENING = (150.0, 3.0)
 _WEEKEND = 0.85
+_SHORTEST_NIGHT = 180
 
 _LOCAL_BARS = 48
 _CLIP = 4.0
 _SMOOTH_MINUTES = 30.0
-_TRUST_SMOOTH, _TRUST_SLOT, _TRUST_EDGE = 20.0, 60.0, 4.0
+_TRUST_SMOOTH = 20.0
+_TRUST_SLOT = 60.0
+_TRUST_EDGE = 4.0
 
-_EARNINGS, _OTHER_EVENT = 3.2, 1.2
-_TRUST_EVENT = 6.0
-_EVENT_DAYS = 60
+_EARNINGS = 3.2
+_OTHER_EVENT = 1.15
+_TRUST_EVENT = 4.0
 _EVENT_CLIP = 4.0
-_AFTERMATH = ((0, 1, 2, 3, 6), (0.65, 1.0, 1.08, 1.11, 1.14))
+_RECENT_DAYS = 40
+_LONG_DAYS = 500
+_ANCHOR = 0.7
+_REVERSION_DAYS = 100
+_AFTERMATH = ((0, 1, 2, 3, 5), (0.62, 1.0, 1.085, 1.115, 1.135))
+_FEWEST_BARS = 12
 
 
 def bar_scales(histories: Sequence[History], past: int, horizon: int) -> tuple[list[np.ndarray], np.ndarray]:
-    """The factors of each history's last `past` returns, or of all that it has, and [series, step] to come."""
+    """The factors of each history's last `past` returns, or of all that it has, and [series, step] to come.
+
+    The first arrays may be shared between series, and are then read-only.
+    """
     before, after = [], np.empty((len(histories), horizon))
     for row, history in enumerate(histories):
-        count = min(len(history.close), max(past + 1, _prices_read(history)))
-        scales = _scales(history, count)
-        before.append(scales[max(count - 1 - past, 0) : count - 1])
-        after[row] = scales[count - 1 : count - 1 + horizon]
+        scales = _scales(history, past + 1)
+        before.append(scales[-MAX_HORIZON - past : -MAX_HORIZON])
+        after[row] = scales[-MAX_HORIZON:][:horizon]
     return before, after
 
 
@@ -73,26 +85,17 @@ def event_bars(history: History, horizon: int) -> tuple[np.ndarray, np.ndarray]:
     return falls[:count], falls[count : count + horizon]
 
 
-def _prices_read(history: History) -> int:
-    stamps = history.timestamps
-    if len(stamps) <= _DAILY_CONTEXT or not isinstance(stamps, pd.DatetimeIndex):
-        return _DAILY_CONTEXT
-    ticks = stamps.asi8
-    span = np.timedelta64(int(ticks[-1] - ticks[-_DAILY_CONTEXT]), stamps.unit)
-    return CONTEXT if span < np.timedelta64(_DAILY_CONTEXT - 2, "D") else _DAILY_CONTEXT
-
-
-def _scales(history: History, count: int) -> np.ndarray:
-    bars = _bars_of(history, count)
+def _scales(history: History, fewest: int) -> np.ndarray:
+    bars = _bars_of(history, fewest)
     if bars is None:
-        return np.ones(count - 1 + MAX_HORIZON)
-    hits = None if history.events is None or not len(history.events) else _place(history.events, bars)
-    if hits is None and bars.slots is None:
+        return np.ones(min(len(history.close), fewest) - 1 + MAX_HORIZON)
+    if history.events is None and bars.slots is None:
         return bars.prior
-    moves = np.abs(np.diff(np.log(history.close[-count:])))
+    hits = None if history.events is None else _place(history.events, bars)
+    moves = np.abs(np.diff(np.log(history.close[MAX_HORIZON - len(bars.ends) :])))
     scales = bars.prior
     if bars.slots is not None:
-        scales = scales * _own_profile(moves / scales[: count - 1], bars.slots, hits)
+        scales = scales * _own_profile(moves / scales[:-MAX_HORIZON], bars.slots, hits)
     return scales if hits is None or not len(hits.at) else _with_events(scales, moves, bars, hits)
 
 
@@ -105,12 +108,10 @@ class _Slots(NamedTuple):
     of: np.ndarray
     """Each return's."""
     apart: np.ndarray
-    """Whether a slot is unlike its neighbours."""
+    """Whether each slot may be unlike its neighbours."""
     kernel: np.ndarray
     window: int
-    """The bars over which local volatility is taken."""
-    weekend: np.ndarray | None = None
-    """Each return's, where trading goes on around the clock."""
+    """The bars over which local volatility is taken: whole cycles, so that the profile cancels in it."""
 
 
 class _Bars(NamedTuple):
@@ -123,7 +124,7 @@ class _Bars(NamedTuple):
     """The regular session's open and close."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class _Axis:
     """Series that agree in their stamps and their calendar share the work."""
 
@@ -132,132 +133,139 @@ class _Axis:
     history: History = field(compare=False)
 
 
-def _bars_of(history: History, count: int) -> _Bars | None:
+def _bars_of(history: History, fewest: int) -> _Bars | None:
+    """None for a series with no dates."""
     stamps = all_stamps(history)
-    if count < 2 or not isinstance(stamps, pd.DatetimeIndex):
+    if not isinstance(stamps, pd.DatetimeIndex) or len(history.close) < 2:
         return None
-    ticks = stamps.asi8[-(count if count == _DAILY_CONTEXT else max(count, 3 * CONTEXT)) :]
+    values = instants(stamps).astype("M8[us]", copy=False)
+    evidence = evidence_in(values)
+    wanted = CONTEXT if evidence > CONTEXT else evidence if history.events is None else _DAILY_CONTEXT
+    count = min(max(wanted, fewest), len(history.close))
+    ticks = values[-evidence:].tobytes(), history.timestamps.asi8[-count:].tobytes()  # type: ignore[attr-defined]
     market = history.calendar, hinted_market(history.item_id), history.holidays
-    return _bars(_Axis((ticks.tobytes(), stamps.dtype, market), count, history))
+    return _bars(_Axis((ticks, stamps.dtype, market), count, history))
 
 
 @lru_cache(maxsize=64)
-def _bars(axis: _Axis) -> _Bars | None:
+def _bars(axis: _Axis) -> _Bars:
     history = axis.history
     schedule = schedule_of(pd.DatetimeIndex(all_stamps(history)), history.calendar, history.item_id)
     parts = history.timestamps[-axis.count :], joined_future([history], MAX_HORIZON)
-    wall = np.concatenate([_wall(pd.DatetimeIndex(part), schedule.zone) for part in parts])
+    wall = np.concatenate([_wall(part, schedule.zone) for part in parts])
     if schedule.intraday:
-        moments = np.concatenate([_wall(pd.DatetimeIndex(part), None) for part in parts])
-        lag = int(schedule.lag / np.timedelta64(1, "us"))
-        bars = _intraday(wall + lag, np.diff(moments), schedule.market)
+        gaps = np.diff(np.concatenate([_wall(part, None) for part in parts]))
+        bars = _intraday(wall + int(schedule.lag / np.timedelta64(1, "us")), gaps, schedule.market)
     else:
-        bars = _daily(wall // _DAY, schedule.market)
+        bars = _daily((wall // _DAY).astype("M8[D]"), schedule.market)
     bars.prior.flags.writeable = False
     return bars
 
 
-def _wall(stamps: pd.DatetimeIndex, zone: Any) -> np.ndarray:
-    if stamps.tz:
+def _wall(stamps: Any, zone: tzinfo | None) -> np.ndarray:
+    if stamps.tz and zone:
         stamps = stamps.tz_convert(zone).tz_localize(None)
-    return stamps.to_numpy("M8[us]").view(np.int64)
+    return instants(stamps).astype("M8[us]", copy=False).view(np.int64)
 
 
-def _weekday(days: np.ndarray) -> np.ndarray:
-    return (days + 3) % 7
-
-
-def _sessions_spanned(days: np.ndarray, market: Market | None) -> np.ndarray:
+def _days_spanned(days: np.ndarray, market: Market | None) -> np.ndarray:
+    """The variance between neighbouring dates, in sessions: 1, and more for closed days and missed ones."""
+    gaps = np.maximum(np.diff(days).astype(np.int64), 1)
     if market is None:
-        return np.ones(len(days) - 1)
-    dates = days.astype("M8[D]")
-    return np.maximum(np.diff(market.sessions(dates[0], dates[-1]).searchsorted(dates, side="right")), 1)
+        sessions, rest = np.ones_like(gaps), _REST_ELSEWHERE
+    else:
+        sessions = np.maximum(np.diff(market.sessions(days[0], days[-1]).searchsorted(days, "right")), 1)
+        rest = _REST.get(str(market.zone).partition("/")[0], _REST_ELSEWHERE)
+    holidays = np.maximum(np.busday_count(days[:-1] + 1, days[1:] + 1) - sessions, 0)
+    return np.minimum(sessions + rest * (gaps - sessions + holidays), _LONGEST_HALT)
 
 
 def _daily(days: np.ndarray, market: Market | None) -> _Bars:
-    gaps = np.maximum(np.diff(days), 1)
-    usual = int(usual_gap(days))
+    usual = max(int(usual_gap(days[-MAX_HORIZON:]).astype(np.int64)), 1)
+    ends = (_last_days(days, usual) + 1).astype(np.int64) * _DAY
+    weekdays = weekday(days[1:])
+    every_day = len(set(weekdays[-14:])) == 7
+    if usual == 1 and not every_day:
+        return _Bars(ends, np.sqrt(_days_spanned(days, market)), 1)
+    prior = np.sqrt(np.clip(np.rint(np.diff(days).astype(np.int64) / usual), 1, _LONGEST_HALT))
     if usual > 1:
-        prior = np.maximum(np.rint(gaps / usual), 1) ** (_MISSED_POWER / 2)
-        return _Bars((_last_days(days, usual) + 1) * _DAY, prior, 7 / 5 / usual)
-    weekdays = _weekday(days[1:])
-    if np.bincount(weekdays, minlength=7).min() > len(days) / 14:
-        weekend = np.maximum(weekdays - 4, 0)
-        slots = _Slots(weekend, np.ones(3, dtype=bool), np.ones(1), 7 * (_LOCAL_BARS // 7))
-        return _Bars(
-            (days + 1) * _DAY, np.where(weekend, _WEEKEND, 1) * gaps ** (_MISSED_POWER / 2), 1, slots
-        )
-    sessions = _sessions_spanned(days, market)
-    return _Bars((days + 1) * _DAY, np.sqrt(sessions**_MISSED_POWER + _CLOSED_DAY * (gaps - sessions)), 1)
+        return _Bars(ends, prior, min(7 / 5 / usual, 1))
+    weekend = np.maximum(weekdays - 4, 0)
+    slots = _Slots(weekend, np.ones(3, dtype=bool), np.ones(1), _whole_cycles(7))
+    return _Bars(ends, prior * np.where(weekend, _WEEKEND, 1), 1, slots)
 
 
 def _last_days(days: np.ndarray, usual: int) -> np.ndarray:
-    """The last weekday of each weekly or slower bar. One stamped with its period's first day holds it all."""
-    dates = days.astype("M8[D]")
-    months = dates.astype("M8[M]")
-    if usual % 7 == 0 and np.median(_weekday(days)) == 0:
-        dates = (days - _weekday(days) + usual - 1).astype("M8[D]")
-    elif usual >= 27 and (dates - months).astype(np.int64).mean() < 3:
-        dates = (months + round(usual / 30.4)).astype("M8[D]") - 1
-    return np.busday_offset(dates, 0, roll="backward").astype(np.int64)
+    """The last weekday of weekly and slower bars. One stamped with its period's first day holds it all."""
+    if usual < 7:
+        return days
+    months = days.astype("M8[M]")
+    if usual % 7 == 0 and np.median(weekday(days)) == 0:
+        days = days - weekday(days) + usual - 1
+    elif usual >= 27 and (days - months).astype(np.int64).mean() < 3:
+        days = (months + round(usual / 30.4)).astype("M8[D]") - 1
+    return np.busday_offset(days, 0, roll="backward")
+
+
+def _whole_cycles(cycle: float) -> int:
+    return round(cycle * np.ceil(_LOCAL_BARS / cycle))
 
 
 def _intraday(ends: np.ndarray, gaps: np.ndarray, market: Market | None) -> _Bars:
-    bar = int(np.median(gaps[-MAX_HORIZON:]))
-    width = max(bar / _MINUTE, 1)
-    minutes = ends // _MINUTE
+    """Slots are the minutes of the day at which bars end, from the open on, and one more for the night."""
+    bar = float(np.median(gaps[-MAX_HORIZON:]))
+    if (np.abs(gaps[:-MAX_HORIZON] / bar - 1) < 0.1).mean() < 0.2:  # trades, and not bars
+        return _Bars(ends, np.ones(len(gaps)), max(len(ends) / len(np.unique(ends // _DAY)), 1))
+    days, length, width = ((ends - 1) // _DAY).astype("M8[D]"), bar / _MINUTE, max(bar / _MINUTE, 1)
+    spans = gaps / _MINUTE
+    long = spans >= length + _SHORTEST_NIGHT
+    minutes = ends // _MINUTE if market else _on_one_clock(ends // _MINUTE, long)
     times = np.flatnonzero(np.bincount(minutes % 1440))
-    slot = times.searchsorted(minutes % 1440)
+    slot, count = times.searchsorted(minutes % 1440), len(times)
     steps = np.diff(times, prepend=times[-1] - 1440)
     closures = np.maximum(steps - np.ceil(width), 0)
-    closed = np.maximum(np.diff(minutes // 1440 * closures.sum() + closures.cumsum()[slot]), 0)
-    every_day = np.bincount(_weekday(ends // _DAY), minlength=7).all()
-    nights = (closed >= 180) | ((gaps > max(20 * _HOUR, 1.5 * bar)) & ~every_day)
-    nights &= gaps > 1.5 * bar
-    count = len(times)
+    closed = np.diff(minutes // 1440 * closures.sum() + closures.cumsum()[slot])
+    rests = not np.bincount(weekday(days), minlength=7).all()
+    nights = long & ((closed >= _SHORTEST_NIGHT) | (rests & (spans > 1440)))
+    has_sessions = nights.any() and closures.max() >= _SHORTEST_NIGHT
 
-    rate, apart = np.ones(count), closures > 0
     opens = int(np.bincount(slot[1:][nights], minlength=1).argmax())
     slot, lengths = (slot - opens) % count, np.roll(steps - closures, -opens)
-    apart = np.roll(apart, -opens)
-    elapsed = lengths.cumsum()
-    has_sessions = nights.any() and closures.max() >= 180
+    of, rate, apart = slot[1:].copy(), np.ones(count), np.roll(closures > 0, -opens)
+    since_open: Any = width
     if has_sessions:
-        rate += np.diff(_OPENING[0] * np.log1p(elapsed / _OPENING[1]), prepend=0) / lengths
+        rate += np.diff(_OPENING[0] * np.log1p(lengths.cumsum() / _OPENING[1]), prepend=0) / lengths
+        since_open = (rate * lengths).cumsum()[of[nights]]
         last = int(np.bincount(slot[:-1][nights]).argmax())
-        rate[last] += _CLOSING / lengths[last]
+        of[:-1][nights[1:]] = last  # a half day's close is a close too
         apart[[last - 1, last, 1 % count]] = True
     day = (rate * lengths).sum()
-    of = slot[1:].copy()
-    traded = np.maximum(gaps / _MINUTE - closed, bar / _MINUTE / 2)
-    if has_sessions:
-        of[:-1][nights[1:]] = last  # a half day's close is a close too
-    variance = rate[of] * traded + _BREAK * closed
-    days = (ends - 1) // _DAY
-    missed = _sessions_spanned(days, market)[nights] - 1
-    rested = np.maximum(gaps[nights] / _DAY - missed - 1, 0)
-    since_open = (rate * lengths).cumsum()[slot[1:][nights]] if has_sessions else width
-    variance[nights] = since_open * min(bar / _MINUTE, 1) + day * (
-        _NIGHT * (1 + _LONG_NIGHT * rested) + missed
-    )
+    traded = np.clip(spans - closed, length / 2, _LONGEST_HALT * 1440)
+    variance = rate[of] * traded + _BREAK * np.clip(closed, 0, _SHORTEST_NIGHT)
+    # A market that trades all day has no night, but only its weekend.
+    away = _days_spanned(days, market)[nights] - 1 + _NIGHT * has_sessions
+    variance[nights] = since_open * length / width + day * away
     of[nights] = count
-    prior = np.sqrt(variance / (np.median(rate) * bar / _MINUTE))
+    prior = np.sqrt(variance / (np.median(rate) * length))
+    if not nights.any() and closures.max() < _SHORTEST_NIGHT:
+        prior[weekday(days[1:]) > 4] *= _WEEKEND
 
-    weekend = None
-    if not nights.any() and closures.max() < 180:
-        weekend = _weekday(days[1:]) > 4
-        prior[weekend] *= _WEEKEND
     reach = _SMOOTH_MINUTES / width
-    half = min(int(2.5 * reach), count)
-    kernel = np.exp(-0.5 * (np.arange(-half, half + 1) / reach) ** 2)
-    per_day = elapsed[-1] * _MINUTE / bar
-    window = round(per_day * np.ceil(_LOCAL_BARS / per_day))
-    hours = (0, _DAY)
-    if market is not None and has_sessions:
-        session = market.hours(market.sessions(*(days[-1] + np.array([-30, 0])).astype("M8[D]")))
-        regular = np.median(session[:, [0, 3]].astype("m8[us]").astype(np.int64), axis=0)
-        hours = int(regular[0]), int(regular[1])
-    return _Bars(ends, prior, per_day, _Slots(of, np.append(apart, True), kernel, window, weekend), hours)
+    kernel = np.exp(-0.5 * (np.arange(-int(2.5 * reach), int(2.5 * reach) + 1) / reach) ** 2)
+    per_day = max(lengths.sum() / length, 1)
+    slots = _Slots(of, np.append(apart, True), kernel, _whole_cycles(per_day))
+    if market is None or not has_sessions:
+        return _Bars(ends, prior, per_day, slots)
+    hours = market.hours(market.sessions(days[-1] - 30, days[-1]))[:, [0, 3]].astype("m8[us]")
+    first, final = np.median(hours.astype(np.int64), axis=0)
+    return _Bars(ends, prior, per_day, slots, (int(first), int(final)))
+
+
+def _on_one_clock(minutes: np.ndarray, breaks: np.ndarray) -> np.ndarray:
+    """Undo daylight saving where the market's zone is unknown: it moves a session's first bar by an hour."""
+    opens = np.append(minutes[0], minutes[1:][breaks]) % 1440
+    shifts = (opens - opens[-1] + 720) % 1440 - 720
+    return minutes - np.where(np.abs(shifts) == 60, shifts, 0)[np.append(0, breaks.cumsum())]
 
 
 # What the series' own past adds
@@ -267,23 +275,22 @@ def _own_profile(moves: np.ndarray, slots: _Slots, hits: "_Hits | None") -> np.n
     """How each return's slot has differed from the prior, given absolute returns that are divided by it."""
     count, size = len(moves), len(slots.apart)
     window = min(slots.window, count)
-    sums = np.concatenate([[0], moves.cumsum()])
+    sums = _running(moves)
     local = np.empty(count)
-    lead = window // 2
-    local[lead : lead + count - window + 1] = (sums[window:] - sums[:-window]) / window
-    local[:lead], local[lead + count - window :] = local[lead], local[lead + count - window]
+    first, last = window // 2, window // 2 + count - window
+    local[first : last + 1] = sums[window:] - sums[:-window]
+    local[:first], local[last:] = local[first], local[last]
     used = local > 0
     if hits is not None:
         used[hits.at[(hits.at < count) & (hits.share > 0.25)]] = False
     of = slots.of[:count]
-    sizes = np.divide(moves, local, out=np.zeros(count), where=used)
+    sizes = np.divide(moves * window, local, out=np.zeros(count), where=used)
     seen = np.bincount(of, used, size)
-    np.minimum(sizes, _CLIP * ((np.bincount(of, sizes, size) + 1) / (seen + 1))[of], out=sizes)
+    np.minimum(sizes, (_CLIP * (np.bincount(of, sizes, size) + 1) / (seen + 1))[of], out=sizes)
     total = np.bincount(of, sizes, size)
     if not total.any():
         return np.ones(len(slots.of))
-    mean = total.sum() / seen.sum()
-    total /= mean
+    total *= seen.sum() / total.sum()
 
     def smoothed(values: np.ndarray) -> np.ndarray:
         half = len(slots.kernel) // 2
@@ -291,89 +298,114 @@ def _own_profile(moves: np.ndarray, slots: _Slots, hits: "_Hits | None") -> np.n
 
     trust = np.where(slots.apart, _TRUST_EDGE, _TRUST_SLOT)
     near = np.where(slots.apart, 1, smoothed(total) / smoothed(seen))
-    return ((total + trust * near) / (seen + trust))[slots.of]
+    own = (total + trust * near) / (seen + trust)
+    return (own / np.exp((seen * np.log(own)).sum() / seen.sum()) if size > 3 else own / own[0])[slots.of]
+
+
+def _running(values: np.ndarray) -> np.ndarray:
+    """The sum of the values before each position."""
+    sums = np.zeros(len(values) + 1)
+    values.cumsum(out=sums[1:])
+    return sums
 
 
 # Events
 
 
 class _Hits(NamedTuple):
-    """The returns that events fall on. An event has one window, or two if its timing is unknown."""
+    """The returns that events fall on. An event has one window of them, or two if its timing is unknown."""
 
     kinds: np.ndarray
     """Each event's, in the order of time."""
     first: np.ndarray
-    """Each window's first return; `owner` is its event, and `weight` its share of that."""
+    """Each window's first return. `owner` is its event, and `weight` its share of that event's variance."""
     owner: np.ndarray
     weight: np.ndarray
     at: np.ndarray
-    """Each return in a window; `event` is its event, and `share` its share of that."""
+    """Each return in a window. `event` is its event, and `share` its share of that event's variance."""
     event: np.ndarray
     share: np.ndarray
 
 
 def _place(events: pd.DataFrame, bars: _Bars) -> _Hits:
-    when = _wall(pd.DatetimeIndex(events["timestamp"]), None)
-    order = when.argsort(kind="stable")
-    order = order[(when[order] > bars.ends[0] - 2 * _DAY) & (when[order] < bars.ends[-1])]
-    timing, kinds = (np.asarray(events[name].array)[order] for name in ("timing", "kind"))
+    ends, (opens, closes) = bars.ends, bars.hours
+    dates = events["timestamp"].to_numpy("M8[us]").view(np.int64) // _DAY * _DAY
+    rows = dates.argsort(kind="stable")
+    rows = rows[slice(*dates[rows].searchsorted([ends[0] - _DAY, ends[-1]]))]
+    timing, kinds = (np.asarray(events[name].array)[rows] for name in ("timing", "kind"))
     unknown = timing == "unknown"
-    owner = np.repeat(np.arange(len(order)), 1 + unknown)
-    late, during = (timing == "after_close")[owner], (timing == "during")[owner]
+    owner = np.repeat(np.arange(len(rows)), 1 + unknown)
+    midnight, late, during = dates[rows][owner], (timing == "after_close")[owner], (timing == "during")[owner]
     late[1:] |= owner[1:] == owner[:-1]
-    midnight = (when[order] // _DAY * _DAY)[owner]
-    opens, closes = bars.hours
-    first = bars.ends.searchsorted(midnight + np.where(late, closes, opens * during), side="right")
-    last = first
-    if bars.per_day > 1:
-        day = np.where(late, bars.ends[np.minimum(first, len(bars.ends) - 1)] // _DAY * _DAY, midnight)
-        last = bars.ends.searchsorted(np.where(during, midnight + closes, day + opens), side="right") - during
-        last = np.maximum(last, first)
-    inside = (first > 0) & (first < len(bars.ends))
-    first, owner, lengths = first[inside] - 1, owner[inside], (last - first + 1)[inside]
+    first = ends.searchsorted(midnight + np.where(late, closes, opens * during), "right")
+    inside = (first > 0) & (first < len(ends))
+    first, owner = first[inside], owner[inside]
     weight = np.where(unknown[owner], 0.5, 1)
-    at = np.arange(lengths.sum()) + np.repeat(first + lengths - lengths.cumsum(), lengths)
+    if bars.per_day <= 1:
+        return _Hits(kinds, first - 1, owner, weight, first - 1, owner, weight)
+
+    # A window runs to the close, or else through any extended hours to the first bar of the next session.
+    day = (ends[first] - 1) // _DAY * _DAY
+    day += _DAY * (ends[first] - day > closes)
+    stop = np.where(during[inside], midnight[inside] + closes, day + opens)
+    lengths = np.maximum(ends.searchsorted(stop, "right") + ~during[inside] - first, 1)
+    at = np.arange(lengths.sum()) + np.repeat(first - 1 + lengths - lengths.cumsum(), lengths)
+    lengths_in_full = np.where(stop > ends[-1], np.maximum(lengths, bars.per_day), lengths)
+    event, share = np.repeat(owner, lengths), np.repeat(weight / lengths_in_full, lengths)
     known = at < len(bars.prior)
-    event, share = np.repeat(owner, lengths)[known], np.repeat(weight / lengths, lengths)[known]
-    return _Hits(kinds, first, owner, weight, at[known], event, share)
+    return _Hits(kinds, first - 1, owner, weight, at[known], event[known], share[known])
 
 
 def _with_events(scales: np.ndarray, moves: np.ndarray, bars: _Bars, hits: _Hits) -> np.ndarray:
-    count, events, variance = len(moves), len(hits.kinds), scales**2
-    clock = np.concatenate([[0], variance.cumsum()])
-    day = clock[-1] / len(scales) * bars.per_day if bars.per_day > 1 else bars.per_day
+    variance = scales**2
+    clock = _running(variance)
+    day = bars.per_day * (clock[-1] / len(scales) if bars.per_day > 1 else 1)
     at_once = float(np.interp(1 / bars.per_day, *_AFTERMATH))
-    names = {kind: hits.kinds == kind for kind in set(hits.kinds)}
+    excess = _event_variances(scales, moves, bars, hits, day * at_once)
+    variance += np.bincount(hits.at, hits.share * excess[hits.event], len(scales))
+    after = np.minimum(hits.first[:, None] + np.arange(1, _AFTERMATH[0][-1] * bars.per_day + 1), len(scales))
+    after = after.astype(np.intp)
+    days = (clock[after] - clock[after[:, :1]]) / day + 1 / bars.per_day
+    spent = np.interp(days, *_AFTERMATH) * (hits.weight * excess[hits.owner] / at_once)[:, None]
+    variance += np.bincount(after[:, :-1].ravel(), np.diff(spent).ravel(), len(scales) + 1)[:-1]
+    return np.sqrt(variance)
+
+
+def _event_variances(
+    scales: np.ndarray, moves: np.ndarray, bars: _Bars, hits: _Hits, unit: float
+) -> np.ndarray:
+    """What each event adds to the bars that it falls on, from nothing but the returns before it."""
+    count, events = len(moves), len(hits.kinds)
+    start = np.zeros(events, np.intp)
+    start[hits.owner[::-1]] = hits.first[::-1]
+    known = np.minimum(start, count)
+    spans = np.maximum(np.array([[_RECENT_DAYS], [_LONG_DAYS]]) * bars.per_day, _FEWEST_BARS).astype(np.intp)
+    spans = np.minimum(known, spans)
+    sums = _running(moves / scales[:count])
+    recent, long = (sums[known] - sums[known - spans]) / np.maximum(spans, 1)
+    calm = np.clip(np.divide(long, recent, out=np.ones(events), where=recent > 0), 1 / 3, 3)
+    calm **= _ANCHOR * np.exp((known - start) / (_REVERSION_DAYS * bars.per_day))
+
+    kinds = {kind: hits.kinds == kind for kind in set(hits.kinds)}
     prior = np.empty(events)
-    for kind, chosen in names.items():
-        prior[chosen] = ((_EARNINGS if "earning" in kind.lower() else _OTHER_EVENT) ** 2 - 1) * day * at_once
+    for kind, chosen in kinds.items():
+        prior[chosen] = (_EARNINGS * calm[chosen] if "earning" in kind else _OTHER_EVENT) ** 2
+    prior = np.maximum(prior - 1, 0) * unit
 
-    start = np.full(events, count)
-    start[hits.owner[::-1]] = np.minimum(hits.first[::-1], count)
-    sums = np.concatenate([[0], (moves / scales[:count]).cumsum()])
-    span = np.minimum(start, max(round(_EVENT_DAYS * bars.per_day), 12))
-    local = (sums[start] - sums[start - span]) / np.maximum(span, 1)
-    moved = np.bincount(hits.event, hits.share * moves[np.minimum(hits.at, count - 1)], events)
-    usual = variance[hits.at]
-    expected = local * np.bincount(
-        hits.event, hits.share * np.sqrt(usual + hits.share * prior[hits.event]), events
-    )
-    seen = (span >= 12) & (expected > 0) & (np.bincount(hits.event, hits.at >= count, events) == 0)
-    ratios = np.minimum(np.divide(moved, expected, out=np.zeros(events), where=seen), _EVENT_CLIP)
+    def by_event(values: np.ndarray) -> np.ndarray:
+        return np.bincount(hits.event, hits.share * values, events)
+
+    usual = scales[hits.at] ** 2
+    expected = recent * by_event(np.sqrt(usual + hits.share * prior[hits.event]))
+    seen = (known >= _FEWEST_BARS) & (expected > 0) & (by_event(hits.at >= count) == 0)
+    ratios = np.divide(by_event(moves.take(hits.at, mode="clip")), expected, out=np.zeros(events), where=seen)
+    np.minimum(ratios, _EVENT_CLIP, out=ratios)
     own = np.empty(events)
-    for chosen in names.values():
-        earlier, known = ratios[chosen], seen[chosen]
-        own[chosen] = (earlier.cumsum() - earlier + _TRUST_EVENT) / (known.cumsum() - known + _TRUST_EVENT)
-    base = np.bincount(hits.event, hits.share * usual, events) / np.maximum(
-        np.bincount(hits.event, hits.share**2, events), 1e-12
-    )
-    excess = np.maximum(own**2 * (base + prior) - base, 0)
-
-    total = variance + np.bincount(hits.at, hits.share * excess[hits.event], len(scales))
-    if bars.per_day >= 1:
-        after = hits.first[:, None] + np.arange(1, int(_AFTERMATH[0][-1] * bars.per_day) + 1)
-        after = np.minimum(after, len(scales))
-        days = (clock[after] - clock[after[:, :1]]) / day + 1 / bars.per_day
-        spent = np.interp(days, *_AFTERMATH) * (hits.weight * excess[hits.owner] / at_once)[:, None]
-        total += np.bincount(after[:, :-1].ravel(), np.diff(spent).ravel(), len(scales) + 1)[:-1]
-    return np.sqrt(total)
+    for chosen in kinds.values():
+        # Two rows for one announcement must not learn from each other.
+        earlier = np.maximum.accumulate(start[chosen])
+        earlier = earlier.searchsorted(earlier - bars.per_day)
+        total, number = _running(ratios[chosen])[earlier], _running(seen[chosen])[earlier]
+        own[chosen] = (total + _TRUST_EVENT) / (number + _TRUST_EVENT)
+    ordinary = by_event(usual) / np.maximum(by_event(hits.share), 1e-12)
+    return np.maximum(own**2 * (ordinary + prior) - ordinary, 0)
