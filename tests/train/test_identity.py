@@ -54,7 +54,7 @@ def test_an_unfinished_run_of_0_1_goes_on_from_its_last_step(command, stages, ca
     assert "mini-0.1" in capsys.readouterr().err and files() == before
 
     assert main(command) == 0
-    events = EventAccumulator("run/close").Reload()
+    events = EventAccumulator("run/logs").Reload()
     losses = [tag for tag in events.Tags()["scalars"] if tag.endswith("/loss")]
     steps = {tag.partition("/")[0]: [event.step for event in events.Scalars(tag)] for tag in losses}
     assert steps == {stages[0]: [3, 4]} | {stage: [1, 2, 3, 4] for stage in stages[1:]}
