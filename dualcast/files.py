@@ -12,6 +12,12 @@ from dualcast.errors import InputError
 SCRATCH_PREFIX = ".dualcast-"
 
 
+def cache_folder() -> Path:
+    """For what can be worked out again."""
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dualcast"
+    return Path(os.path.expanduser(os.environ.get("DUALCAST_CACHE") or shared))
+
+
 @contextmanager
 def writing(target: str | os.PathLike[str]) -> Iterator[None]:
     """A failure of the disk inside the block becomes an error that names the target."""

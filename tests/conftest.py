@@ -176,3 +176,11 @@ def revising(slow_checkpoint):
     saved = Checkpoint.load(slow_checkpoint)
     adapters = {stage: own._replace(blend=Blend(1.0, 0.5)) for stage, own in saved.adapters.items()}
     return DualCast.from_checkpoint(replace(saved, adapters=adapters), torch.device("cpu"), "full")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """The user's cache is left alone, and cannot answer for the code under test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DUALCAST_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

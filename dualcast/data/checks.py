@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dualcast.data.calendar.spacing import hole_limit, holes, in_days, is_even, size_changes
+from dualcast.data.calendar.spacing import as_axis, hole_limit, holes, in_days, is_even, size_changes
 from dualcast.data.stamps import stamp_text
 from dualcast.errors import InputError
 from dualcast.grammar import JUMPS, MIN_PRICES
@@ -50,11 +50,7 @@ class Track(NamedTuple):
 
     def axis(self, rows: slice = slice(None)) -> pd.Index:
         """A copy, since a view would lead back to the bars after an origin."""
-        stamps = self.stamps[rows].copy()
-        if stamps.dtype.kind != "M":
-            return pd.Index(stamps, copy=False)
-        zoned = getattr(self.dtype, "tz", None)
-        return pd.DatetimeIndex(stamps.view(np.int64) if zoned else stamps, dtype=self.dtype, copy=False)
+        return as_axis(self.stamps[rows].copy(), getattr(self.dtype, "tz", None))
 
     def when(self, at: int) -> str:
         return str(stamp_text(self.axis(slice(at, at + 1)))[0])

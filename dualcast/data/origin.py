@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dualcast.data.calendar.days import Schedule
 from dualcast.data.calendar.markets import hinted_market
 from dualcast.data.calendar.schedule import evidence_in, schedule_of
 from dualcast.data.calendar.spacing import LONGEST_CLOSURE
@@ -129,11 +130,12 @@ class Cutter:
 
     def _until_midnight(self, stamps: pd.DatetimeIndex, day: pd.Timestamp, item_id: str) -> int:
         """The day is the market's: Sydney's next session opens before midnight in UTC."""
-        zone = stamps.tz
-        if zone and (earlier := stamps.searchsorted(day.tz_localize("UTC"))) > 1:
-            market = schedule_of(stamps[:earlier], self._calendar, item_id).market
-            zone = market.zone if market else zone
-        return int(stamps.searchsorted(_localised(day + DAY, zone)))
+        zone, lag = stamps.tz, np.timedelta64(0, "us")
+        if (earlier := stamps.searchsorted(day.tz_localize("UTC" if zone else None))) > 1:
+            schedule = schedule_of(stamps[:earlier], self._calendar, item_id)
+            zone = schedule.market.zone if zone and schedule.market else zone
+            lag = lag if schedule.intraday else schedule.lag
+        return int(stamps.searchsorted(_localised(day + DAY - lag, zone)))
 
     def _until_moment(self, stamps: pd.DatetimeIndex, moment: pd.Timestamp, item_id: str) -> int:
         if moment.tz and not stamps.tz:
@@ -146,15 +148,20 @@ class Cutter:
             moment = moment.tz_convert(schedule.market.zone).tz_localize(None)
         moment = (moment if moment.tz else _localised(moment, stamps.tz)).as_unit("us")
         count = int(stamps.searchsorted(moment, side="right"))
-        if count > 1 and stamps[count - 1] != moment:
-            return count - int(self._end_of_last(stamps[:count], item_id) > moment)
-        return count
+        if count < 2:
+            return count
+        schedule, last = schedule_of(stamps[:count], self._calendar, item_id), stamps[count - 1]
+        # An evening's stamp is also the end of the day before, which is the safer reading.
+        if last == moment and schedule.lag < DAY:
+            return count
+        return count - int(self._end_of(last, schedule) > moment)
 
-    def _end_of_last(self, stamps: pd.DatetimeIndex, item_id: str) -> pd.Timestamp:
+    def _end_of(self, last: pd.Timestamp, schedule: Schedule) -> pd.Timestamp:
         """Some feeds stamp a day's bar with the open, or with local midnight in UTC."""
-        schedule, last = schedule_of(stamps, self._calendar, item_id), stamps[-1]
-        if schedule.intraday or schedule.market is None:
+        if schedule.intraday or schedule.lag:
             return last + schedule.lag
+        if schedule.market is None:
+            return last if last.hour >= 12 else last.normalize() + DAY
         local = last.tz_convert(schedule.market.zone) if last.tz else last
         close = schedule.market.closes(np.array([local.date()], "M8[D]"))[0]
         return close if last.tz else close.tz_localize(None)

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from dualcast.data.calendar.days import weekday
 from dualcast.data.calendar.markets import Market, hinted_market
-from dualcast.data.calendar.pattern import weekday
 from dualcast.data.calendar.schedule import all_stamps, evidence_in, joined_future, schedule_of
 from dualcast.data.stamps import instants, usual_gap
 from dualcast.forecaster import History

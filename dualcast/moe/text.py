@@ -6,7 +6,6 @@ names: a company's name is the word that its earlier items have in common.
 
 import hashlib
 import logging
-import os
 import re
 import sqlite3
 import threading
@@ -28,6 +27,7 @@ from dualcast.data import NewsIndex, schedule_of
 from dualcast.data.calendar.schedule import all_stamps, moments_of
 from dualcast.data.clock import news_since
 from dualcast.errors import CheckpointError, InputError
+from dualcast.files import cache_folder
 from dualcast.forecaster import History
 from dualcast.model.backbone import training_dtype
 from dualcast.moe.config import TextConfig
@@ -198,8 +198,7 @@ def select_known(history: History, bars: int, config: TextConfig) -> pd.DataFram
 
 
 def cache_file() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dualcast"
-    return Path(os.environ.get("DUALCAST_CACHE") or shared).expanduser() / "embeddings.sqlite"
+    return cache_folder() / "embeddings.sqlite"
 
 
 class Cache:

@@ -29,6 +29,10 @@ def following(stamps, horizon, calendar=None, item_id="A"):
     return joined_future(histories, horizon)
 
 
+def first_lacking(name):
+    return next(year for year in range(2020, 2040) if not market_named(name).knows(year))
+
+
 def bars(days, *spans, freq="5min"):
     times = [
         time for first, last in spans for time in pd.timedelta_range(f"{first}:00", f"{last}:00", freq=freq)
@@ -84,18 +88,18 @@ def test_a_guess_is_said(sessions, notes):
 
 
 def test_a_calendar_that_runs_out_keeps_its_week_and_says_so(sessions, notes):
-    last = pd.Timestamp(market_named("XSHG").last_known_day)
-    days = sessions("XSHG", last - pd.Timedelta(days=200), last)
+    year = first_lacking("XSHG")
+    days = sessions("XSHG", f"{year - 1}-06-15", f"{year - 1}-12-31")
     assert (
         following(days, 30)[-20:].tolist() == pd.bdate_range(end=following(days, 30)[-1], periods=20).tolist()
     )
-    assert f"known only to {last:%F}" in notes.text
+    assert f"XSHG lacks holidays of {year}" in notes.text
     minutes = following(bars(days[-3:], ("09:35", "11:30"), ("13:05", "15:00")), 25)
     assert minutes[[0, 23, 24]].strftime("%R").tolist() == ["09:35", "11:30", "13:05"]
 
 
 def test_without_the_calendar_package_the_pattern_continues(monkeypatch):
-    monkeypatch.setattr(markets, "_calendars", dict)
+    monkeypatch.setattr(markets, "_directory", dict)
     assert following(pd.bdate_range("2019-06-03", "2019-07-03"), 1)[0] == pd.Timestamp("2019-07-04")
     schedule._infer.cache_clear(), schedule._future.cache_clear()
 

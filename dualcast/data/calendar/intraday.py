@@ -1,61 +1,96 @@
 """Schedules of bars shorter than a day."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC
 from functools import partial
 
 import numpy as np
 
+from dualcast.data.calendar.days import NO_FIT, Clues, Schedule, days_after, fit_days, usual_week, weekday
 from dualcast.data.calendar.markets import Market
-from dualcast.data.calendar.pattern import NO_FIT, Clues, Schedule, days_after, fit_days, usual_week, weekday
-from dualcast.data.stamps import DAY, instants
+from dualcast.data.stamps import DAY
 
 _HOUR = np.timedelta64(1, "h")
 _NO_TIME = np.timedelta64(0, "us")
 _STAMPINGS = ("end", "start", "both")
 
-Bars = Callable[[np.ndarray], np.ndarray]
+Grid = Callable[[np.ndarray], np.ndarray]
 """The stamps of every bar on some days."""
 
 
 def intraday_schedule(clues: Clues, bar: np.timedelta64) -> Schedule:
     """A market's regular hours if the stamps fill them, and otherwise the stamps' own times of day."""
-    moments, words = instants(clues.stamps), _in_words(bar)
-    gaps = np.diff(moments)
-    unbroken = bool((gaps == bar).all())
-    erratic = (gaps % bar != _NO_TIME).mean() > 0.4 or bar < np.timedelta64(1, "s")
-    all_day = len(np.unique(_time_of_day(clues.wall()) // _HOUR)) * _HOUR + bar > 22 * _HOUR
+    whole, words = clues, _in_words(bar)
+    erratic = (np.diff(clues.moments) % bar != _NO_TIME).mean() > 0.4 or bar < np.timedelta64(1, "s")
+    if not erratic and _ends_live(clues, bar):
+        clues = replace(clues, moments=clues.moments[:-1])
+    wall, last = clues.wall(), clues.moments[-1]
+    all_day = len(np.unique(_time_of_day(wall) // _HOUR)) * _HOUR + bar > 22 * _HOUR
+    unbroken = bool((np.diff(clues.moments) == bar).all())
+    rests = not unbroken and clues.hint != "24/7" and _rests(clues, bar, all_day)
 
     if not erratic and (clues.named or not (all_day or clues.hint == "24/7")):
         for market, pointed_to in clues.markets():
-            if schedule := _on_market(clues, market, bar, words, pointed_to, unbroken):
+            if schedule := _on_market(
+                clues, whole.wall(market)[-1], market, bar, pointed_to, unbroken, rests
+            ):
                 return schedule
             if unbroken and not pointed_to:
                 break  # with no close to go by, any market beyond the likeliest would be a worse guess
-    wall = clues.wall()
-    if erratic or unbroken or (all_day and gaps.max() < 20 * _HOUR and wall[-1] - wall[0] > 7 * DAY):
+    if erratic or not rests:
         note = None if clues.hint == "24/7" or (all_day and not erratic) else NO_FIT
-        zone = UTC if clues.stamps.tz else None
-        return Schedule(words, lambda n: moments[-1] + bar * np.arange(1, n + 1), zone, note=note)
-    following = partial(_following, wall[-1], _own_week(wall, bar), None, np.ones(7, dtype=bool))
-    return Schedule(words, following, clues.stamps.tz, note=NO_FIT)
+        start = last + (whole.moments[-1] - last) // bar * bar
+        return Schedule(words, lambda n, _: start + bar * np.arange(1, n + 1), clues.zone and UTC, note=note)
+    following = partial(_following, whole.wall()[-1], _own_week(wall, bar), None, np.ones(7, dtype=bool))
+    return Schedule(words, following, clues.zone, note=NO_FIT)
+
+
+def _ends_live(clues: Clues, bar: np.timedelta64) -> bool:
+    """Whether the last row is stamped with the moment of the download, and not on the grid."""
+    times = _time_of_day(clues.wall())
+    off_grid = len(times) > 2 and (clues.moments[-1] - clues.moments[-2]) % bar != _NO_TIME
+    return bool(off_grid and times[-1] not in times[:-1])
+
+
+def _rests(clues: Clues, bar: np.timedelta64, all_day: bool) -> bool:
+    """Whether any gap is a closure, and not an outage: a night, a weekend, or a pause on most days."""
+    wall = clues.wall()
+    at = np.flatnonzero(np.diff(clues.moments) > bar)
+    if not len(at):
+        return False
+    before, after, days = wall[at], wall[at + 1], (wall[-1] - wall[0]) / DAY
+    if not all_day and (after - before).max() >= 8 * _HOUR:
+        return True
+    saturday_noons = before.astype("M8[D]") + (5 - weekday(before)) * DAY + 12 * _HOUR
+    weekends = ((before < saturday_noons) & (saturday_noons < after) & (after - before >= DAY)).sum()
+    pauses = np.unique(_time_of_day(after), return_counts=True)[1].max()
+    return bool(weekends > days // 14 or pauses >= max(2, days / 4))
 
 
 def _on_market(
-    clues: Clues, market: Market, bar: np.timedelta64, words: str, pointed_to: bool, unbroken: bool
+    clues: Clues,
+    last: np.datetime64,
+    market: Market,
+    bar: np.timedelta64,
+    pointed_to: bool,
+    unbroken: bool,
+    rests: bool,
 ) -> Schedule | None:
     wall, days = clues.wall(market), clues.days(market)
     times, (opens, closes) = _time_of_day(wall), market.usual_hours
     inside = opens <= times.min() and times.max() <= closes
-    around = not unbroken and times.min() <= opens + bar and times.max() >= closes - bar
+    around = rests and times.min() <= opens + bar and times.max() >= closes - bar
     if not (clues.named or ((inside or around) and fit_days(market, days))):
         return None
 
-    def schedule(bars: Bars, lag: np.timedelta64, certain: bool) -> Schedule:
+    def schedule(bars: Grid, lag: np.timedelta64, certain: bool) -> Schedule:
         doubt = f"the calendar {market.name} was assumed from the times of day; name another with --calendar"
-        following = partial(_following, wall[-1], bars, market, usual_week(days))
-        zone = market.zone if clues.stamps.tz else None
-        return Schedule(words, following, zone, market, lambda: certain, lag, None if certain else doubt)
+        following = partial(_following, last, bars, market, usual_week(days))
+        zone = market.zone if clues.zone else None
+        return Schedule(
+            _in_words(bar), following, zone, market, lambda: certain, lag, None if certain else doubt
+        )
 
     sessions = market.sessions(days[0] - 7 * DAY, days[-1] + 7 * DAY)
     for stamping in _STAMPINGS if inside or clues.named else ():
@@ -72,7 +107,7 @@ def _on_market(
 
 
 def _grid(market: Market, bar: np.timedelta64, stamping: str, sessions: np.ndarray) -> np.ndarray:
-    """Bars from each open to the break or the close. Some vendors add a bar for the opening auction."""
+    """Grid from each open to the break or the close. Some vendors add a bar for the opening auction."""
     pieces = []
     for session, (opens, pause, resume, closes) in zip(sessions, market.hours(sessions), strict=True):
         spans = (
@@ -95,23 +130,32 @@ def _own_day(market: Market, times: np.ndarray, sessions: np.ndarray) -> np.ndar
     return (sessions[:, None] + times)[times <= last[:, None]]
 
 
-def _own_week(wall: np.ndarray, bar: np.timedelta64) -> Bars:
+def _own_week(wall: np.ndarray, bar: np.timedelta64) -> Grid:
     """Each weekday's own times, or with under a week to go by, the same times on every day of trading."""
     recent = wall[wall > wall[-1] - 28 * DAY]
     if wall[-1] - wall[0] >= 7 * DAY and not DAY % bar:
-        times = [np.unique(_time_of_day(recent[weekday(recent) == day])) for day in range(7)]
+        every = np.unique(_time_of_day(recent))
+        times = [_spanned(every, _time_of_day(recent[weekday(recent) == day])) for day in range(7)]
+        times[1:4] = [every if len(times[0]) and len(times[4]) else own for own in times[1:4]]
     else:
         week = usual_week(np.unique(wall.astype("M8[D]")))
         times = [_usual_times(recent)[: None if trades else 0] for trades in week]
     return lambda days: np.concatenate([day + times[at] for day, at in zip(days, weekday(days), strict=True)])
 
 
+def _spanned(times: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """A hole in one day's hours that other days fill was an outage."""
+    return times[(seen.min() <= times) & (times <= seen.max())] if len(seen) else seen
+
+
 def _following(
-    last: np.datetime64, bars: Bars, market: Market | None, week: np.ndarray, count: int
+    last: np.datetime64, bars: Grid, market: Market | None, week: np.ndarray, count: int, closed: np.ndarray
 ) -> np.ndarray:
     yesterday, span = last.astype("M8[D]") - DAY, 8
     while True:
-        stamps = bars(days_after(yesterday, span, market, week))
+        stamps = bars(
+            np.setdiff1d(days_after(yesterday, market, week, span + len(closed), closed[:0]), closed)
+        )
         if len(later := stamps[stamps > last]) >= count:
             return later[:count]
         span *= 4

@@ -1,6 +1,6 @@
 """When a series' bars fall, and when each becomes known."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, tzinfo
 from functools import lru_cache
@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dualcast.data.calendar.daily import daily_schedule
+from dualcast.data.calendar.days import NO_FIT, Clues, Schedule, daily_schedule
 from dualcast.data.calendar.intraday import intraday_schedule
 from dualcast.data.calendar.markets import hinted_market, market_named
-from dualcast.data.calendar.pattern import NO_FIT, Clues, Schedule
-from dualcast.data.calendar.spacing import in_days, size_changes
+from dualcast.data.calendar.spacing import as_axis, in_days, size_changes
 from dualcast.data.stamps import DAY, instants, usual_gap
 from dualcast.errors import InputError
-from dualcast.forecaster import History
+from dualcast.forecaster import History, Holidays
 
 _DAILY_EVIDENCE = 520
 _INTRADAY_EVIDENCE = 12_000  # over a week of minutes
@@ -51,21 +50,29 @@ def schedule_of(timestamps: pd.DatetimeIndex, calendar: str | None = None, item_
 
 def joined_future(histories: Sequence[History], horizon: int) -> pd.Index:
     """The stamps of the `horizon` bars after each history, end to end."""
-    joined = pd.Index(np.concatenate([_after(history, horizon)[0] for history in histories]))
-    zone = getattr(histories[0].timestamps, "tz", None)
-    return joined.tz_localize(UTC).tz_convert(zone) if zone else joined
+    stamps = np.concatenate([stamps for stamps, _ in _futures(histories, horizon)])
+    return as_axis(stamps, getattr(histories[0].timestamps, "tz", None))
 
 
 def future_notes(histories: Sequence[History], horizon: int) -> list[str]:
     """Each doubt about those stamps, once."""
-    return list(dict.fromkeys(filter(None, (_after(history, horizon)[1] for history in histories))))
+    return list(dict.fromkeys(note for _, notes in _futures(histories, horizon) for note in notes))
 
 
-def _after(history: History, horizon: int) -> tuple[np.ndarray, str | None]:
-    stamps = all_stamps(history)
-    if isinstance(stamps, pd.DatetimeIndex):
-        return _future(_evidence(stamps, history.calendar, history.item_id), horizon)
-    return stamps[-1] + usual_gap(stamps.to_numpy()) * np.arange(1, horizon + 1), None
+def _futures(histories: Sequence[History], horizon: int) -> Iterator[tuple[np.ndarray, Sequence[str]]]:
+    """Histories that were made together share their stamps wherever those are equal."""
+    found: dict[Hashable, tuple[np.ndarray, Sequence[str]]] = {}
+    for history in histories:
+        stamps = all_stamps(history)
+        key = id(stamps), history.calendar, history.holidays, hinted_market(history.item_id)
+        if (future := found.get(key)) is None:
+            if isinstance(stamps, pd.DatetimeIndex):
+                future = _future(
+                    _evidence(stamps, history.calendar, history.item_id), history.holidays, horizon
+                )
+            else:
+                future = stamps[-1] + usual_gap(stamps.to_numpy()) * np.arange(1, horizon + 1), ()
+        yield found.setdefault(key, future)
 
 
 def known_at(timestamps: pd.Index, calendar: str | None = None, item_id: str = "") -> pd.DatetimeIndex:
@@ -109,11 +116,10 @@ def _evidence(stamps: pd.DatetimeIndex, calendar: str | None, item_id: str) -> _
 def _infer(evidence: _Evidence) -> Schedule:
     values = np.frombuffer(evidence.stamps, "M8[us]")
     values = values[max(size_changes(in_days(values)), default=0) :]
-    stamps = pd.DatetimeIndex(values)
-    stamps = stamps.tz_localize(UTC).tz_convert(evidence.zone) if evidence.zone else stamps
-    clues = Clues(stamps, market_named(evidence.calendar) if evidence.calendar else None, evidence.hint)
+    named = market_named(evidence.calendar) if evidence.calendar else None
+    clues = Clues(values, evidence.zone, named, evidence.hint)
     if len(values) < 2:
-        return Schedule("unknown", lambda n: values[-1] + DAY * np.arange(1, n + 1), UTC, note=NO_FIT)
+        return Schedule("unknown", lambda n, _: values[-1] + DAY * np.arange(1, n + 1), UTC, note=NO_FIT)
     gap = usual_gap(values)
     if gap.astype(np.int64) < _MOST_OF_A_DAY:
         return replace(intraday_schedule(clues, gap), intraday=True)
@@ -121,13 +127,22 @@ def _infer(evidence: _Evidence) -> Schedule:
 
 
 @lru_cache(maxsize=256)
-def _future(evidence: _Evidence, horizon: int) -> tuple[np.ndarray, str | None]:
-    """Stamps, in UTC if they have a zone, and any doubt about them."""
+def _future(evidence: _Evidence, holidays: Holidays, horizon: int) -> tuple[np.ndarray, Sequence[str]]:
+    """Stamps, in UTC if they have a zone, and any doubts about them."""
     schedule = _infer(evidence)
-    wall, note, market = schedule.following(horizon).astype("M8[us]"), schedule.note, schedule.market
-    if market and wall[-1].astype("M8[D]") > market.last_known_day:
-        note = f"{market.name}'s holidays are known only to {market.last_known_day}; later stamps skip none"
+    market = schedule.market
+    codes = ("",) if market is None else ("24/7",) if market.name == "24/7" else ("", market.name)
+    closed = [day for code, day in holidays if code in codes]
+    wall = schedule.following(horizon, np.array(closed, "M8[D]")).astype("M8[us]")
+    notes = [schedule.note] if schedule.note else []
+    years = range(wall[0].item().year, wall[-1].item().year + 1) if market else ()
+    given = {int(day[:4]) for day in closed}
+    if market and (lacking := [year for year in years if year not in given and not market.knows(year)]):
+        notes.append(
+            f"the calendar {market.name} lacks holidays of {lacking[0]}, so some stamps may fall on them; "
+            "list them with --holidays FILE"
+        )
     if evidence.zone:
         local = pd.DatetimeIndex(wall).tz_localize(schedule.zone, ambiguous=True, nonexistent="shift_forward")
         wall = local.tz_convert(None).to_numpy()
-    return wall, note
+    return wall, notes

@@ -1,12 +1,24 @@
 """How far apart a series' bars lie, and where that changes. Stamps are steps or datetime64[us]."""
 
+from datetime import tzinfo
+
 import numpy as np
+import pandas as pd
 
 MICROSECONDS_A_DAY = 86_400_000_000
 LONGEST_CLOSURE = 14.0
 """Days. No market's holidays last longer."""
 _BLOCK = 12
 _AROUND = np.arange(1, 8)
+
+
+def as_axis(stamps: np.ndarray, zone: tzinfo | None) -> pd.Index:
+    """The inverse of `instants`."""
+    if stamps.dtype.kind != "M":
+        return pd.Index(stamps, copy=False)
+    if zone is None:
+        return pd.DatetimeIndex(stamps, copy=False)
+    return pd.DatetimeIndex(stamps.view(np.int64), dtype=pd.DatetimeTZDtype("us", zone), copy=False)
 
 
 def in_days(stamps: np.ndarray) -> np.ndarray:
