@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from dualcast import storage
 from dualcast.config import TokenizerConfig
+from dualcast.display import terminal_table
 from dualcast.distributed import ALONE, Team
 from dualcast.errors import InputError
 from dualcast.grammar import PATCH, SHAPE_LEVELS, TOKEN_TYPES, TOKENS_PER_PATCH
@@ -41,9 +42,12 @@ class TokenizerReport:
         return self.error[-1]
 
     def __str__(self) -> str:
-        rows = zip(TOKEN_TYPES, self.error, self.active, self.peak_load, strict=True)
-        lines = [f"{name:<6}{error:8.4f}{active:9.1%}{peak:11.2f}" for name, error, active, peak in rows]
-        return "\n".join([f"token    error   active  peak load   ({self.patches:,} patches)", *lines])
+        values = zip(TOKEN_TYPES, self.error, self.active, self.peak_load, strict=True)
+        rows = [
+            [name, f"{error:.4f}", f"{active:.1%}", f"{peak:.2f}"] for name, error, active, peak in values
+        ]
+        header, *lines = terminal_table([["token", "error", "active", "peak load"], *rows])
+        return "\n".join([f"{header}  ({self.patches:,} patches)", *lines])
 
 
 class Tokenizer(nn.Module):
