@@ -17,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from dualcast.data import scan_news, scan_prices
-    from dualcast.data.read.describe import describe_news, describe_prices, kinds_in
+    from dualcast.data.read.describe import describe_news, describe_prices
+    from dualcast.data.read.tables import kinds_in
 
     options = price_options(args) | {"text_column": args.text_column}
     told = args.kind or ("news" if args.text_column else "prices" if args.price_column else None)

@@ -20,11 +20,15 @@ if TYPE_CHECKING:
     from dualcast.data.read.options import Reading
 
 _COMMON: dict[str, dict[str, Any]] = {
-    "time_column": {"metavar": "NAME", "help": "the column of dates or times"},
+    "time_column": {"metavar": "NAME", "help": "the column of dates or times; '' for none"},
     "id_column": {"metavar": "NAME", "help": "the column that tells series apart; '' for none"},
     "date_order": {"choices": ["dmy", "mdy", "ymd"], "help": "how to read a date like 01/02/2024"},
     "timezone": {"metavar": "ZONE", "help": "the zone of times that state none, such as Asia/Tokyo"},
     "delimiter": {"metavar": "CHAR", "type": lambda text: "\t" if text in ("tab", r"\t") else text},
+    "quotes": {
+        "choices": ["csv", "text"],
+        "help": "whether quotation marks enclose values, or are just text",
+    },
     "encoding": {"metavar": "NAME", "help": "such as gbk or shift_jis"},
     "sheet": {"metavar": "NAME", "help": "the sheet of a workbook"},
 }
@@ -34,6 +38,10 @@ _PRICES: dict[str, dict[str, Any]] = {
     **_COMMON,
     "decimal": {"choices": [".", ","], "metavar": "MARK", "help": "the decimal mark, '.' or ','"},
     "stamped": {"choices": ["start", "end"], "help": "which end of a bar its stamp marks"},
+    "order": {
+        "choices": ["stamps", "rows"],
+        "help": "which to trust, where stamps contradict the rows' order",
+    },
     "duplicates": {"choices": ["first", "last"], "help": "which of two prices at one time to keep"},
 }
 _NEWS: dict[str, dict[str, Any]] = {
@@ -80,9 +88,12 @@ def load_prices(args: argparse.Namespace) -> Reading:
 
     reading = scan_prices(args.prices, **price_options(args))
     reading.log()
-    if reading.news_files and args.news is None:
-        name = terminal_text(reading.news_files[0], 200)
-        logging.getLogger("dualcast").info("%s holds news, which is used only if given with --news", name)
+    for kind, label in {kind: label for label, kind in reading.passed_over.items()}.items():
+        if getattr(args, kind, None) is None:
+            note = (
+                f"{terminal_text(label, 200)} holds {kind}, which a forecast uses only if given with --{kind}"
+            )
+            logging.getLogger("dualcast").info("%s", note)
     return reading
 
 

@@ -135,7 +135,7 @@ def _show_dry_run(describe: Callable[[int], str]) -> None:
 def _read(args: argparse.Namespace) -> tuple[Sets, Sets]:
     """The prices of each set, and the news of those that have any."""
     from dualcast.data import read_prices
-    from dualcast.data.read.describe import kinds_in
+    from dualcast.data.read.tables import kinds_in
 
     paths = list(dict.fromkeys(Path(path).expanduser().resolve() for path in args.data))
     names = [path.name for path in paths]

@@ -119,7 +119,7 @@ def test_a_day_without_news(write, content, name):
         ("ticker,text\nA,Up", "--time-column"),
         ("date,text\n2024-03-05,Up\n3 hours ago,Down", "row 3"),
         ("date,text\n2024-03-05," + "a" * (MAX_TEXT_LENGTH + 1), "limit"),
-        ('date,text\n2024-03-05,"Up\n2024-03-09,Down\n', "never closed"),
+        ('date,text\n2024-03-05,"Up, up\n2024-03-09,Down\n', "row 2 is not closed"),
     ],
     ids=lambda value: value[:20],
 )

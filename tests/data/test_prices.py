@@ -19,7 +19,7 @@ from dualcast.results.saving import write_table
     [
         ("date,close\n01/02/2024,5\n01/03/2024,6", "--date-order", {"date_order": "dmy"}, "2024-02-01", 5),
         ("date,close\n24/01/15,5\n24/01/16,6", "--date-order", {"date_order": "ymd"}, "2024-01-15", 5),
-        ("date,close,last\n2024-01-02,5,6", "--price-column", {"price_column": "LAST"}, "2024-01-02", 6),
+        ("date,price,last\n2024-01-02,5,6", "--price-column", {"price_column": "LAST"}, "2024-01-02", 6),
         ("date,close,close\n2024-01-02,5,6", "--price-column", {"price_column": "3"}, "2024-01-02", 6),
         ("date,bid,ask\n2024-01-02,5,6", "--price-column", {"price_column": "ask"}, "2024-01-02", 6),
         ("Date,Open,Volume\n2024-01-02,5,6", "no price column", {"price_column": "Open"}, "2024-01-02", 5),
@@ -70,7 +70,7 @@ def test_ambiguity_names_the_option_that_settles_it(write, text, message, option
         ("date,close\n2024-01-02,999\n2024-01-03,998\n2024-01-04,1,001\n", "a.csv", "row 4 has more fields"),
         ("date,close\n2024-01-02,1,002\n2024-01-03,1,001\n", "a.csv", "row 2 has more fields"),
         ("date;close\n2024-01-02;1,5\n2024-01-03;1.5\n", "a.csv", "decimal mark"),
-        ('date,close,note\n2024-01-02,5,"a\n2024-01-03,6,b\n', "a.csv", "never closed"),
+        ('date,close,note\n2024-01-02,5,"a\n2024-01-03,6,"b, c"\n', "a.csv", "row 2 is not closed"),
         ("ticker,date,close\nA,2024-01-02,5\n,2024-01-03,6\n", "a.csv", "row 3 has a price but no 'ticker'"),
         (f"ticker,date,close\n{'A' * 201},2024-01-02,5\n", "a.csv", "limit of 200"),
         (bytes(range(256)) * 9, "a.csv", "not"),

@@ -1,62 +1,265 @@
-"""One time axis for a table of prices: dates, local times, moments in a zone, or numbered steps."""
+"""A table's time axis: which columns hold it, and whether it is dates, times, moments or numbered steps."""
 
+import re
+from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, timezone, tzinfo
 from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
 
-from dualcast.data.read.aliases import key
-from dualcast.data.read.cells import as_text, matches
-from dualcast.data.read.dates import Stamps, parse_stamps
-from dualcast.data.read.options import ReadOptions
-from dualcast.data.stamps import DAY, instants, usual_gap
+from dualcast.data.read.cells import as_text, chosen, has_role, is_numeric, key, matches, named, roles
+from dualcast.data.read.dates import counts_time, looks_like_stamp, may_be_dates, written_stamps
+from dualcast.data.read.options import FileReport, ReadOptions, listing
+from dualcast.data.stamps import DAY, Stamps, in_zones, instants, localise, usual_gap, zones_named
 from dualcast.errors import InputError
 
+_CLOCK = r"\d\d?:\d\d(?::[\d.]+)?(?: ?[AaPp]\.?[Mm]\.?)?"
+_CLOCK_ALONE = rf"{_CLOCK}(?: [A-Z]{{2,4}})?"
+_DATE_PARTS = ("year", "month", "day", "hour", "minute")
 _ZONES_WITH_SUMMER_TIME = (
     *("America/New_York", "America/Chicago", "America/Denver", "America/Los_Angeles", "Europe/London"),
     *("Europe/Berlin", "Europe/Athens", "Australia/Sydney", "Pacific/Auckland"),
 )
+_HEAD = 30
 
 
-def time_axis(cells: pd.Series, options: ReadOptions) -> pd.Index:
+def time_columns(cells: pd.DataFrame, options: ReadOptions, report: FileReport) -> list[str]:
+    """The column of stamps, then any that holds their times of day. Empty if the table has no times."""
+    if options.time_column == "":
+        return []
+    if options.time_column is not None:
+        found = chosen(cells, options.time_column)
+    else:
+        candidates = [name for name in cells if has_role(name, "time")]
+        dated = [name for name in candidates if _holds_stamps(cells[name])]
+        if not dated and (parts := _date_parts(cells)):
+            return parts
+        best = (
+            named("time", dated)
+            or [name for name in named("time", candidates) if _holds_unread_stamps(name, cells[name])]
+            or _unnamed_stamps(cells, report)
+            or named("time", candidates)
+            or named("year", cells)
+        )
+        if not best:
+            return []
+        found = _among_rivals(cells, best, dated, options)
+    for name in named("time_of_day", cells):
+        if name == found or _has_times(cells[found]):
+            continue
+        if matches(as_text(cells[name].head(_HEAD)), r"\d\d?[:h]\d\d.*|\d{1,6}|").mean() > 0.5:
+            return [found, name]
+        if options.time_column is None and key(found) == "date" and _holds_stamps(cells[name]):
+            return [name]
+    return [found]
+
+
+def _among_rivals(cells: pd.DataFrame, best: list[str], dated: list[str], options: ReadOptions) -> str:
+    """A Unix time that agrees gives the zone. A `timestamp` that disagrees may be when a row was stored."""
+    found = best[0]
+    rivals = [name for name in best[1:] if not cells[name].equals(cells[found])]
+    for name in [] if rivals else [name for name in dated if name not in best]:
+        with suppress(InputError):
+            own, other = (
+                written_stamps(cells[at].head(_HEAD).dropna(), options.date_order) for at in (found, name)
+            )
+            if len(own.wall) != len(other.wall):
+                continue
+            apart = np.abs(own.wall - other.wall)
+            local = own.zone_names is None and np.isnat(own.offset).all() and not own.at_midnight.all()
+            agrees = (apart < DAY).all() and (apart == apart[:1]).all()
+            if local and agrees and other.zone is UTC and options.timezone is None:
+                return name
+            if key(found) in ("timestamp", "datetime", "createdat") and roles(name)["time"] == 1:
+                rivals += [name] * bool((apart > 4 * DAY).mean() > 0.5)
+    if rivals:
+        raise InputError(f"{listing([found, *rivals])} could each be the time; choose one with --time-column")
+    return found
+
+
+def _head_text(cells: pd.Series) -> list[str]:
+    return [text for cell in cells.head(_HEAD).dropna().tolist() if (text := str(cell).strip())]
+
+
+def _holds_stamps(cells: pd.Series) -> bool:
+    if cells.dtype.kind == "M" or isinstance(cells.dtype, pd.PeriodDtype):
+        return True
+    sample = [text for text in _head_text(cells) if not re.fullmatch(_CLOCK_ALONE, text)]
+    return 2 * sum(map(looks_like_stamp, sample)) > len(sample)
+
+
+def _holds_unread_stamps(name: str, cells: pd.Series) -> bool:
+    """A column called `date` is not passed over for another, merely because its dates are hard to read."""
+    if roles(name)["time"] > 1:
+        return False
+    if is_numeric(cells):
+        return may_be_dates(_numbers(cells))
+    return any(re.search(r"\d", text) and not re.fullmatch(_CLOCK_ALONE, text) for text in _head_text(cells))
+
+
+def _has_times(cells: pd.Series) -> bool:
+    return any(re.search(r"(?<![\d:+-])(?!00?:00)\d\d?:\d\d|^\d{9}", text) for text in _head_text(cells))
+
+
+def _numbers(cells: pd.Series) -> np.ndarray:
+    return pd.to_numeric(as_text(cells.head(300)).to_pandas(), errors="coerce").to_numpy(
+        np.float64, na_value=np.nan
+    )
+
+
+def _date_parts(cells: pd.DataFrame) -> list[str]:
+    """The year, the month, and whichever finer parts follow."""
+    parts: list[str] = []
+    for role in _DATE_PARTS:
+        if not (found := named(role, cells)):
+            break
+        parts.append(found[0])
+    return parts if len(parts) > 1 else []
+
+
+def _unnamed_stamps(cells: pd.DataFrame, report: FileReport) -> list[str]:
+    """Under a name that says nothing, numbers are stamps only if they run like time."""
+    found = [
+        name
+        for name in cells.columns[:40]
+        if not has_role(name, "price", "volume", "id", "headline", "body")
+        and _holds_stamps(cells[name])
+        and (
+            not is_numeric(cells[name])
+            or np.isnan(numbers := _numbers(cells[name])).all()
+            or counts_time(numbers)
+        )
+    ]
+    if found and found[0] != cells.columns[0]:
+        report.note(f"the times were taken from {found[0]!r}; --time-column chooses another column")
+    return found
+
+
+def stamp_cells(cells: pd.DataFrame, columns: list[str], report: FileReport) -> pd.Series:
+    """Each row's whole stamp, from the columns that hold its parts."""
+    first = cells[columns[0]]
+    if len(columns) == 1:
+        alone = first.dtype.kind == "O" and any(
+            re.fullmatch(_CLOCK_ALONE, text) for text in _head_text(first)
+        )
+        return _with_dates_above(_text(first), report) if alone else first
+    date, *rest = (_text(cells[name]).str.removesuffix(".0") for name in columns)
+    if has_role(columns[1], "month"):
+        stamp = date
+        for mark, part in zip("-- :", rest, strict=False):
+            stamp = stamp + mark + part.str.zfill(2)
+        return (stamp + ":00" * (len(rest) == 3)).where(date != "", "")
+    time = rest[0]
+    digits = time.str.fullmatch(r"\d+")
+    if digits.any():
+        longest = time[digits].str.len().max()
+        packed = (time + "00" * int(longest <= 2)).str.zfill(4 if longest <= 4 else 6)
+        time = time.mask(digits, packed.str.replace(r"^(\d\d)(\d\d)(\d*)$", r"\1:\2:\3", regex=True))
+    if matches(as_text(date.head(_HEAD)), r"\d{5,7}").all():
+        date = pd.Series(written_stamps(date).wall, date.index).dt.strftime("%Y-%m-%d").fillna(date)
+    date = date.str.replace(r"[ T]00:00(:00(\.0+)?)?$", "", regex=True)
+    return (date + " " + time.str.rstrip(":")).where(date != "", "")
+
+
+def _text(cells: pd.Series) -> pd.Series:
+    return as_text(cells).to_pandas().set_axis(cells.index)
+
+
+def _with_dates_above(text: pd.Series, report: FileReport) -> pd.Series:
+    """Finviz and its like write each date once."""
+    alone = text.str.fullmatch(_CLOCK_ALONE)
+    above = text.mask(alone | (text == "")).ffill().fillna("")
+    report.note("a time with no date was given the date above it")
+    return text.mask(alone, text + " " + above.str.replace(rf"T?{_CLOCK}", " ", n=1, regex=True))
+
+
+def dated_rows(cells: pd.DataFrame, stamps: pd.Series, report: FileReport) -> np.ndarray:
+    """False for empty rows, and those with no digit in their stamp: totals, notes, repeated headers."""
+    dated = (
+        stamps.notna().to_numpy() if stamps.dtype.kind in "Miuf" else matches(as_text(stamps), r"(?s).*\d.*")
+    )
+    if not dated.all():
+        rest = cells[~dated]
+        filled = np.any([matches(as_text(rest[name]), "(?s).+") for name in rest], axis=0)
+        report.drop("no date", rest.index, filled)
+    return dated
+
+
+def table_stamps(
+    cells: pd.DataFrame, times: list[str], written: pd.Series, options: ReadOptions, report: FileReport
+) -> Stamps:
+    """`written_stamps`, with the zone that a column of zones or the header gives to times that name none."""
+    stamps = written_stamps(written, options.date_order)
+    for note in stamps.notes:
+        report.note(note)
+    stamps = replace(stamps, notes=())
+    stated = [zone for name in times if (zone := _zone_in(name))] if options.timezone is None else []
+    column = named("zone", cells)
+    if stamps.zone or not (column or stated) or (stamps.at_midnight | np.isnat(stamps.wall)).all():
+        return stamps
+    others = as_text(cells[column[0]]).to_numpy() if column else stated[0]
+    own = np.full(len(cells), "") if stamps.zone_names is None else np.asarray(stamps.zone_names)
+    return replace(stamps, zone_names=pd.Categorical(np.where(own == "", others, own)))
+
+
+def _zone_in(name: str) -> str | None:
+    """As in `Time (ET)`, `timestamp_utc` and `Gmt time`."""
+    words = re.findall(r"[A-Z][a-z]+/[A-Za-z_]+|(?:UTC|GMT)[+-][\d:]+|[A-Za-z]+", name)
+    found = [word for word in words[-1:] if len(words) > 1 or "(" in name]
+    found += [word for word in words if word.upper() in ("UTC", "GMT")]
+    return next((word for word in found if zones_named(word)), None)
+
+
+def step_numbers(cells: pd.Series) -> np.ndarray | None:
+    """Whole numbers that cannot be dates count the bars. NaN where a cell is no number."""
+    if cells.dtype.kind not in "iuf":
+        if cells.dtype.kind == "M" or not matches(as_text(cells.head(1)), r"\d{1,7}").all():
+            return None
+        cells = pd.to_numeric(_text(cells), errors="coerce")
+    steps = cells.to_numpy(dtype=np.float64, na_value=np.nan)
+    numbers = steps[~np.isnan(steps)]
+    if not len(numbers) or not (np.abs(numbers) < 10**7).all() or (numbers % 1).any():
+        return None
+    low, high = numbers.min(), numbers.max()
+    months = low > 180_000 and high < 220_000 and (numbers % 100 <= 12).all()
+    counter = key(str(cells.name)) in ("t", "ds", "timestamp", "step") or low <= 10_000
+    return None if months or (not counter and (high < 100_000 or may_be_dates(numbers))) else steps
+
+
+def time_axis(stamps: Stamps, series: np.ndarray, options: ReadOptions, report: FileReport) -> pd.Index:
     """Stamps that all fall on their own midnight are dates, whatever their zone."""
-    if (steps := _steps(cells)) is not None:
-        return pd.Index(steps)
-    stamps = parse_stamps(cells, options.date_order)
+    if stamps.at_midnight[-1] and stamps.at_midnight.all():
+        return pd.DatetimeIndex(stamps.wall)
+    stamps = in_zones(stamps, options.timezone, series)
+    for note in stamps.notes:
+        report.note(note)
     naive = np.isnat(stamps.offset)
-    if stamps.at_midnight.all() or (naive.all() and options.timezone is None):
+    if naive.all() and options.timezone is None:
         return pd.DatetimeIndex(stamps.wall)
     utc = stamps.wall - stamps.offset
     if naive.any():
         if options.timezone is None:
             raise InputError("some times have a UTC offset and some have none; give theirs with --timezone")
-        utc[naive] = _localised(stamps.wall[naive], options.timezone)
+        utc[naive] = localise(stamps.wall[naive], options.timezone, series[naive])
     axis = pd.DatetimeIndex(utc, tz=UTC).tz_convert(options.timezone or stamps.zone or _zone(stamps))
-    return axis.tz_localize(None) if axis[:50].is_normalized and axis.is_normalized else axis
+    return dates_if_midnights(axis, None if options.timezone else report)
 
 
-def _steps(cells: pd.Series) -> np.ndarray | None:
-    """Whole numbers that are too small to be dates count the bars."""
-    if cells.dtype.kind not in "iuf":
-        if cells.dtype.kind == "M" or not matches(as_text(cells.head(1)), r"\d{1,7}").all():
-            return None
-        cells = pd.to_numeric(cells, errors="coerce")
-    numbers = cells.to_numpy(dtype=np.float64)
-    low, high = numbers.min(), numbers.max()
-    day_count = low > 10_000 and high < 100_000 and key(str(cells.name)) not in ("t", "ds", "timestamp")
-    months = low > 180_000 and high < 220_000 and (numbers % 100 <= 12).all()
-    is_steps = high < 10**7 and not day_count and not months and (numbers % 1 == 0).all()
-    return numbers.astype(np.int64) if is_steps else None
-
-
-def _localised(wall: np.ndarray, zone: str) -> np.ndarray:
-    index = pd.DatetimeIndex(wall)
-    # Of an hour that the clocks repeat, the first pass is in summer time.
-    local = index.tz_localize(zone, ambiguous=~index.duplicated(), nonexistent="NaT")
-    if local.hasnans:
-        raise InputError(f"{index[local.isna()][0]} never occurred in {zone}; check --timezone")
-    return local.tz_convert(None).to_numpy()
+def dates_if_midnights(axis: pd.DatetimeIndex, report: FileReport | None = None) -> pd.DatetimeIndex:
+    """With a report, also where American feeds give a day as New York's midnight in UTC."""
+    last = axis[-1]
+    if axis.tz is None or last.minute:
+        return axis
+    if last.hour == 0 and axis.is_normalized:
+        return axis.tz_localize(None)
+    if report and last.hour in (4, 5) and not last.utcoffset() and len(axis) > 2:
+        local = axis.tz_convert("America/New_York")
+        if local.is_normalized:
+            report.note("the stamps are New York's midnights, and were read as dates")
+            return local.tz_localize(None)
+    return axis
 
 
 def _zone(stamps: Stamps) -> tzinfo:
@@ -75,7 +278,7 @@ def is_weekly_on_sundays(axis: pd.Index) -> bool:
 
 
 def bar_ends(starts: pd.Index) -> pd.Index:
-    """From the stamps of bars' starts to those of their ends. A day's bar keeps its date."""
+    """From the stamps of bars' starts to those of their ends. A session's bar keeps its date."""
     if not isinstance(starts, pd.DatetimeIndex) or starts.nunique() < 2:
         return starts
     gap = pd.Timedelta(usual_gap(np.unique(instants(starts))))
@@ -85,4 +288,6 @@ def bar_ends(starts: pd.Index) -> pd.Index:
         return starts + pd.offsets.MonthEnd(round(gap.days / 30.4))
     if is_weekly_on_sundays(starts):
         return starts + 5 * DAY
-    return starts + (gap - DAY)
+    # A market that never closes has no session, and its candle runs for a whole day from the evening.
+    from_evening = ((starts.hour >= 17) & (starts.minute == 0)).all()
+    return starts + (gap if from_evening else gap - DAY)

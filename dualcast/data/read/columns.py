@@ -1,164 +1,358 @@
-"""Choosing the columns of a table that hold times, ids and prices."""
+"""Choosing the columns that hold ids and prices: by their names, and failing that by their numbers."""
 
 import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
-from dualcast.data.read.aliases import has_role, key, named
-from dualcast.data.read.cells import as_text, is_numeric, matches
-from dualcast.data.read.dates import looks_like_stamp
+from dualcast.data.read.cells import (
+    as_text,
+    chosen,
+    has_role,
+    is_adjusted,
+    is_ticker,
+    key,
+    matches,
+    named,
+    roles,
+)
+from dualcast.data.read.dates import counts_time, may_be_dates
+from dualcast.data.read.frames import FIELDS
 from dualcast.data.read.options import FileReport, ReadOptions, listing
-from dualcast.data.read.tables import Table
 from dualcast.errors import InputError
 
-_TIME_OF_DAY = r"\d\d?:\d\d.*|\d{1,6}|"
+# The National Stock Exchange of India's share classes, and kinds of asset.
+_NOT_AN_ID = (
+    r"(?i)eq|be|bl|bz|sm|st|equity|equities|stock|share|common|etf|fund|index|fx|forex|crypto|spot|futures?"
+    r"|(?:fut|opt)(?:stk|idx)"
+)
+_MOST_IN_A_BAR = 20
+"""A table with more unknown columns of numbers than this is taken to hold many series."""
+_EITHER = "name one with --price-column, or read each as a series with --wide"
 
 
-def chosen(cells: pd.DataFrame, name: str) -> str:
-    """The column that an option names, by its name in any case or by its position from 1."""
-    if name in cells:
-        return name
-    alike = [column for column in cells if column.casefold() == name.casefold()]
-    alike = alike or [column for column in cells if key(name) and key(column) == key(name)]
-    if len(alike) == 1:
-        return alike[0]
-    if name.isdecimal() and 1 <= int(name) <= cells.shape[1]:
-        return cells.columns[int(name) - 1]
-    raise InputError(f"there is no column {name!r}; the columns are {listing(cells)}")
+@dataclass(frozen=True)
+class Candidates:
+    """The columns of a table that hold neither its times nor its ids."""
+
+    names: list[str]
+    is_number: Callable[[str], bool]
+    sample: Callable[[list[str]], np.ndarray]
+    """The latest numbers of one series as [column, row], oldest first."""
+    time: str | None
+    has_ids: bool
+    pairs: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
 
-def time_columns(cells: pd.DataFrame, options: ReadOptions) -> list[str]:
-    """The column of stamps, then any that holds their times of day. Empty if the table has no times."""
-    if options.time_column is not None:
-        found = [chosen(cells, options.time_column)]
-    else:
-        candidates = [name for name in cells if has_role(name, "time")]
-        dated = [name for name in candidates if _holds_stamps(cells[name])]
-        found = named("time", dated) or _unnamed_stamps(cells) or named("time", candidates)
-        if len(found) > 1 and not all(cells[name].equals(cells[found[0]]) for name in found):
-            raise InputError(f"{listing(found)} could each be the time; choose one with --time-column")
-    for name in named("time_of_day", cells) if found else []:
-        if name != found[0] and matches(as_text(cells[name].head(20)), _TIME_OF_DAY).mean() > 0.5:
-            return [found[0], name]
-        if name != found[0] and options.time_column is None and _holds_stamps(cells[name]):
-            return [name] if key(found[0]) == "date" else found[:1]
-    return found[:1]
-
-
-def _holds_stamps(cells: pd.Series) -> bool:
-    if cells.dtype.kind == "M" or isinstance(cells.dtype, pd.PeriodDtype):
-        return True
-    sample = [str(cell) for cell in cells.head(30).dropna().tolist() if cell != ""]
-    return 2 * sum(map(looks_like_stamp, sample)) > len(sample)
-
-
-def _unnamed_stamps(cells: pd.DataFrame) -> list[str]:
-    """Under a name that says nothing, large numbers count as stamps only in the first column."""
-    return [
-        name
-        for position, name in enumerate(cells.columns[:8])
-        if cells[name].dtype.kind != "f"
-        and not has_role(name, "price", "volume", "id")
-        and _holds_stamps(cells[name])
-        and (position == 0 or not str(cells[name].iloc[0]).replace(".", "", 1).isdigit())
-    ]
-
-
-def stamp_cells(cells: pd.DataFrame, columns: list[str]) -> pd.Series:
-    """The stamps, with their times of day joined on."""
-    if len(columns) == 1:
-        return cells[columns[0]]
-    date, time = (as_text(cells[name]).to_pandas().set_axis(cells.index) for name in columns)
-    digits = time.str.fullmatch(r"\d+")
-    if digits.any():
-        width = 4 if time[digits].str.len().max() <= 4 else 6
-        time = time.mask(
-            digits, time.str.zfill(width).str.replace(r"^(\d\d)(\d\d)(\d*)$", r"\1:\2:\3", regex=True)
-        )
-    date = date.str.replace(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", regex=True).str.removesuffix(" 00:00:00")
-    return (date + " " + time.str.rstrip(":")).where(date != "", "")
+@dataclass(frozen=True)
+class Layout:
+    prices: list[str]
+    """One column, or in a wide table one for each series."""
+    ids: list[str] | None = None
+    """The series' names, where the columns give them."""
+    fields: dict[str, list[str]] = field(default_factory=dict)
+    """The columns that go with `prices`: FIELDS, and "close" for the unadjusted close."""
+    adjusted: frozenset[str] = frozenset()
+    """The fields that the table has adjusted already."""
 
 
 def id_column(cells: pd.DataFrame, options: ReadOptions) -> str | None:
     if options.id_column is not None:
         return None if options.id_column == "" else chosen(cells, options.id_column)
-    candidates = [name for name in cells if has_role(name, "id") and not _counts_rows(name, cells[name])]
+    candidates = [name for name in cells if has_role(name, "id") and _holds_ids(name, cells[name])]
     return next(iter(named("id", candidates)), None)
 
 
-def _counts_rows(name: str, cells: pd.Series) -> bool:
-    """A column called `id` may number the rows, and one called CODE may be that ticker's prices."""
-    if key(name) in ("itemid", "uniqueid") or len(cells) < 2:
+def _holds_ids(name: str, cells: pd.Series) -> bool:
+    """`id` may number the rows, `series` may be a share class, and CODE may be that ticker's prices."""
+    if key(name) in ("itemid", "uniqueid"):
+        return True
+    head = as_text(cells.head(1000))
+    if roles(name)["id"] > 0 and matches(head, _NOT_AN_ID).mean() > 0.9:
         return False
-    head = cells.head(1000).astype("string")
-    return bool(head.str.fullmatch(r"\d+\.\d*[1-9]\d*").any() or (key(name) == "id" and head.is_unique))
+    counts_rows = key(name) == "id" and len(head.unique()) == len(head)
+    return len(cells) < 2 or not (counts_rows or matches(head, r"\d+\.\d*[1-9]\d*").any())
 
 
-def price_columns(table: Table, taken: list[str], has_ids: bool, options: ReadOptions) -> list[str]:
-    """One column, or in a wide table one for each series."""
-    cells = table.cells
-    free = [name for name in cells if name not in taken]
-    if table.per_ticker:
-        return free
+@np.errstate(all="ignore")
+def price_layout(table: Candidates, options: ReadOptions, report: FileReport) -> Layout:
+    """Which columns hold prices. Any other that is not a known field of a bar is named in a note."""
+    layout = _layout(table, options, report)
+    report.columns["price"] = layout.prices
+    used = {*layout.prices, *(name for names in layout.fields.values() for name in names)}
+    if unused := [name for name in table.names if name not in used]:
+        report.columns["not used"] = unused
+        if table.time is None and options.time_column is None:
+            _refuse_missed_dates(table, unused)
+        if unknown := [name for name in unused if not roles(name) or has_role(name, "maybe_a_series")]:
+            report.note(f"columns not used: {listing(unknown)}")
+    return layout
+
+
+def _layout(table: Candidates, options: ReadOptions, report: FileReport) -> Layout:
+    if table.pairs:
+        return _by_ticker(table.pairs, options.price_column)
     if options.price_column is not None:
-        return [chosen(cells, options.price_column)]
-    found = [] if options.wide else named("price", free) or prefixed_prices(free)
-    if found and (has_ids or not _is_one_of_many(found[0], cells[free])):
-        if not all(cells[name].equals(cells[found[0]]) for name in found[1:]):
+        return _told(options.price_column, table)
+    found = [] if options.wide else named("price", table.names)
+    if found and (table.has_ids or not _is_one_of_many(found[0], table)):
+        if len(found) > 1 and not np.array_equal(*table.sample(found)[[0, -1]], equal_nan=True):
             raise InputError(f"{listing(found)} could each be the price; choose one with --price-column")
-        return found[:1]
-    numeric = [name for name in free if is_numeric(cells[name]) and not _is_filler(name, cells[name])]
-    fields = [name for name in numeric if has_role(name, "range", "volume", "not_price")]
-    # LOW and OPEN are tickers, unless they come with the other fields of a bar.
-    bar_like = (
-        any(not name.isupper() for name in fields) or {"HIGH", "LOW"} <= {*fields} or "VOLUME" in fields
+        return _one_bar(found[0], table.names)
+    if not options.wide and (pairs := _prefixed(table.names)):
+        layout = _by_ticker(pairs, None)
+        if len(layout.prices) == 1:
+            return Layout(layout.prices, None, layout.fields, layout.adjusted)
+        if table.has_ids or any(has_role(ticker, "not_price") for ticker in layout.ids or ()):
+            raise InputError(
+                f"{listing(layout.prices)} could each be the price; choose one with --price-column"
+            )
+        return layout
+    return _unnamed(table, options, report)
+
+
+def _told(price: str, table: Candidates) -> Layout:
+    """The id is the column's name only if it is a ticker, or stands among other series."""
+    layout = _one_bar(price, table.names)
+    if roles(price) and not is_ticker(price):
+        return layout
+    if pair := _prefixed(table.names).get(price):
+        several = len({ticker for _, ticker in _prefixed(table.names).values()}) > 1
+        return Layout([price], [pair[1]] if several else None)
+    rivals = [name for name in _rivals(table) if name != price]
+    among_series = len(rivals) > _MOST_IN_A_BAR or (
+        not {"high", "low"} <= layout.fields.keys()
+        and not has_role(price, "price", "not_price")
+        and (
+            is_ticker(price) or (bool(rivals) and not layout.fields and not _bar_in(table, [price, *rivals]))
+        )
     )
-    unnamed = len(numeric) > 1 and any(key(name) == "" for name in numeric)
-    if not numeric or (not options.wide and (bar_like or unnamed or (has_ids and len(numeric) > 1))):
-        raise InputError(f"found no price column among {listing(cells)}; name it with --price-column")
-    if repeated := [name for name in numeric if f"{name} (2)" in numeric]:
-        raise InputError(f"two columns are named {repeated[0]!r}; choose one with --price-column")
-    return numeric
+    return Layout([price], [price]) if key(price) and among_series else layout
 
 
-def _is_one_of_many(name: str, cells: pd.DataFrame) -> bool:
-    """Beside AAPL and MSFT, NAV is a ticker, and beside Walmart, Target is a company."""
-    if name.islower() or not has_role(name, "maybe_a_series"):
+def _one_bar(price: str, names: list[str]) -> Layout:
+    """The rest of a bar comes after its open, so a price that is no close goes alone."""
+    if has_role(price, *FIELDS, "not_price"):
+        return Layout([price])
+    plain = [name for name in names if name != price and not is_adjusted(name)]
+    usable = names if is_adjusted(price) else plain
+    fields = {role: found[:1] for role in FIELDS if (found := named(role, usable))}
+    if fields and is_adjusted(price) and (raw := named("price", plain)):
+        fields["close"] = raw[:1]
+    return Layout([price], None, fields, frozenset(role for role in fields if is_adjusted(fields[role][0])))
+
+
+def _rivals(table: Candidates) -> list[str]:
+    return [name for name in table.names if key(name) and not roles(name) and table.is_number(name)]
+
+
+def _is_one_of_many(name: str, table: Candidates) -> bool:
+    """Beside aapl and msft, c is a ticker, and beside Walmart, Target is a company."""
+    weak = has_role(name, "maybe_a_series")
+    if (len(name) > 4 and not weak) or key(name) in ("last", "prc") or not (rivals := _rivals(table)):
         return False
-    others = [
-        other
-        for other in cells
-        if key(other) and not has_role(other, "price", "range", "volume", "not_price")
+    if len(rivals) <= _MOST_IN_A_BAR and named("high", table.names) and named("low", table.names):
+        return False
+    if name in ("y", "target") and table.time in ("ds", "timestamp" * (name == "target")):
+        return False  # Nixtla's and GluonTS's layouts, with covariates
+    if name in ("value", "settle"):
+        return False
+    if name.islower() and all(re.fullmatch(r"[a-z]{1,5}(?:[.-][a-z]{1,3})?", other) for other in rivals):
+        return weak or len(rivals) > _MOST_IN_A_BAR
+    if weak and not name.islower():
+        return True
+    if all(map(is_ticker, [name, *rivals])) or (weak and all(map(str.isalpha, rivals))):
+        if len(rivals) > _MOST_IN_A_BAR:
+            return True
+        raise InputError(f"{name!r} may be the price, or one series beside {listing(rivals)}; {_EITHER}")
+    return False
+
+
+def _prefixed(names: list[str]) -> dict[str, tuple[str, str]]:
+    """Columns like AAPL.Open and Close_AAPL, as a field and a ticker that has both a price and more."""
+    by_ticker: dict[str, dict[str, tuple[str, str]]] = defaultdict(dict)
+    for name in names:
+        if name.isalnum() or len(name) > 100:
+            continue
+        cuts = [(name[: cut.start()], name[cut.end() :]) for cut in re.finditer(r"[._ ,]+", name)]
+        halves = [(a.strip("()'"), b.strip("()'")) for cut in cuts for a, b in (cut, cut[::-1])]
+        if known := [pair for pair in halves if len(pair[0]) > 2 and has_role(pair[0], "price", *FIELDS)]:
+            pair = max(known, key=lambda pair: (is_adjusted(pair[0]), len(key(pair[0]))))
+            by_ticker[pair[1]][name] = pair
+    return {
+        name: pair
+        for own in by_ticker.values()
+        if len(own) > 1 and named("price", (field for field, _ in own.values()))
+        for name, pair in own.items()
+    }
+
+
+def _by_ticker(pairs: Mapping[str, tuple[str, str]], price: str | None) -> Layout:
+    """Columns that are named by a field and a ticker, in either order."""
+    sides = [list(dict.fromkeys(pair[side] for pair in pairs.values())) for side in (0, 1)]
+    side = max((0, 1), key=lambda at: np.mean([name == price or bool(roles(name)) for name in sides[at]]))
+    found = [chosen(sides[side], price)] if price else named("price", sides[side])
+    if len(found) != 1:
+        raise InputError(
+            "the columns have two rows of names, but no one price field; name it with --price-column"
+        )
+    columns = {(pair[side], pair[1 - side]): name for name, pair in pairs.items()}
+    tickers = [ticker for ticker in sides[1 - side] if (found[0], ticker) in columns]
+    bar = _one_bar(found[0], sides[side])
+    fields = {
+        role: [columns[own, ticker] for ticker in tickers]
+        for role, (own,) in bar.fields.items()
+        if all((own, ticker) in columns for ticker in tickers)
+    }
+    return Layout([columns[found[0], ticker] for ticker in tickers], tickers, fields, bar.adjusted)
+
+
+def _unnamed(table: Candidates, options: ReadOptions, report: FileReport) -> Layout:
+    """No name says which is the price: there are many series, or one bar's fields in another language."""
+    numeric = [name for name in table.names if table.is_number(name)]
+    numeric = [name for name in numeric if not _is_filler(name, table)] if len(numeric) > 1 else numeric
+    if table.time is None and options.time_column is None and len(numeric) > 1:
+        _refuse_missed_dates(table, numeric)
+    if not numeric:
+        raise InputError(f"found no price column among {listing(table.names)}; name it with --price-column")
+    if not options.wide:
+        if bar := _bar_in(table, numeric):
+            price = bar.pop("close")
+            report.note(
+                f"the numbers show one bar's fields, with {price!r} as the close; --wide says otherwise"
+            )
+            return Layout([price], None, {role: [name] for role, name in bar.items()})
+        _refuse_fields(table, numeric)
+    if repeated := {f"{name} (2)" for name in numeric}.intersection(numeric):
+        raise InputError(f"two columns are named {min(repeated)[:-4]!r}; choose one with --price-column")
+    is_field = not key(numeric[0]) or has_role(numeric[0], "price", "open", "high", "low", "not_price")
+    return Layout(numeric, None if len(numeric) == 1 and (is_field or table.has_ids) else numeric)
+
+
+def _is_filler(name: str, table: Candidates) -> bool:
+    """A column of row numbers or of a date's parts, or one with neither a name nor a value."""
+    counter = key(name) in ("", "index", "id", "row", "no", "level0")
+    if not counter and not has_role(name, "time", "year", "month", "day", "hour", "minute"):
+        return False
+    numbers = table.sample([name])[0]
+    numbers = numbers[np.isfinite(numbers)]
+    if not counter:
+        return table.time is not None and not (numbers % 1).any()
+    steps = np.diff(numbers)
+    return (
+        not (numbers % 1).any() and bool((steps > 0).all() or (steps < 0).all()) and not may_be_dates(numbers)
+    )
+
+
+def _refuse_missed_dates(table: Candidates, names: list[str]) -> None:
+    """Rows without dates are taken as oldest first, which dates that were missed may contradict."""
+    for name in filter(table.is_number, names[:_MOST_IN_A_BAR]):
+        if may_be_dates(table.sample([name])[0]):
+            raise InputError(
+                f"found no dates, but {name!r} may hold them; name it with --time-column (and --date-order, "
+                "if a spreadsheet made fractions of them), or give --time-column '' if there are none"
+            )
+
+
+def _refuse_fields(table: Candidates, numeric: list[str]) -> None:
+    """Columns become series only if nothing shows that they are something else."""
+    fields = [name for name in numeric if len(name) > 2 and has_role(name, *FIELDS, "not_price")]
+    # LOW and OPEN are tickers, unless they come with the other fields of a bar.
+    named_so = any(len(name) > 5 or not name.isupper() for name in fields) or {"HIGH", "LOW"} <= {*fields}
+    several = len(numeric) > 1
+    if named_so or (several and (table.has_ids or not all(map(key, numeric)))):
+        fix = "name it with --price-column" if table.has_ids or not several else _EITHER
+        raise InputError(f"found no price column among {listing(table.names)}; {fix}")
+    if several and len(numeric) <= _MOST_IN_A_BAR and not all(map(is_ticker, numeric)):
+        values = table.sample(numeric)
+        if odd := _unlike_prices(values, foreign=not "".join(numeric).isascii()):
+            raise InputError(f"{numeric[odd[0]]!r} looks like {odd[1]}, not like a price; {_EITHER}")
+
+
+def _unlike_prices(values: np.ndarray, foreign: bool) -> tuple[int, str] | None:
+    values = values[:, np.isfinite(values).all(axis=0)]
+    if values.shape[1] < 10:
+        return None
+    whole, signed = (values == np.floor(values)).all(axis=1), (values < 0).any(axis=1)
+    for at in np.flatnonzero(whole | signed):
+        if counts_time(values[at]):
+            return at, "a time"
+        if signed[at] and any(_correlation(values[at, 1:], np.diff(row)) > 0.9 for row in values[~signed]):
+            return at, "another column's change"
+        if whole[at] and (_is_volume(values[at]) or (foreign and np.ptp(values[at]) == 0)):
+            return at, "a volume"
+    return None
+
+
+def _is_volume(values: np.ndarray) -> bool:
+    """It leaps from bar to bar, and falls back."""
+    moves = np.diff(np.log1p(np.abs(values)))
+    return bool(
+        values.min() >= 0 and np.median(np.abs(moves)) > 0.08 and _correlation(moves[1:], moves[:-1]) < -0.1
+    )
+
+
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    first, second = first - first.mean(), second - second.mean()
+    return float(first @ second / (np.sqrt((first @ first) * (second @ second)) or 1))
+
+
+def _bar_in(table: Candidates, names: list[str]) -> dict[str, str] | None:
+    """The fields of one bar, if that is what some columns are.
+
+    A low and a high bound the others, about one bar's move apart. Related series, such as a yield curve, can
+    do that too. So the open must also follow the last close, or the bounds stand side by side.
+    """
+    if not 3 <= len(names) <= _MOST_IN_A_BAR:
+        return None
+    values = table.sample(names)
+    if not (known := np.isfinite(values)).all():
+        usable = known.mean(axis=1) > 0.5
+        names, values = [*np.array(names, object)[usable]], values[usable][:, known[usable].all(axis=0)]
+    if values.shape[1] < 5:
+        return None
+    level, move = values.mean(axis=1), np.abs(np.diff(values)).mean(axis=1)
+    width = level - level[:, None]  # [low, high]
+    close_by = (width > 0) & (width <= 10 * np.minimum(move, move[:, None])) & (width < level[:, None])
+    if close_by.sum() < 2:
+        return None
+    under = (values[:, None] <= values).mean(axis=2) >= 0.95
+    np.fill_diagonal(under, False)
+    between = under.astype(int) @ under * close_by
+    if not between.any():
+        return None
+    low, high = min(np.argwhere(between >= min(2, between.max())), key=lambda pair: width[*pair])
+    inner = np.flatnonzero(under[low] & under[:, high]).tolist()
+    place = np.nan_to_num((values[inner[0]] - values[low]) / (values[high] - values[low]), posinf=0, neginf=0)
+    lively = place.std() > 0.1 and _correlation(place[1:], place[:-1]) < 0.6
+    gaps = {(o, c): np.abs(values[o, 1:] - values[c, :-1]).mean() for o in inner for c in inner if o != c}
+    follows = [
+        (o, c)
+        for o, c in sorted(gaps, key=gaps.__getitem__)
+        if gaps[o, c] < min(0.55 * gaps[c, o], 0.8 * move[c])
     ]
-    return any(is_numeric(cells[other]) for other in others)
+    tickers = all(map(is_ticker, names)) and (names[high], names[low]) != ("H", "L")
+    together = _correlation(np.diff(values[low] + values[high]), np.diff(values[inner[0]])) > 0.3
+    side_by_side = abs(high - low) == 1 and (lively or len(inner) > 1)
+    if not (follows and lively) and (tickers or not together or not (lively or side_by_side)):
+        return None
 
-
-def prefixed_prices(names: list[str]) -> list[str]:
-    """Fields that carry a ticker or a currency, such as AAPL.Open and AAPL.Close."""
-    words = {name: [word for word in re.split(r"[._ ]", name) if len(word) > 3] for name in names}
-    if not any(has_role(word, "range", "volume") for name in names for word in words[name] if word != name):
-        return []
-    best = named("price", (word for name in names for word in words[name]))
-    return [name for name in names if set(best) & set(words[name])]
-
-
-def _is_filler(name: str, cells: pd.Series) -> bool:
-    """A column of row numbers, or one with neither a name nor a value."""
-    if key(name) not in ("", "index", "id", "row", "no"):
-        return False
-    numbers = pd.to_numeric(cells.head(50), errors="coerce").dropna().to_numpy()
-    return bool((np.diff(numbers) == 1).all())
-
-
-def dated_rows(cells: pd.DataFrame, stamps: pd.Series, report: FileReport) -> np.ndarray:
-    """False for empty rows, and those with no digit in their stamp: totals, notes, repeated headers."""
-    if stamps.dtype.kind in "Miuf":
-        dated = stamps.notna().to_numpy()
+    closes = [at for at in inner if not has_role(names[at], "open", "not_price")]
+    if follows and follows[0][1] in closes:
+        first, last = follows[0]
+    elif side_by_side and closes and (len(closes) == 1 or not np.ptp(values[closes], axis=0).any()):
+        first, last = next((at for at in inner if at != closes[-1]), -1), closes[-1]
+    elif side_by_side and closes == [min(high, low) - 1, max(high, low) + 1]:
+        first, last = closes
     else:
-        dated = matches(as_text(stamps), r"(?s).*\d.*")
-    if not dated.all():
-        rest = cells[~dated]
-        filled = (rest.notna() & (rest.astype("string") != "")).any(axis=1).to_numpy(dtype=bool)
-        report.drop("no date", rest.index, filled)
-    return dated
+        raise InputError(f"{listing(names)} look like the fields of one bar, with no clear close; {_EITHER}")
+    bar = {"close": names[last], "high": names[high], "low": names[low]}
+    if first >= 0:
+        bar["open"] = names[first]
+    volumes = named("volume", table.names) or [
+        name for name, row in zip(names, values, strict=True) if _is_volume(row)
+    ]
+    return bar | {"volume": volumes[0]} if volumes else bar

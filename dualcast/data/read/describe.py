@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import pandas as pd
 
@@ -10,22 +9,11 @@ from dualcast.data.calendar.schedule import schedule_of
 from dualcast.data.checks import faults_of
 from dualcast.data.histories import tracks_of
 from dualcast.data.read.frames import runs
-from dualcast.data.read.options import Reading, ReadOptions, listing
-from dualcast.data.read.sources import Source, blamed_on, documents_in
-from dualcast.data.read.tables import holds_news, load_table
+from dualcast.data.read.options import Reading, listing
 from dualcast.data.stamps import stamp_text
 from dualcast.display import terminal_table, terminal_text
 
 _CLOCKS = {"exact": "with a time and a zone", "local": "with a time but no zone", "date": "with only a date"}
-
-
-def kinds_in(source: Source, **options: Any) -> set[str]:
-    """Which of "prices" and "news" the files hold."""
-    kinds = set()
-    for document in documents_in(source):
-        with blamed_on(document.label):
-            kinds.add("news" if holds_news(load_table(document, ReadOptions(**options))) else "prices")
-    return kinds
 
 
 def describe_prices(reading: Reading, calendar: str | None, most: int | None) -> str:

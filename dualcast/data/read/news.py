@@ -5,19 +5,20 @@ to trust it: "exact", "local" (a time that came with no zone) or "date" (a day t
 """
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from dualcast.data.read.aliases import named
-from dualcast.data.read.cells import as_text, clean_id
-from dualcast.data.read.columns import chosen, dated_rows, id_column, stamp_cells, time_columns
-from dualcast.data.read.dates import Stamps, parse_stamps
+from dualcast.data.read.axis import dated_rows, stamp_cells, table_stamps, time_columns
+from dualcast.data.read.cells import as_text, chosen, clean_id, matches, named
+from dualcast.data.read.columns import id_column
+from dualcast.data.read.dates import require_dates, written_stamps
 from dualcast.data.read.options import MAX_TEXT_LENGTH, FileReport, Reading, ReadOptions, listing
-from dualcast.data.read.sources import Source, blamed_on, documents_in
-from dualcast.data.read.tables import Table, holds_news, load_table, table_from_frame
-from dualcast.data.stamps import localise_late
+from dualcast.data.read.sources import Source
+from dualcast.data.read.tables import Table, in_pandas, read_tables, table_from_frame
+from dualcast.data.stamps import DAY, Stamps, in_zones, localise_late
 from dualcast.errors import InputError
 
 COLUMNS = ["item_id", "timestamp", "text", "source", "clock"]
@@ -25,6 +26,8 @@ CLOCKS = ["exact", "local", "date"]
 
 # FNSPID's converter applied the Eastern offset with the wrong sign, so its "UTC" is 8 to 10 hours early.
 _FNSPID_DELAY = np.timedelta64(10, "h")
+# What programs write for a date that they lack. Such an item would be known at every origin.
+_PLACEHOLDERS = np.array(["1899-12-30", "1899-12-31", "1900-01-01", "1969-12-31", "1970-01-01"], "M8[D]")
 
 
 def read_news(source: Source, **options: Any) -> pd.DataFrame:
@@ -37,26 +40,21 @@ def read_news(source: Source, **options: Any) -> pd.DataFrame:
 def scan_news(source: Source, **options: Any) -> Reading:
     """`read_news`, with the account of what was chosen and dropped."""
     settings = ReadOptions(**options)
-    parts, reports = [], []
-    for document in documents_in(source):
-        with blamed_on(document.label):
-            table = load_table(document, settings)
-            if not document.listed or holds_news(table) or settings.text_column in table.cells:
-                reports.append(FileReport(document.label))
-                parts.append(_items(table, settings, reports[-1]))
-    if not parts:
-        raise InputError(f"{source}: found no file of news")
+    parts, reports, _ = read_tables(
+        source, "news", settings, lambda table, report: _items(table, settings, report)
+    )
     return _reading(parts, reports)
 
 
 def as_news(data: Any, **options: Any) -> pd.DataFrame:
-    """The frame that `read_news` gives, from paths or a DataFrame."""
+    """The frame that `read_news` gives, from paths, a frame or a dict of columns."""
+    data = in_pandas(data)
     if not isinstance(data, pd.DataFrame):
         return read_news(data, **options)
     if data.columns.tolist() == COLUMNS and isinstance(data["timestamp"].dtype, pd.DatetimeTZDtype):
         return data
     settings, report = ReadOptions(**options), FileReport("news")
-    reading = _reading([_items(table_from_frame(data, "news", settings), settings, report)], [report])
+    reading = _reading([_items(table_from_frame(data, "news"), settings, report)], [report])
     reading.log()
     return reading.frame
 
@@ -79,7 +77,7 @@ def _items(table: Table, options: ReadOptions, report: FileReport) -> pd.DataFra
         cells = pd.DataFrame({"timestamp": pd.DatetimeIndex([]), "text": pd.Series(dtype="string")})
         options = ReadOptions()
     times, texts, id_name = (
-        time_columns(cells, options),
+        time_columns(cells, options, report),
         _text_columns(cells, options),
         id_column(cells, options),
     )
@@ -87,13 +85,20 @@ def _items(table: Table, options: ReadOptions, report: FileReport) -> pd.DataFra
         raise InputError(f"found no time column among {listing(cells)}; name it with --time-column")
     report.columns = {"time": times, "id": [id_name] if id_name else [], "text": texts}
 
-    stamps = stamp_cells(cells, times)
+    stamps = stamp_cells(cells, times, report)
     text = _joined_text(cells, texts)
     dated, written = dated_rows(cells, stamps, report), (text != "").to_numpy(dtype=bool)
     report.drop("no text", cells.index, dated & ~written)
     cells, stamps, text = cells[dated & written], stamps[dated & written], text[dated & written]
 
-    moments, clock = _moments(parse_stamps(stamps, options.date_order), options.timezone)
+    read = table_stamps(cells, times, stamps, options, report)
+    if (unread := _unread(read, stamps)).any():
+        report.drop("its date cannot be read", cells.index, unread)
+        cells, text, read = cells[~unread], text[~unread], read.take(~unread)
+    read = in_zones(read, options.timezone)
+    for note in read.notes:
+        report.note(note)
+    moments, clock = _moments(read, options.timezone)
     if "clock" in cells and cells["clock"].isin(CLOCKS).all():
         clock = cells["clock"].to_numpy()  # a frame from `read_news` that was saved
     elif named("clock_runs_early", cells):
@@ -113,6 +118,20 @@ def _items(table: Table, options: ReadOptions, report: FileReport) -> pd.DataFra
     return items.explode("item_id").astype({"item_id": "string"})
 
 
+def _unread(stamps: Stamps, cells: pd.Series) -> np.ndarray:
+    """A few items may go for want of a date. More, and the column is wrong or its dates are misread."""
+    unread = np.isnat(stamps.wall)
+    if 10 * unread.sum() > len(unread) or (unread.any() and _mixes_orders(cells[unread])):
+        require_dates(stamps, cells)
+    return unread | np.isin(stamps.wall.astype("M8[D]"), _PLACEHOLDERS)
+
+
+def _mixes_orders(unread: pd.Series) -> bool:
+    """02/14/2024 among dates that put the day first shows that 02/03/2024 cannot be trusted either."""
+    swappable = unread[matches(as_text(unread), r"\d\d?[-/.]\d\d?[-/.]\d\d.*")]
+    return any(not np.isnat(written_stamps(swappable, order).wall).all() for order in ("dmy", "mdy"))
+
+
 def _text_columns(cells: pd.DataFrame, options: ReadOptions) -> list[str]:
     if options.text_column is not None:
         return [chosen(cells, options.text_column)]
@@ -122,7 +141,19 @@ def _text_columns(cells: pd.DataFrame, options: ReadOptions) -> list[str]:
 
 
 def _text(cells: pd.Series) -> pd.Series:
+    if cells.dtype == object:
+        cells = cells.map(_label)
     return as_text(cells).to_pandas().set_axis(cells.index)
+
+
+def _label(cell: Any) -> Any:
+    """The words of an object such as {"id": null, "name": "Reuters"}, or of a list of paragraphs."""
+    if isinstance(cell, dict):
+        words = {name: part for name, part in cell.items() if isinstance(part, str) and part}
+        return next((words[name] for name in ("name", "title", "main", *words) if name in words), "")
+    if isinstance(cell, list | np.ndarray):
+        return " ".join(str(_label(part)) for part in cell if part is not None)
+    return cell
 
 
 def _joined_text(cells: pd.DataFrame, names: list[str]) -> pd.Series:
@@ -139,6 +170,8 @@ def _joined_text(cells: pd.DataFrame, names: list[str]) -> pd.Series:
 
 def _moments(stamps: Stamps, zone: str | None) -> tuple[np.ndarray, np.ndarray]:
     """UTC and the kind of clock. Feeds write midnight when they know only the date."""
+    if stamps.months:
+        stamps = replace(stamps, wall=((stamps.wall.astype("M8[M]") + 1) - DAY).astype("M8[us]"))
     naive = np.isnat(stamps.offset)
     assumed = localise_late(stamps.wall, zone) if zone else stamps.wall
     clock = np.select([stamps.at_midnight, naive & (zone is None)], ["date", "local"], "exact")

@@ -1,8 +1,8 @@
-"""The choices that a user can make for the readers, and the limits on what they take."""
+"""What a user can tell the readers, the limits on what they take, and the account that they give back."""
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -16,6 +16,7 @@ MAX_BYTES = 2 * 2**30
 """Of one file, after decompression."""
 MAX_ROWS = 50_000_000
 MAX_CELLS = 500_000_000
+MAX_SHEET_CELLS = 50_000_000
 MAX_SERIES = 100_000
 MAX_ID_LENGTH = 200
 MAX_TEXT_LENGTH = 200_000
@@ -44,6 +45,8 @@ _CHOICES = {
     "decimal": (".", ","),
     "stamped": ("start", "end"),
     "duplicates": ("first", "last"),
+    "order": ("stamps", "rows"),
+    "quotes": ("csv", "text"),
 }
 
 
@@ -64,12 +67,16 @@ class ReadOptions:
     delimiter: str | None = None
     encoding: str | None = None
     sheet: str | None = None
+    order: str | None = None
+    quotes: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in (None, *choices):
                 raise InputError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
-        if self.delimiter is not None and not (len(self.delimiter) == 1 and self.delimiter.isascii()):
+        if self.delimiter is not None and not (
+            len(self.delimiter) == 1 and self.delimiter.isascii() and self.delimiter not in '"\r\n\0'
+        ):
             raise InputError(f"the delimiter must be one ASCII character, not {self.delimiter!r}")
         try:
             ZoneInfo(self.timezone or "UTC")
@@ -88,13 +95,17 @@ log = logging.getLogger("dualcast")
 class FileReport:
     label: str
     columns: dict[str, list[str]] = field(default_factory=dict)
-    """By role: time, id, price or text."""
+    """By role, such as time, id, price or text."""
     dropped: Counter[str] = field(default_factory=Counter)
     first_row: dict[str, int] = field(default_factory=dict)
     """For each reason in `dropped`."""
     notes: list[str] = field(default_factory=list)
 
-    def drop(self, reason: str, rows: pd.Index, where: np.ndarray) -> None:
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def drop(self, reason: str, rows: Sequence[int], where: np.ndarray) -> None:
         if where.any():
             self.dropped[reason] += int(where.sum())
             self.first_row.setdefault(reason, int(rows[where.argmax()]))
@@ -110,16 +121,16 @@ class Reading:
     """Rows left out because another has the same series and time."""
     empty_series: Sequence[str] = ()
     """Series that are named but have no price."""
-    news_files: Sequence[str] = ()
-    """Those passed over in a folder of prices."""
+    passed_over: Mapping[str, str] = field(default_factory=dict)
+    """The kind of each file in a folder that holds something else."""
 
     def log(self) -> None:
-        dropped = sum((file.dropped for file in self.files), Counter({"repeated": self.repeats}))
-        if dropped:
+        if self.repeats or any(file.dropped for file in self.files):
+            dropped = sum((file.dropped for file in self.files), Counter({"repeated": self.repeats}))
             counts = ", ".join(f"{count:,} ({reason})" for reason, count in dropped.items())
             log.info("rows left out: %s; `dualcast inspect` shows where", counts)
         for note in dict.fromkeys(note for file in self.files for note in file.notes):
-            log.info(terminal_text(note, 300))
+            log.info("%s", terminal_text(note, 300))
 
     def warn_of_empty_series(self) -> None:
         if self.empty_series:

@@ -1,37 +1,64 @@
-"""Prices, from files and from objects in memory, as one frame of item_id, timestamp and close."""
+"""Prices, from files and from objects in memory, as one frame of item_id, timestamp, close and the rest."""
 
 import os
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from dualcast.data.read.aliases import has_role, key, named
-from dualcast.data.read.axis import bar_ends, is_weekly_on_sundays, time_axis
-from dualcast.data.read.cells import as_text, clean_id, is_numeric, matches, parse_ids, parse_numbers
-from dualcast.data.read.columns import (
+from dualcast.data.read.axis import (
+    bar_ends,
     dated_rows,
-    id_column,
-    prefixed_prices,
-    price_columns,
+    dates_if_midnights,
+    is_weekly_on_sundays,
     stamp_cells,
+    step_numbers,
+    table_stamps,
+    time_axis,
     time_columns,
 )
-from dualcast.data.read.frames import FIELDS, Bars, assemble, is_clean, with_one_spelling
+from dualcast.data.read.cells import (
+    as_text,
+    chosen,
+    clean_id,
+    has_role,
+    is_numeric,
+    key,
+    marks_shown,
+    matches,
+    named,
+    parse_amounts,
+    parse_ids,
+    parse_numbers,
+    roles,
+)
+from dualcast.data.read.columns import Candidates, Layout, id_column, price_layout
+from dualcast.data.read.dates import require_dates
+from dualcast.data.read.frames import Bars, assemble, in_order, is_clean
 from dualcast.data.read.options import FileReport, Reading, ReadOptions, listing
-from dualcast.data.read.sources import Source, blamed_on, documents_in
-from dualcast.data.read.tables import Table, holds_news, load_table, table_from_frame
+from dualcast.data.read.sources import Source
+from dualcast.data.read.tables import Table, in_pandas, read_tables, table_from_frame
+from dualcast.data.stamps import instants
 from dualcast.errors import InputError
 
 _UNNAMED = "series"
+_DEFAULTS = ReadOptions()
+_SAMPLE_ROWS = 120
+_SMALLEST_SPLIT = np.log(1.2)
+
+Numbers = Callable[[list[str]], np.ndarray]
+"""Gives the columns of those names as float64, [column, row]."""
 
 
 def read_prices(source: Source, **options: Any) -> pd.DataFrame:
     """Read a file, several files or a folder. Options are the fields of `ReadOptions`.
 
-    Rows are sorted by item_id, then oldest first. Daily and slower bars have plain dates.
+    Rows are sorted by item_id, then oldest first. Daily and slower bars have plain dates. After item_id,
+    timestamp and close come open, high, low and volume, where the files have them.
     """
     return _logged(scan_prices(source, **options))
 
@@ -39,38 +66,31 @@ def read_prices(source: Source, **options: Any) -> pd.DataFrame:
 def scan_prices(source: Source, **options: Any) -> Reading:
     """`read_prices`, with the account of what was chosen and dropped."""
     settings = ReadOptions(**options)
-    parts, reports, news_files = [], [], []
-    for document in documents_in(source):
-        with blamed_on(document.label):
-            table = load_table(document, settings)
-            if document.listed and holds_news(table):
-                news_files.append(document.label)
-            else:
-                reports.append(FileReport(document.label))
-                parts.append(_bars(table, settings, reports[-1]))
-    if not parts:
-        raise InputError(f"{source}: found news, but no prices")
-    return replace(_reading(parts, reports, settings), news_files=news_files)
+    found, reports, passed_over = read_tables(
+        source, "prices", settings, lambda table, report: (_table_bars(table, settings, report), table.name)
+    )
+    parts = _told_apart(found, reports)
+    return replace(_reading(parts, reports, settings), passed_over=passed_over)
 
 
 def as_prices(data: Any, **options: Any) -> pd.DataFrame:
-    """The frame that `read_prices` gives, from paths, a Series, a long or wide DataFrame, or numbers.
+    """The frame that `read_prices` gives, from paths, a series, a long or wide frame, or numbers.
 
-    An array or a list is one series, or one for each row. Without dates, the bars are numbered from 0.
+    Frames may be pandas', Polars', Arrow's or a dict of columns. An array or a list is one series, or one for
+    each row. Without dates, the bars are numbered from 0.
     """
+    data = in_pandas(data)
     if isinstance(data, pd.DataFrame) and not options and is_clean(data):
         return data
     if _is_path(data) or (isinstance(data, list | tuple) and data and all(map(_is_path, data))):
         return read_prices(data, **options)
-    settings, report = ReadOptions(**options), FileReport("data")
-    if isinstance(data, pd.Series) and _is_plain(data) and not options:
-        parts = [_series_bars(data)]
-    elif isinstance(data, pd.Series | pd.DataFrame):
+    settings, report = ReadOptions(**options) if options else _DEFAULTS, FileReport("data")
+    if not isinstance(data, pd.Series | pd.DataFrame):
+        bars = _array_bars(data)
+    elif options or (bars := _typed_bars(data, report)) is None:  # type: ignore[assignment]
         frame = data.to_frame(data.name or "close") if isinstance(data, pd.Series) else data
-        parts = [_bars(table_from_frame(frame, _UNNAMED, settings), settings, report)]
-    else:
-        parts = _array_bars(data)
-    return _logged(_reading(parts, [report], settings))
+        bars = _table_bars(table_from_frame(frame, _UNNAMED), settings, report)
+    return _logged(_reading([bars], [report], settings))
 
 
 def _is_path(value: Any) -> bool:
@@ -88,27 +108,30 @@ def _reading(parts: list[Bars], reports: list[FileReport], options: ReadOptions)
     if not filled:
         raise InputError(f"{reports[0].label}: found no row with both a date and a price")
     frame, repeats = assemble(filled, options.duplicates)
-    priced = {part.ids[code] for part in filled for code in np.flatnonzero(np.bincount(part.codes))}
+    priced = {part.ids[code] for part in filled for code in np.flatnonzero(np.bincount(part.codes)).tolist()}
     empty = sorted({item_id for part in parts for item_id in part.ids} - priced - {""})
     return Reading(frame, reports, repeats, empty)
 
 
-def _is_plain(series: pd.Series) -> bool:
-    """Whether a Series needs none of the work that a table does."""
-    index = series.index
-    indexed = isinstance(index, pd.DatetimeIndex | pd.RangeIndex) and not index.hasnans
-    return indexed and series.dtype.kind in "iuf" and len(series) > 0 and not series.hasnans
+def _told_apart(found: list[tuple[Bars, str]], reports: list[FileReport]) -> list[Bars]:
+    """A lone column's name is no id if files that cover the same days all use it. Their own names are."""
+    parts = [bars for bars, _ in found]
+    lone = [at for at, bars in enumerate(parts) if bars.ids == reports[at].columns.get("price")]
+    for ids, files in Counter(tuple(parts[at].ids) for at in lone).items():
+        group = [at for at in lone if tuple(parts[at].ids) == ids and len(parts[at].close)]
+        if files > 1 and len(ids) == 1 and len(group) > 1:
+            first, second = (pd.Series(parts[at].close, instants(parts[at].stamps)) for at in group[:2])
+            first, second = first.groupby(level=0).last().align(second.groupby(level=0).last(), join="inner")
+            if len(first) > 2 and (first != second).all():
+                for at in group:
+                    parts[at] = replace(parts[at], ids=[clean_id(found[at][1])])
+                    reports[at].note(
+                        f"several files have their own {ids[0]!r}, so each is named for its file"
+                    )
+    return parts
 
 
-def _series_bars(series: pd.Series) -> Bars:
-    name, stamps = clean_id(series.name), series.index
-    if isinstance(stamps, pd.DatetimeIndex):
-        stamps = time_axis(pd.Series(stamps), ReadOptions()) if stamps.tz else stamps.as_unit("us")
-    ids = [name if name and not has_role(name, "price") else _UNNAMED]
-    return Bars(ids, np.zeros(len(series), np.intp), stamps, series.to_numpy(dtype=np.float64))
-
-
-def _array_bars(data: Any) -> list[Bars]:
+def _array_bars(data: Any) -> Bars:
     try:
         several = np.ndim(data[0]) > 0
         rows = [np.asarray(row, dtype=np.float64) for row in (data if several else [data])]
@@ -118,117 +141,285 @@ def _array_bars(data: Any) -> list[Bars]:
         raise InputError(
             "prices must be paths, a Series, a DataFrame, or numbers shaped [step] or [series, step]"
         )
-    if all(len(row) == 1 for row in rows):
-        several, rows = False, [np.concatenate(rows)]
-    digits = len(str(len(rows) - 1))  # so that the ids sort as the rows do
-    parts = []
-    for number, row in enumerate(rows):
-        steps = np.flatnonzero(~np.isnan(row))
-        ids = [f"{number:0{digits}}" if several else _UNNAMED]
-        parts.append(Bars(ids, np.zeros(len(steps), np.intp), pd.Index(steps), row[steps]))
-    return parts
+    close, lengths = np.concatenate(rows), [len(row) for row in rows]
+    if all(length == 1 for length in lengths):
+        several, lengths = False, [len(close)]
+    digits = len(str(len(lengths) - 1))  # so that the ids sort as the rows do
+    ids = [f"{number:0{digits}}" for number in range(len(lengths))] if several else [_UNNAMED]
+    steps = pd.Index(np.concatenate([np.arange(length) for length in lengths]), copy=False)
+    bars = Bars(ids, np.arange(len(ids)).repeat(lengths), steps, close)
+    return bars.take(~missing) if (missing := np.isnan(close)).any() else bars
 
 
-def _bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
+def _typed_bars(data: pd.Series | pd.DataFrame, report: FileReport) -> Bars | None:
+    """The short way, for data whose types leave nothing to parse. None for any other."""
+    index = data.index
+    if not len(index):
+        return None
+    dated = isinstance(index, pd.DatetimeIndex)
+    if not dated and (index.dtype.kind != "i" or index.name is not None or index.max() > 1e7):
+        return None
+    if isinstance(data, pd.Series):
+        if data.dtype.kind not in "iuf":
+            return None
+        name = clean_id(data.name)
+        names, layout = [name], Layout([name], [name] if name and not has_role(name, "price") else None)
+        time, id_name = index.name, None
+    else:
+        names = data.columns.tolist()
+        if not all(type(name) is str and name == name.strip() != "" for name in names) or len({*names}) < len(
+            names
+        ):
+            return None
+        kinds = dict(zip(names, (dtype.kind for dtype in data.dtypes.tolist()), strict=True))
+        others = [name for name in names if kinds[name] not in "iuf"]
+        times = [name for name in others if kinds[name] == "M"]
+        ids = [name for name in others if roles(name).get("id") == 0]
+        if dated + len(times) != 1 or len(ids) > 1 or len(times + ids) < len(others):
+            return None
+        names = [name for name in names if kinds[name] in "iuf"]
+        if any(has_role(name, "time", "time_of_day", "id") and not name.isupper() for name in names):
+            return None
+        time, id_name = times[0] if times else index.name, ids[0] if ids else None
+        index, dated = (pd.DatetimeIndex(data[time].array.copy()) if times else index), True
+    if dated and (index.hasnans or has_role(str(time), "stamped_at_start")):
+        return None
+    codes, ids = (None, []) if id_name is None else parse_ids(data[id_name])
+
+    def numbers(wanted: list[str]) -> np.ndarray:
+        if isinstance(data, pd.Series):
+            return np.array(data.to_numpy(np.float64, na_value=np.nan), ndmin=2)
+        if len(wanted) == data.shape[1] or len(wanted) > 6:
+            part = data if wanted == data.columns.tolist() else data[wanted]
+            return np.array(part.to_numpy(np.float64, na_value=np.nan).T, order="C")
+        return np.array([data[name].to_numpy(np.float64, na_value=np.nan) for name in wanted])
+
+    if isinstance(data, pd.DataFrame):
+        if named("week_starts_on_sunday", names):
+            return None
+
+        def sample(wanted: list[str]) -> np.ndarray:
+            return numbers(wanted)[:, _sample_rows(instants(index), codes)]
+
+        table = Candidates(names, lambda name: True, sample, str(time), id_name is not None)
+        layout = price_layout(table, _DEFAULTS, report)
+    close = numbers(layout.prices)
+    if "" in ids or has_role(layout.prices[0], "signed_price") or (len(close) == 1 and not close.all()):
+        return None
+    if dated:
+        axis = dates_if_midnights(index if index.unit == "us" else index.as_unit("us"), report)
+    else:
+        axis = pd.Index(
+            index.to_numpy() if index.is_monotonic_increasing and index.is_unique else np.arange(len(index))
+        )
+    rows = range(1, len(index) + 1)
+    report.drop("no price", rows, np.isnan(close).all(axis=0))
+    ids = ids or [clean_id(name) for name in layout.ids or [_UNNAMED]]
+    return _ordered(ids, codes, axis, close, _fields(layout, close, numbers, report), rows, _DEFAULTS, report)
+
+
+def _table_bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
     cells = table.cells
     if cells.empty:
         return Bars([table.name], np.zeros(0, np.intp), pd.Index([]), np.zeros(0))
-    times = time_columns(cells, options)
-    id_name = None if table.per_ticker or options.wide else id_column(cells, options)
-    id_names = [] if id_name is None else [id_name]
-    prices = price_columns(table, times + id_names, bool(id_names), options)
-    report.columns = {"time": times, "id": id_names, "price": prices}
+    times = time_columns(cells, options, report)
+    id_name = None if table.pairs or options.wide else id_column(cells.drop(columns=times), options)
+    names = [name for name in cells if name not in times and name != id_name]
+    report.columns = {"time": times, "id": [] if id_name is None else [id_name]}
 
+    stamps, steps = None, np.arange(len(cells), dtype=np.float64)
     if times:
-        stamps = stamp_cells(cells, times)
-        dated = dated_rows(cells, stamps, report)
-        if not dated.all():
-            cells, stamps = cells[dated], stamps[dated]
-    elif others := [name for name in cells if name not in id_names and not is_numeric(cells[name])]:
-        raise InputError(
-            f"found no dates; if one of {listing(others)} holds them, name it with --time-column"
-        )
-    else:
-        stamps = pd.Series(np.arange(len(cells)), index=cells.index)
-        report.notes.append("found no dates, so rows count as steps, oldest first; see --time-column")
+        written = stamp_cells(cells, times, report)
+        if not (dated := dated_rows(cells, written, report)).all():
+            cells, written = cells[dated], written[dated]
+        if cells.empty:
+            raise InputError(f"found no dates in {times[0]!r}; name their column with --time-column")
+        if (counted := step_numbers(written)) is None:
+            stamps = table_stamps(cells, times, written, options, report)
+        else:
+            steps = counted
+    elif options.time_column is None:
+        if others := [name for name in names if not is_numeric(cells[name])]:
+            raise InputError(
+                f"found no dates; if one of {listing(others)} holds them, name it with --time-column, "
+                "or give --time-column '' if there are none"
+            )
+        report.note("found no dates, so rows count as steps, oldest first; see --time-column")
+    codes, ids = (None, []) if id_name is None else parse_ids(cells[id_name])
+    settle = cache(lambda mark: _decimal_mark(mark, table, cells[names], times, report))
 
-    close = _closes(cells, prices, table.delimiter, options, report)
-    if id_name is None:
-        ids = [_series_name(table, name, len(prices) > 1) for name in prices]
-        codes, rows = np.nonzero(~np.isnan(close))
-        values = close[codes, rows]
-    else:
-        rows = np.flatnonzero(~np.isnan(close[0]))
-        codes, ids = parse_ids(cells[id_name])
-        codes, values = codes[rows], close[0, rows]
-        if ids == [""]:
-            ids = [table.name]
-        if (blank := np.array([not item_id for item_id in ids], dtype=bool)[codes]).any():
-            raise InputError(f"row {cells.index[rows[blank.argmax()]]} has a price but no {id_name!r}")
-    if not len(rows):
-        return Bars(ids, codes, pd.Index([]), values)
+    def numbers(wanted: list[str], rows: Any = slice(None)) -> np.ndarray:
+        columns = [cells[name].iloc[rows] for name in wanted]
+        parse = parse_amounts if has_role(table.pairs.get(wanted[0], wanted)[0], "volume") else parse_numbers
+        if len(columns) == 1 or any(column.dtype.kind in "iuf" for column in columns):
+            return np.stack([parse(column, options.decimal, settle) for column in columns])
+        # One pass, so that every column has the same decimal mark.
+        return parse(pd.concat(columns), options.decimal, settle).reshape(len(wanted), -1)
+
+    def sample(wanted: list[str]) -> np.ndarray:
+        rows = _sample_rows(steps if stamps is None else stamps.wall, codes)
+        return np.concatenate([_or_unknown(numbers, name, rows) for name in wanted])
+
+    is_number = cache(lambda name: is_numeric(cells[name]))
+    candidates = Candidates(
+        names, is_number, sample, next(iter(times), None), id_name is not None, table.pairs
+    )
+    if options.price_column is not None and not table.pairs:
+        options = replace(options, price_column=chosen(cells, options.price_column))
+    layout = price_layout(candidates, options, report)
+    close = _closes(cells, layout.prices, numbers, report)
+    fields = _fields(layout, close, numbers, report)
+    if ids in ([], [""]):
+        # Binance names its files like BTCUSDT-1h-2024-01, one for each month.
+        own = table.name.split("-")[0] if "opentime" in map(key, times) else table.name
+        codes, ids = None, [clean_id(name) or _UNNAMED for name in layout.ids or [own]]
 
     # A row with no price may be a footnote, so its stamp is not read.
     priced = ~np.isnan(close).all(axis=0)
-    axis = (
-        time_axis(stamps if priced.all() else stamps[priced], options) if times else pd.Index(stamps[priced])
-    )
-    axis = _at_bar_ends(axis, cells, options, report)
-    fields = _fields(cells, close[0], table, options) if len(prices) == 1 else {}
-    fields = {name: column[rows] for name, column in fields.items()}
-    return with_one_spelling(Bars(ids, codes, axis[(np.cumsum(priced) - 1)[rows]], values, fields))
-
-
-def _fields(
-    cells: pd.DataFrame, close: np.ndarray, table: Table, options: ReadOptions
-) -> dict[str, np.ndarray]:
-    """The rest of each bar, on the close's adjustment."""
-    found = {}
-    for name in cells:
-        if key(name) in (*FIELDS, "close"):
-            with suppress(InputError):
-                found[key(name)] = parse_numbers(cells[name], options.decimal, table.delimiter)
-    with np.errstate(all="ignore"):
-        factor = close / found.pop("close", close)
-    return {name: values if name == "volume" else values * factor for name, values in found.items()}
-
-
-def _closes(
-    cells: pd.DataFrame, names: list[str], delimiter: str | None, options: ReadOptions, report: FileReport
-) -> np.ndarray:
-    """[column, row], with NaN where there is no price."""
-    columns = [cells[name] for name in names]
-    if all(column.dtype.kind in "iuf" for column in columns):
-        close = np.stack([parse_numbers(column) for column in columns])
+    if not priced.any():
+        return Bars(ids, np.zeros(0, np.intp), pd.Index([]), np.zeros(0))
+    keep = slice(None) if priced.all() else priced
+    rows, series = cells.index[keep], (np.zeros(len(cells), np.int8) if codes is None else codes)[keep]
+    if "" in ids and (blank := np.array([not item_id for item_id in ids])[series]).any():
+        raise InputError(f"row {rows[blank.argmax()]} has a price but no {id_name!r}")
+    if stamps is not None:
+        require_dates(stamps := stamps.take(keep), written[keep])
+        axis = time_axis(stamps, series, options, report)
+    elif np.isnan(steps[keep]).any():
+        raise InputError(f"row {rows[np.isnan(steps[keep]).argmax()]} has a price but no step's number")
     else:
-        # One pass, so that every column has the same decimal mark.
-        text = pd.concat([column.astype("string") for column in columns])
-        close = parse_numbers(text, options.decimal, delimiter).reshape(len(names), len(cells))
+        axis = pd.Index(steps[keep].astype(np.int64))
+    fields = {name: values[:, keep] for name, values in fields.items()}
+    bars = _ordered(
+        ids, None if codes is None else series, axis, close[:, keep], fields, rows, options, report
+    )
+    return replace(bars, stamps=_at_bar_ends(bars.stamps, cells, options, report))
+
+
+def _sample_rows(times: np.ndarray, codes: np.ndarray | None) -> np.ndarray:
+    """The latest rows of the commonest series, oldest first."""
+    own = ~np.isnan(times) if codes is None else ~np.isnan(times) & (codes == np.bincount(codes).argmax())
+    rows = np.flatnonzero(own)
+    return rows[np.argsort(times[rows], kind="stable")[-_SAMPLE_ROWS:]]
+
+
+def _or_unknown(numbers: Callable[..., np.ndarray], name: str, rows: np.ndarray) -> np.ndarray:
+    """A column that is sampled need not hold numbers. Doubt about the decimal mark still counts."""
+    try:
+        return numbers([name], rows)
+    except InputError as error:
+        if "--decimal" in str(error):
+            raise
+        return np.full((1, len(rows)), np.nan)
+
+
+def _decimal_mark(
+    mark: str, table: Table, cells: pd.DataFrame, times: list[str], report: FileReport
+) -> str | None:
+    """The decimal mark for numbers like 1.234 or 1,234, if the rest of the table or its dialect shows it."""
+    if shown := marks_shown(cells[name] for name in cells.columns[:50]):
+        if shown == {","} and mark == ".":
+            report.note("dots were read as thousands marks, since other numbers have decimal commas")
+        return shown.pop() if len(shown) == 1 else None
+    if table.delimiter == ";":
+        return "," if mark == "," else None
+    dotted = any(
+        matches(as_text(table.cells[name].head(20)), r"\d\d?\. ?\d\d?\. ?\d+.*").any() for name in times
+    )
+    if dotted or named("decimal_comma", table.cells.columns[:50]):
+        return None
+    return "." if mark == "." or table.delimiter == "," else None
+
+
+def _closes(cells: pd.DataFrame, names: list[str], numbers: Numbers, report: FileReport) -> np.ndarray:
+    """[column, row], with NaN where there is no price."""
+    close = numbers(names)
     report.drop("no price", cells.index, np.isnan(close).all(axis=0))
+    if len(names) == 1 and has_role(names[0], "signed_price") and (close < 0).any():
+        report.note("a minus sign was read as CRSP's mark of a midpoint between bid and ask")
+        close = np.abs(close)
     if len(names) == 1 and (zero := close[0] == 0).any():
-        zero[zero] = _suspended(cells[zero], names[0])
+        # The rest of the bar shows whether anything was traded.
+        idle = np.full(zero.sum(), has_role(names[0], "zero_when_suspended"))
+        for name in named("volume", cells) or [
+            name for name in cells if has_role(name, "open", "high", "low")
+        ]:
+            idle |= matches(as_text(cells[name][zero]), r"[0.,]*")
+        zero[zero] = idle
         report.drop("price 0 and no trading", cells.index, zero)
         close = np.where(zero, np.nan, close)
     return close
 
 
-def _suspended(rows: pd.DataFrame, price: str) -> np.ndarray:
-    """Of rows whose price is 0, those where the rest of the bar shows that nothing was traded."""
-    idle = np.full(len(rows), has_role(price, "zero_when_suspended"))
-    for name in named("volume", rows) or named("range", rows):
-        idle |= matches(as_text(rows[name]), r"[0.,]*")
-    return idle
+def _fields(layout: Layout, close: np.ndarray, numbers: Numbers, report: FileReport) -> dict[str, np.ndarray]:
+    """The rest of each bar, on the close's adjustment; with "factor" if the volume is yet to be adjusted."""
+    fields = {}
+    for role, names in layout.fields.items():
+        try:
+            values = numbers(names)
+        except InputError as error:
+            report.note(f"{names[0]!r} was left out: {error}")
+        else:
+            fields[role] = np.where(
+                ((values >= 0) if role == "volume" else (values > 0)) & (values < np.inf), values, np.nan
+            )
+    if (raw := fields.pop("close", None)) is not None:
+        with np.errstate(all="ignore"):
+            factor = close / raw
+            for role in fields.keys() - layout.adjusted - {"volume"}:
+                fields[role] = fields[role] * factor
+        if "volume" in fields.keys() - layout.adjusted:
+            fields["factor"] = factor
+    every = slice(None, None, close.shape[1] // _SAMPLE_ROWS + 1)
+    for role, least, most in (("open", 0.5, 2), ("high", 0.999, 2), ("low", 0.5, 1.001)):
+        if role in fields:
+            values, near = fields[role][:, every], close[:, every]
+            strays = np.count_nonzero((values / least < near) | (values / most > near))
+            if 3 * strays > np.count_nonzero(values > 0):
+                del fields[role]
+                report.note(
+                    f"{layout.fields[role][0]!r} was left out, as it is not on the scale of the close"
+                )
+    report.columns |= {role: layout.fields[role] for role in fields if role in layout.fields}
+    return fields
 
 
-def _series_name(table: Table, column: str, wide: bool) -> str:
-    is_field = not key(column) or has_role(column, "price", "range", "not_price")
-    if wide or table.per_ticker or not (is_field or column in prefixed_prices(list(table.cells))):
-        return clean_id(column)
-    # Binance names its files like BTCUSDT-1h-2024-01, one for each month.
-    return (
-        clean_id(table.name.split("-")[0] if named("stamped_at_start", table.cells) else table.name)
-        or _UNNAMED
-    )
+def _ordered(
+    ids: list[str],
+    codes: np.ndarray | None,
+    axis: pd.Index,
+    close: np.ndarray,
+    fields: dict[str, np.ndarray],
+    numbers: Any,
+    options: ReadOptions,
+    report: FileReport,
+) -> Bars:
+    """From [column, row] to one row for each price. With no `codes`, each column is the series of its id."""
+    columns, length = close.shape
+    if columns > 1:
+        by_id = np.array(sorted(range(columns), key=ids.__getitem__))
+        ids, close = [ids[at] for at in by_id], close[by_id]
+        axis, fields = axis[np.tile(np.arange(length), columns)], {k: v[by_id] for k, v in fields.items()}
+    codes = np.arange(columns, dtype=np.int32).repeat(length) if codes is None else codes
+    bars = Bars(ids, codes, axis, close.ravel(), {name: values.ravel() for name, values in fields.items()})
+    rows: Any = range(close.size)
+    if (missing := np.isnan(bars.close)).any():
+        bars = bars.take(rows := np.flatnonzero(~missing))
+    if not len(rows):
+        return bars
+    bars = in_order(bars, options, report, lambda at: numbers[rows[at] % length])
+    if (factor := bars.fields.pop("factor", None)) is not None:
+        bars.fields["volume"] = bars.fields["volume"] * _shares_now(factor, bars.codes)
+    return bars
+
+
+def _shares_now(factor: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """How many of a series' latest shares one share of each bar has become. Dividends do not change that."""
+    known = pd.Series(np.log(np.where((factor > 0) & (factor < np.inf), factor, np.nan))).ffill().to_numpy()
+    steps = np.append(np.diff(known), 0)
+    steps[:-1][codes[1:] != codes[:-1]] = 0
+    later = np.cumsum(np.where(np.abs(steps) > _SMALLEST_SPLIT, steps, 0)[::-1])[::-1]
+    return np.exp(later - later[codes.searchsorted(codes, side="right") - 1])
 
 
 def _at_bar_ends(axis: pd.Index, cells: pd.DataFrame, options: ReadOptions, report: FileReport) -> pd.Index:
@@ -240,5 +431,5 @@ def _at_bar_ends(axis: pd.Index, cells: pd.DataFrame, options: ReadOptions, repo
         return axis
     ends = bar_ends(axis)
     if options.stamped is None and not ends.equals(axis):
-        report.notes.append("the stamps mark the bars' starts and were moved to their ends; see --stamped")
+        report.note("the stamps mark the bars' starts and were moved to their ends; see --stamped")
     return ends

@@ -21,7 +21,21 @@ from dualcast.errors import InputError
 PathLike = str | os.PathLike[str]
 Source = PathLike | Iterable[PathLike]
 
-_TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".pq", ".json", ".jsonl", ".ndjson")
+_TABLES = (
+    ".csv",
+    ".tsv",
+    ".txt",
+    ".xlsx",
+    ".xlsm",
+    ".xlsb",
+    ".xls",
+    ".ods",
+    ".parquet",
+    ".pq",
+    ".json",
+    ".jsonl",
+    ".ndjson",
+)
 _DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
