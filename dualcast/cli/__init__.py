@@ -5,6 +5,7 @@ torch and pandas inside `run`, so that `--help` answers at once.
 """
 
 import argparse
+import errno
 import logging
 import os
 import sys
@@ -42,13 +43,12 @@ def build_parser(command: str | None) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    args = build_parser(words[0] if words else None).parse_args(words)
     notes = logging.StreamHandler(sys.stderr)
     logger = logging.getLogger("dualcast")
     logger.addHandler(notes)
     logger.setLevel(logging.INFO)
     try:
-        return int(args.run(args))
+        return _run(words)
     except DualcastError as error:
         print("dualcast: error:", " ".join(str(error).split()), file=sys.stderr)
         return 1
@@ -56,8 +56,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("dualcast: interrupted", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        # The reader (`| head`) has gone; keep Python's last flush from complaining.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 141  # the reader (`| head`) has gone
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
+            raise
+        print(
+            f"dualcast: error: cannot write {error.filename or 'the output'}: {error.strerror}",
+            file=sys.stderr,
+        )
+        return 1
     finally:
         logger.removeHandler(notes)
+
+
+def _run(words: list[str]) -> int:
+    try:
+        args = build_parser(words[0] if words else None).parse_args(words)
+        return int(args.run(args))
+    finally:
+        try:
+            print(end="", flush=True)
+        except OSError:
+            # Python would flush again as it exits, and complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise

@@ -1,33 +1,157 @@
-"""`dualcast inspect`: what is read from a file, and what is dropped."""
+"""`dualcast inspect`: what is read from files of prices, news and events, and what is dropped."""
+
+from __future__ import annotations
 
 import argparse
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from dualcast.cli.reading import add_reading_arguments, price_options, show
+from dualcast.display import terminal_table, terminal_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from dualcast.data.read.options import Reading
+
+_KINDS = ("prices", "news", "events")
+_CLOCKS = {"exact": "with a time and a zone", "local": "with a time but no zone", "date": "with only a date"}
+_TIMINGS = {
+    "before_open": "before the open",
+    "after_close": "after the close",
+    "during": "during the session",
+    "unknown": "at an unknown time",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help="files of prices or of news, or a folder")
     parser.add_argument(
-        "--kind", choices=["prices", "news"], help="what the files hold (default: by their columns)"
+        "files", nargs="+", metavar="FILE", help="files of prices, news or events, or a folder"
     )
+    parser.add_argument("--kind", choices=_KINDS, help="what the files hold (default: by their columns)")
     parser.add_argument("--text-column", metavar="NAME", help="the column of text, in news")
     parser.add_argument("--all", action="store_true", help="list every file and series, not only the first")
     add_reading_arguments(parser, news=False)
 
 
 def run(args: argparse.Namespace) -> int:
-    from dualcast.data import scan_news, scan_prices
-    from dualcast.data.read.describe import describe_news, describe_prices
+    from dualcast.data import scan_events, scan_news, scan_prices
     from dualcast.data.read.tables import kinds_in
 
     options = price_options(args) | {"text_column": args.text_column}
     told = args.kind or ("news" if args.text_column else "prices" if args.price_column else None)
     kinds = {file: {told} if told else kinds_in(file, **options) for file in args.files}
-    prices, news = ([file for file in kinds if kind in kinds[file]] for kind in ("prices", "news"))
+    prices, news, events = ([file for file in kinds if kind in kinds[file]] for kind in _KINDS)
     most = None if args.all else 20
+    # The options are for the first kind that is there.
     if prices:
-        show(describe_prices(scan_prices(prices, **options), args.calendar, most))
+        show(_prices(scan_prices(prices, **options), args.calendar, most))
     if news:
-        # Beside prices, the options are theirs.
-        show(describe_news(scan_news(news, **({} if prices else options)), most))
+        show("\n" * bool(prices) + _news(scan_news(news, **({} if prices else options)), most))
+    if events:
+        reading = scan_events(events, calendar=args.calendar, **({} if prices or news else options))
+        show("\n" * bool(prices or news) + _events(reading, most))
     return 0
+
+
+def _prices(reading: Reading, calendar: str | None, most: int | None) -> str:
+    """`most` limits the lists of files and series. Faults are all listed."""
+    import pandas as pd
+
+    from dualcast.data.checks import faults_of
+    from dualcast.data.histories import tracks_of
+    from dualcast.data.read.frames import runs
+    from dualcast.data.stamps import stamp_text
+
+    frame = reading.frame
+    stamps, close = pd.Index(frame["timestamp"]), frame["close"].to_numpy()
+    ids, bounds = runs(frame)
+    rows: list[Sequence[object]] = [["series", "prices", "first", "last", "last close", "bar", "calendar"]]
+    faults = [f"{terminal_text(item_id)}: it has no prices" for item_id in reading.empty_series]
+    for item_id, start, stop in zip(ids, bounds[:-1], bounds[1:], strict=True):
+        own, prices = stamps[start:stop], close[start:stop]
+        if most is None or len(rows) <= most:
+            span, rhythm = stamp_text(own[[0, -1]]), _rhythm(own, calendar, item_id)
+            rows.append([terminal_text(item_id, 30), f"{len(own):,}", *span, f"{prices[-1]:.8g}", *rhythm])
+    for track in tracks_of(frame):
+        faults += [f"{terminal_text(track.item_id)}: {fault}" for fault in faults_of(track)]
+    lines = [
+        *_files(reading, most),
+        f"time zone: {_zone(stamps)}",
+        f"{len(frame):,} prices in {len(ids):,} series",
+        "",
+    ]
+    lines += terminal_table(rows) + _more(len(ids), most, "series")
+    if faults:
+        lines += ["", "These matter only if they lie in the history that a forecast uses:", *faults]
+    return "\n".join(lines)
+
+
+def _news(reading: Reading, most: int | None) -> str:
+    clocks = Counter(reading.frame["clock"])
+    return _items(reading, "items of news", [f"{n:,} {_CLOCKS[clock]}" for clock, n in clocks.items()], most)
+
+
+def _events(reading: Reading, most: int | None) -> str:
+    sorts = Counter(zip(reading.frame["kind"], reading.frame["timing"], strict=True))
+    details = [
+        f"{n:,} {terminal_text(kind)}, {_TIMINGS[timing]}" for (kind, timing), n in sorts.most_common(most)
+    ]
+    return _items(reading, "events", details, most)
+
+
+def _items(reading: Reading, things: str, details: list[str], most: int | None) -> str:
+    from dualcast.data.stamps import stamp_text
+
+    frame = reading.frame
+    lines = [*_files(reading, most), f"{len(frame):,} {things}"]
+    if len(frame):
+        first, last = stamp_text(frame.iloc[[0, -1]].set_index("timestamp").index)
+        counts = frame["item_id"].fillna("(every series)").value_counts()
+        rows = [[terminal_text(item_id, 30), f"{count:,}"] for item_id, count in counts.iloc[:most].items()]
+        lines += [f"from {first} to {last}", *details, "", *terminal_table([["series", "items"], *rows])]
+        lines += _more(len(counts), most, "series")
+    return "\n".join(lines)
+
+
+def _files(reading: Reading, most: int | None) -> list[str]:
+    from dualcast.data.read.options import listing
+
+    lines = []
+    for file in reading.files[:most]:
+        lines.append(terminal_text(file.label, 200))
+        lines += [f"  {role}: {listing(names)}" for role, names in file.columns.items() if names]
+        lines += [
+            f"  dropped, {why}: {count:,} (first at row {file.first_row[why]})"
+            for why, count in file.dropped.items()
+        ]
+        lines += [f"  {terminal_text(note, 300)}" for note in file.notes]
+    lines += _more(len(reading.files), most, "files")
+    return [*lines, f"dropped, repeated: {reading.repeats:,}"] if reading.repeats else lines
+
+
+def _more(count: int, most: int | None, things: str) -> list[str]:
+    return (
+        [] if most is None or count <= most else [f"... and {count - most:,} more {things}; --all lists them"]
+    )
+
+
+def _rhythm(stamps: pd.Index, calendar: str | None, item_id: str) -> tuple[str, str]:
+    from dualcast.data import schedule_of
+
+    if stamps.dtype.kind != "M":
+        return "1 step", "none"
+    schedule = schedule_of(stamps, calendar, item_id)
+    if schedule.market is None:
+        return schedule.bar, "own pattern"
+    doubt = "" if schedule.is_certain() else ", assumed"
+    return schedule.bar, f"{schedule.market.name} ({schedule.market.zone}{doubt})"
+
+
+def _zone(stamps: pd.Index) -> str:
+    if stamps.dtype.kind != "M":
+        return "none; bars are numbered"
+    if stamps.tz:
+        return str(stamps.tz)
+    return "none; plain dates" if stamps.is_normalized else "none stated; times are taken as the market's own"

@@ -1,4 +1,4 @@
-"""The options and checks shared by the commands that read price and news files."""
+"""The options and checks shared by the commands that read files of prices, news and events."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -69,6 +69,9 @@ def add_history_arguments(parser: argparse.ArgumentParser, *, ahead: bool = True
     if ahead:
         add("--events", metavar="FILE", help="earnings and other scheduled dates")
         add("--holidays", metavar="FILE", help="days of closure that the calendar lacks")
+        group = parser.add_argument_group("reading events")
+        for name, settings in _COMMON.items():
+            group.add_argument(_flag(f"events_{name}"), **settings)
 
 
 def price_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -98,20 +101,37 @@ def load_prices(args: argparse.Namespace) -> Reading:
 
 
 def load_news(args: argparse.Namespace, folder: Path | None = None) -> pd.DataFrame | None:
-    """The news in `folder`, or else the file of --news, if any. Its errors name the options for news."""
-    from dualcast.data import read_news
+    """The news in `folder`, or else the file of --news, if any."""
+    from dualcast.data import scan_news
 
-    try:
-        return None if (source := folder or args.news) is None else read_news(source, **news_options(args))
-    except InputError as error:
-        flags = "|".join(name.replace("_", "-") for name in _NEWS)
-        raise InputError(re.sub(rf" --({flags})\b", r" --news-\1", str(error))) from None
+    source = folder or args.news
+    return None if source is None else _load("news", lambda: scan_news(source, **news_options(args)))
 
 
 def load_events(args: argparse.Namespace) -> pd.DataFrame | None:
-    from dualcast.data import read_events
+    from dualcast.data import scan_events
 
-    return None if args.events is None else read_events(args.events, calendar=args.calendar)
+    if args.events is None:
+        return None
+    options = {name: getattr(args, f"events_{name}") for name in _COMMON}
+    return _load("events", lambda: scan_events(args.events, calendar=args.calendar, **options))
+
+
+def _load(kind: str, scan: Callable[[], Reading]) -> pd.DataFrame:
+    """The frame, with errors and notes that name the options for its own file."""
+    flags = "|".join(name.replace("_", "-") for name in _NEWS)
+
+    def renamed(text: str) -> str:
+        return re.sub(rf" --({flags})\b", rf" --{kind}-\1", text)
+
+    try:
+        reading = scan()
+    except InputError as error:
+        raise InputError(renamed(str(error))) from None
+    for file in reading.files:
+        file.notes[:] = map(renamed, file.notes)
+    reading.log()
+    return reading.frame
 
 
 def refuse_overwrite(outputs: Iterable[str | Path | None], inputs: Iterable[str | Path | None]) -> None:
@@ -127,7 +147,7 @@ def refuse_overwrite(outputs: Iterable[str | Path | None], inputs: Iterable[str 
 
 def show(text: str) -> None:
     """Print, spelling out what the terminal's encoding lacks."""
-    encoding = sys.stdout.encoding or "utf-8"
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 

@@ -93,10 +93,9 @@ def test_a_period_stamped_at_its_start_is_not_seen_until_it_ends(freq, origin, e
 
 def test_a_day_stamped_before_its_close_is_not_seen_until_then(sessions):
     midnights = sessions("XNYS", "2023-06-01", "2024-06-03").tz_localize("America/New_York").tz_convert("UTC")
-    assert last_seen(midnights, "2024-03-05T20:59Z") == "2024-03-04 05:00"
-    assert (
-        last_seen(midnights, "2024-03-05T21:00Z") == last_seen(midnights, "2024-03-05") == "2024-03-05 05:00"
-    )
+    opens = midnights + pd.Timedelta(minutes=570)
+    assert last_seen(opens, "2024-03-05T20:59Z") == "2024-03-04 14:30"
+    assert last_seen(opens, "2024-03-05T21:00Z") == last_seen(opens, "2024-03-05") == "2024-03-05 14:30"
 
 
 def test_numbered_steps():

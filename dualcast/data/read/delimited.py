@@ -48,21 +48,25 @@ def read_delimited(
     width = max(len(names), _usual_width(rows[first:])[0])
     lines = (content.count(b"\n", 0, -1) or content.count(b"\r", 0, -1)) + 1
     check_shape(lines, width)
-    cells, overfull = _cells(content, delimiter, width, quoted)
-    if options.quotes is None and len(cells) < lines and b'"' in content:
+
+    def below_header(quoted: bool) -> tuple[pd.DataFrame, list[int]]:
+        cells, overfull = _cells(content, delimiter, width, quoted)
+        overfull += cells.index[(cells.iloc[:, len(names) :] != "").any(axis=1)].tolist()
+        return cells.loc[first + 1 :], [number for number in overfull if number > first]
+
+    cells, overfull = below_header(quoted)
+    if options.quotes is None and 0 < len(cells) < lines - first and b'"' in content:
         joined = _joined_row(cells, rows[first:], delimiter, unbalanced=content.count(b'"') % 2 == 1)
         if joined is not None:
-            cells, overfull = _cells(content, delimiter, width, quoted=False)
             problem = f'a quotation mark (") in row {joined} is not closed there, so that rows run together'
-            if any(number > first for number in overfull):
-                raise InputError(f"{problem}; remove it, or give --quotes csv if the text does run on")
+            fix = "remove it" if overfull else "remove it, or give --quotes csv if the text does run on"
+            cells, overfull = below_header(quoted=False)
+            if overfull:
+                raise InputError(f"{problem}; {fix}")
             notes.append(f"{problem}; each line was read as a row, which --quotes csv prevents")
-    cells = cells.loc[first + 1 :]
-    overfull += cells.index[(cells.iloc[:, len(names) :] != "").any(axis=1)][:1].tolist()
-    if below_header := [number for number in overfull if number > first]:
+    if overfull:
         raise InputError(
-            f"row {min(below_header)} has more fields than the header; "
-            f"quote each value that holds {delimiter!r}"
+            f"row {min(overfull)} has more fields than the header; quote each value that holds {delimiter!r}"
         )
     return cells, names + [""] * (width - len(names)), delimiter
 

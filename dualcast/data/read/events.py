@@ -14,13 +14,13 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data.calendar.markets import Market, candidates, hinted_market, market_named
-from dualcast.data.read.aliases import key
-from dualcast.data.read.cells import as_text, first_cell, parse_ids
-from dualcast.data.read.columns import chosen, dated_rows, id_column, time_columns
+from dualcast.data.read.axis import dated_rows, time_columns
+from dualcast.data.read.cells import as_text, chosen, first_cell, key, parse_ids
+from dualcast.data.read.columns import id_column
 from dualcast.data.read.dates import parse_stamps
 from dualcast.data.read.options import FileReport, Reading, ReadOptions, listing
 from dualcast.data.read.sources import Source, blamed_on, documents_in
-from dualcast.data.read.tables import Table, load_table, table_from_frame
+from dualcast.data.read.tables import Table, in_pandas, load_table, read_tables, table_from_frame
 from dualcast.data.stamps import localise_late
 from dualcast.errors import InputError
 from dualcast.forecaster import Holidays
@@ -62,37 +62,24 @@ def read_events(source: Source, *, calendar: str | None = None, **options: Any) 
 def scan_events(source: Source, *, calendar: str | None = None, **options: Any) -> Reading:
     """`read_events`, with the account of what was chosen and dropped."""
     settings = ReadOptions(**options)
-    parts, reports = [], []
-    for document in documents_in(source):
-        with blamed_on(document.label):
-            table = load_table(document, settings)
-            if not document.listed or holds_events(table):
-                reports.append(FileReport(document.label))
-                parts.append(_events(table, settings, calendar, reports[-1]))
-    if not parts:
-        raise InputError(f"{source}: found no file of events")
+    parts, reports, _ = read_tables(
+        source, "events", settings, lambda table, report: _events(table, settings, calendar, report)
+    )
     return _reading(parts, reports)
 
 
 def as_events(data: Any, *, calendar: str | None = None, **options: Any) -> pd.DataFrame:
-    """The frame that `read_events` gives, from paths or a DataFrame."""
+    """The frame that `read_events` gives, from paths, a frame or a dict of columns."""
+    data = in_pandas(data)
     if not isinstance(data, pd.DataFrame):
         return read_events(data, calendar=calendar, **options)
     timing = data["timing"].dtype if data.columns.tolist() == COLUMNS else None
     if timing is not None and timing == pd.CategoricalDtype(TIMINGS) and data["timestamp"].dtype == "M8[us]":
         return data
     settings, report = ReadOptions(**options), FileReport("events")
-    reading = _reading(
-        [_events(table_from_frame(data, "events", settings), settings, calendar, report)], [report]
-    )
+    reading = _reading([_events(table_from_frame(data, "events"), settings, calendar, report)], [report])
     reading.log()
     return reading.frame
-
-
-def holds_events(table: Table) -> bool:
-    """Whether a table that has no prices and no text is one of events."""
-    names = [key(name) for name in table.cells]
-    return any(_ANNOUNCED.fullmatch(name) or _RESULT.fullmatch(name) or name == "timing" for name in names)
 
 
 def as_holidays(data: Any) -> Holidays:
@@ -104,8 +91,8 @@ def as_holidays(data: Any) -> Holidays:
             with blamed_on(document.label):
                 found += _holidays(load_table(document, options).cells)
         return tuple(sorted(set(found)))
-    if isinstance(data, pd.DataFrame):
-        return _holidays(table_from_frame(data, "holidays", options).cells)
+    if isinstance(data := in_pandas(data), pd.DataFrame):
+        return _holidays(table_from_frame(data, "holidays").cells)
     days = list(data) if isinstance(data, Iterable) else [data]
     if all(isinstance(day, tuple) for day in days):
         return tuple(days)
@@ -113,7 +100,7 @@ def as_holidays(data: Any) -> Holidays:
 
 
 def _holidays(cells: pd.DataFrame) -> Holidays:
-    name = _date_column(cells, ReadOptions())
+    name = _date_column(cells, ReadOptions(), FileReport("holidays"))
     cells = cells[dated_rows(cells, cells[name], FileReport("holidays"))]
     days = parse_stamps(cells[name]).wall.astype("M8[D]").astype(str).tolist()
     column = next((name for name in cells if key(name) in ("calendar", "market", "exchange", "mic")), None)
@@ -135,12 +122,14 @@ def _named(pattern: re.Pattern[str], cells: pd.DataFrame) -> list[str]:
     return [name for name in cells if pattern.fullmatch(key(name))]
 
 
-def _date_column(cells: pd.DataFrame, options: ReadOptions) -> str:
+def _date_column(cells: pd.DataFrame, options: ReadOptions, report: FileReport) -> str:
     """The day of the announcement, and never the end of the quarter that it reports."""
     if options.time_column is not None:
         return chosen(cells, options.time_column)
     others = cells.drop(columns=_named(_PERIOD, cells))
-    if found := _named(_ANNOUNCED, others) or (time_columns(others, options) if others.shape[1] else []):
+    if found := _named(_ANNOUNCED, others) or (
+        time_columns(others, options, report) if others.shape[1] else []
+    ):
         return found[0]
     raise InputError(f"found no column of dates among {listing(cells)}; name it with --time-column")
 
@@ -149,7 +138,7 @@ def _events(table: Table, options: ReadOptions, calendar: str | None, report: Fi
     cells = table.cells
     if cells.empty:
         cells, options = pd.DataFrame({"timestamp": pd.DatetimeIndex([])}), ReadOptions()
-    date = _date_column(cells, options)
+    date = _date_column(cells, options, report)
     cells = cells[dated_rows(cells, cells[date], report)]
     timings = [name for name in _named(_TIMING, cells) if name != date][:1]
     kinds = _named(_KIND, cells)[:1]

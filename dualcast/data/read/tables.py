@@ -58,7 +58,7 @@ def read_tables(
     for document in documents_in(source):
         with blamed_on(document.label):
             table = load_table(document, options)
-            told = options.text_column if kind == "news" else options.price_column
+            told = {"news": options.text_column, "prices": options.price_column}.get(kind)
             if document.listed and told not in table.cells and (found := kind_of(table)) != kind:
                 passed_over[document.label] = found
             else:
