@@ -41,11 +41,16 @@ class Sample(NamedTuple):
 
 def sample(prices: pd.DataFrame, events: pd.DataFrame | None, first: str | None, origins: int) -> Sample:
     steps = max(HORIZONS)
-    series = {name: (pd.Index(rows["timestamp"]), rows["close"].to_numpy()) for name, rows in prices.groupby("item_id")}
+    series = {
+        name: (pd.Index(rows["timestamp"]), rows["close"].to_numpy())
+        for name, rows in prices.groupby("item_id")
+    }
     stamps = pd.Index(prices["timestamp"].unique()).sort_values()[PAST:-steps]
     stamps = stamps[stamps >= first] if first else stamps
     batches, returns, times = [], [], []
-    for origin in stamps[np.random.default_rng(0).choice(len(stamps), min(origins, len(stamps)), replace=False)]:
+    for origin in stamps[
+        np.random.default_rng(0).choice(len(stamps), min(origins, len(stamps)), replace=False)
+    ]:
         batches.append([])
         for history in histories_at(prices, origin, rhythm.CONTEXT, events=events).histories:
             own, close = series[history.item_id]
@@ -77,16 +82,23 @@ def score(windows: Sample, before: np.ndarray, after: np.ndarray) -> tuple[np.nd
     adjusted = np.abs(np.hstack([windows.before / before, windows.after / after]))
     start = adjusted[:, :100].mean(axis=1, keepdims=True)
     # The standard deviation of Student's t with 4 degrees of freedom is sqrt(2) times its mean size.
-    fast, slow = (np.sqrt(2) * signal.lfilter([1 - m], [1, -m], adjusted, zi=m * start)[0][:, PAST - 1 : -1] for m in MEMORIES)
+    fast, slow = (
+        np.sqrt(2) * signal.lfilter([1 - m], [1, -m], adjusted, zi=m * start)[0][:, PAST - 1 : -1]
+        for m in MEMORIES
+    )
     steps = np.arange(after.shape[1])
     weight = 0.7 * 0.97**steps
     spread = np.sqrt((((weight * fast[:, :1] + (1 - weight) * slow[:, :1]) * after) ** 2).cumsum(axis=1))
     errors = windows.after.cumsum(axis=1)[..., None] - spread[..., None] * student(4 + np.log1p(steps) / 2)
     next_spread = np.maximum((0.7 * fast + 0.3 * slow) * after, 1e-12)
     next_errors = windows.after[..., None] - next_spread[..., None] * student(np.array([4.0]))
-    losses, next_losses = (np.maximum(LEVELS * e, (LEVELS - 1) * e).mean(axis=0) for e in (errors, next_errors))
+    losses, next_losses = (
+        np.maximum(LEVELS * e, (LEVELS - 1) * e).mean(axis=0) for e in (errors, next_errors)
+    )
     table = np.array([*(losses[:horizon].mean(axis=0) for horizon in HORIZONS), next_losses.mean(axis=0)])
-    return np.array([part.mean(axis=1) for part in np.hsplit(table, [len(DECILES)])]), windows.after / next_spread
+    return np.array(
+        [part.mean(axis=1) for part in np.hsplit(table, [len(DECILES)])]
+    ), windows.after / next_spread
 
 
 def coverage(windows: Sample, surprises: np.ndarray) -> Iterator[tuple[str, float, float]]:
@@ -130,17 +142,23 @@ def main() -> None:
     rows, scaled = [["", *(f"{loss} {h}" for loss in ("pinball", "tails") for h in (*HORIZONS, "each"))]], []
     for change in ["", *args.changes]:
         pairs = [pair.split("=") for pair in change.split(";") if pair]
-        with mock.patch.multiple(rhythm, **{"CONTEXT": rhythm.CONTEXT} | {k: ast.literal_eval(v) for k, v in pairs}):
+        with mock.patch.multiple(
+            rhythm, **{"CONTEXT": rhythm.CONTEXT} | {k: ast.literal_eval(v) for k, v in pairs}
+        ):
             losses, surprises = score(windows, *scales_of(windows))
         scaled.append(surprises)
         rows.append([change or "as set", *(f"{100 * (x - 1):+.2f}" for x in (losses / plain).ravel())])
     print(f"{len(windows.after):,} windows", *terminal_table(rows), "", sep="\n")
     rows = [["bars", "in 80%, unscaled", "scaled", "out of 98%, unscaled", "scaled"]]
-    for (name, *old), (_, *new) in zip(coverage(windows, unscaled), coverage(windows, scaled[0]), strict=True):
+    for (name, *old), (_, *new) in zip(
+        coverage(windows, unscaled), coverage(windows, scaled[0]), strict=True
+    ):
         rows.append([name, *(f"{share:.1f}" for pair in zip(old, new, strict=True) for share in pair)])
     batch = max(windows.batches, key=len)
     print(*terminal_table(rows), sep="\n")
-    print(f"\n{microseconds(batch[:1]):.0f} µs alone, {microseconds(batch):.0f} µs a series among {len(batch)}")
+    print(
+        f"\n{microseconds(batch[:1]):.0f} µs alone, {microseconds(batch):.0f} µs a series among {len(batch)}"
+    )
 
 
 if __name__ == "__main__":

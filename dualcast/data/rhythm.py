@@ -23,39 +23,43 @@ from dualcast.forecaster import History
 from dualcast.grammar import MAX_HORIZON
 
 CONTEXT = 4096
-"""The most prices that are read: 52 opens of five-minute bars, which give the open's size to about a tenth."""
-_DAILY_CONTEXT = 2048
+"""The most prices that are read: 52 opens of five-minute bars, which give the open's size to a tenth."""
+_DAILY_CONTEXT = 2048  # With events: 32 quarters' earnings. Twice as many gain next to nothing.
 
 _MINUTE = 60_000_000
-_HOUR = 60 * _MINUTE
-_DAY = 24 * _HOUR
+_DAY = 1440 * _MINUTE
 
+# Priors. Figures are from US, Chinese and Hong Kong shares to mid-2024, Chinese 15-minute bars and coins.
 _REST = {"America": 0.02, "Asia": 0.15}
-_REST_ELSEWHERE = 0.07
-_LONGEST_HALT = 16
-_NIGHT = 0.3
-_BREAK = 0.3
-_OPENING = (150.0, 3.0)
-_WEEKEND = 0.85
-_SHORTEST_NIGHT = 180
+"""The variance of a weekend's day, in sessions; a holiday has twice that. Asia wakes to America's Friday."""
+_REST_ELSEWHERE = 0.07  # Between the two, for want of data.
+_LONGEST_HALT = 16  # In sessions. Variance grows in step with a halt up to here, and hardly after.
+_NIGHT = 0.3  # Of a session's variance: 0.27 in New York and about 0.35 in Shanghai.
+_BREAK = 0.3  # A minute of Shanghai's lunch break, in minutes of quiet trading.
+_OPENING = (150.0, 3.0)  # Variance t minutes after Shanghai's open is close to 1 + 150 / (3 + t).
+_WEEKEND = 0.9  # Coins' moves on Saturdays and Sundays, beside other days'.
+_SHORTEST_NIGHT = 180  # Minutes. Lunch breaks are shorter, and nights between extended hours longer.
 
-_LOCAL_BARS = 48
-_CLIP = 4.0
-_SMOOTH_MINUTES = 30.0
-_TRUST_SMOOTH = 20.0
-_TRUST_SLOT = 60.0
-_TRUST_EDGE = 4.0
+# A series' own profile. Each trust is the number of returns that count as much as the prior.
+_LOCAL_BARS = 48  # The fewest in local volatility. The loss is level from 16 to 168.
+_CLIP = 4.0  # Times a slot's mean: one crash must not widen its time of day for weeks.
+_SMOOTH_MINUTES = 30.0  # Wider gains nothing, and blurs the hours at which other markets open.
+_TRUST_SMOOTH = 50.0  # For neighbouring slots together. The loss is level from 20 to 100.
+_TRUST_SLOT = 150.0  # For one slot against its neighbours: lower follows noise.
+_TRUST_EDGE = 4.0  # For opens and closes. Level up to 16, and low because they differ most between markets.
 
-_EARNINGS = 3.2
-_OTHER_EVENT = 1.15
-_TRUST_EVENT = 4.0
-_EVENT_CLIP = 4.0
-_RECENT_DAYS = 40
-_LONG_DAYS = 500
-_ANCHOR = 0.7
-_REVERSION_DAYS = 100
+# Events, from US shares' earnings and the Federal Reserve's meetings.
+_EARNINGS = 3.0  # An earnings day's move in ordinary days'. The mean is 3.3, and the typical share's lower.
+_OTHER_EVENT = 1.15  # That of the day of a meeting.
+_TRUST_EVENT = 6.0  # In events. The loss is level from 4 to 8.
+_EVENT_CLIP = 2.5  # Times the expected move. Without it one shock widens years of bands.
+_RECENT_DAYS, _LONG_DAYS = 60, 1000  # The spans of volatility that foretold events' sizes best.
+_ANCHOR = 0.6
+"""An earnings move follows long-run volatility to this power, and recent volatility for the rest."""
+_REVERSION_DAYS = 60  # Recent volatility says less of a distant event. The loss is level from 30 to 100.
 _AFTERMATH = ((0, 1, 2, 3, 5), (0.62, 1.0, 1.085, 1.115, 1.135))
-_FEWEST_BARS = 12
+"""Sessions since earnings, and the variance added by then as a share of the first day's. 0 is the open."""
+_FEWEST_BARS = 12  # Fewer give too rough a volatility to measure an event against.
 
 
 def bar_scales(histories: Sequence[History], past: int, horizon: int) -> tuple[list[np.ndarray], np.ndarray]:
