@@ -95,9 +95,8 @@ def check_jumps(jumps: str | None) -> None:
 
 def checked(track: Track, context: int, jumps: str | None) -> Checked:
     """The last `context` sound prices of a series that ends at the origin, or why it has too few."""
-    changes = np.flatnonzero(track.close[: -context - 1] != track.close[-1])
-    flat = (track.close[-context - 1 :] == track.close[-1]).all() and len(changes)
-    track = track.take(slice(max((changes[-1] if flat else len(track.close) - context) - MARGIN, 0), None))
+    still = int((track.close[::-1] != track.close[-1]).argmax())
+    track = track.take(slice(-max(context, still) - MARGIN, None))
     found, notes = findings(track), []
     kept, mends = _sound(track, found), []
     for finding in reversed([finding for finding in found if finding.fault in _BREAKS]):

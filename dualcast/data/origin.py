@@ -4,6 +4,7 @@ import datetime
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -42,8 +43,13 @@ def parse_origin(origin: Any, stamps: pd.Index) -> Origin | int:
         names_a_day = moment == moment.normalize() and stamps.tz is None and stamps[-50:].is_normalized
         bare = type(origin) is datetime.date or getattr(origin, "dtype", None) == "M8[D]"
         return Origin(moment.tz_localize(None), True) if names_a_day or bare else Origin(moment, False)
+    return _from_text(str(origin))
+
+
+@lru_cache(maxsize=64)
+def _from_text(origin: str) -> Origin:
     try:
-        parsed = parse_stamps(pd.Series([str(origin)]))
+        parsed = parse_stamps(pd.Series([origin]))
     except InputError:
         raise InputError(
             f"cannot read the origin {origin!r}; write it like 2024-07-03 or 2024-07-03T15:30"
@@ -51,7 +57,7 @@ def parse_origin(origin: Any, stamps: pd.Index) -> Origin | int:
     moment = pd.Timestamp(parsed.wall[0])
     if not np.isnat(parsed.offset[0]):
         return Origin(moment.tz_localize(datetime.timezone(parsed.offset[0].item())), False)
-    return Origin(moment, moment == moment.normalize() and not re.search(r":|\dT\d", str(origin)))
+    return Origin(moment, moment == moment.normalize() and not re.search(r":|\dT\d", origin))
 
 
 class Cutter:

@@ -1,4 +1,5 @@
 import datetime
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -131,3 +132,36 @@ def test_news_that_matches_no_series_is_said(notes):
     news = pd.DataFrame({"date": ["2020-03-02"], "ticker": "A.US", "text": "Up"})
     assert histories_at(as_prices(walk()), None, 97, news=news)[0][0].news.empty
     assert "A.US" in histories_at(as_prices(walk()), None, 97, news=news).notes[0]
+
+
+@pytest.mark.parametrize("calendar", [None, "24/5"])
+@pytest.mark.parametrize("zone", ["UTC", "America/New_York", None])
+def test_a_day_stamped_on_its_eve_is_seen_once_it_has_ended(zone, calendar):
+    ends = (pd.bdate_range("2023-11-27", "2024-03-15") + pd.Timedelta(hours=17)).tz_localize(None)
+    starts = (ends - pd.Timedelta(days=1)).tz_localize("America/New_York")
+    stamps = starts.tz_convert(zone) if zone else starts.tz_localize(None)
+    prices, tuesday = as_prices(walk(stamps)), stamps[starts.strftime("%F") == "2024-01-16"][0]
+
+    def seen(origin):
+        return histories_at(prices, origin, 97, calendar=calendar).histories
+
+    for origin in "2024-01-17", tuesday + pd.Timedelta(hours=24), tuesday + pd.Timedelta(hours=47):
+        assert seen(origin)[0].timestamps[-1] == tuesday
+    assert seen(tuesday + pd.Timedelta(hours=23))[0].timestamps[-1] == tuesday - pd.Timedelta(days=1)
+    assert joined_future(seen("2024-03-08"), 5).equals(stamps[-5:])
+
+
+def test_shared_news_is_held_once_and_a_pickle_holds_nothing_later():
+    times = pd.date_range("2020-01-01", periods=5000, freq="h", tz="UTC") + pd.Timedelta(minutes=1)
+    texts = [
+        f"{'early' if time < pd.Timestamp('2020-06-03', tz='UTC') else 'later'} {time}" for time in times
+    ]
+    news = pd.DataFrame({"time": times, "ticker": np.where(np.arange(5000) % 500, "", "S0"), "text": texts})
+    prices = as_prices(pd.concat([walk(name=f"S{n}") for n in range(30)], axis=1))
+    histories = histories_at(prices, "2020-06-03", 97, news=news).histories
+    known = [text for text in texts if text.startswith("early")]
+    assert histories[0].news["text"].tolist() == known and histories[0].news_count == len(known)
+    assert histories[1].news["text"].tolist() == [text for at, text in enumerate(known) if at % 500]
+    saved = pickle.dumps(histories)
+    assert len(saved) < 2 * len(pickle.dumps(histories[0])) and b"later" not in saved
+    assert pickle.loads(saved)[0].news.equals(histories[0].news)

@@ -211,3 +211,81 @@ def test_any_stamps_get_a_rising_future(gaps, unit, zone, horizon):
     joined = stamps[-1:].append(following(stamps, horizon))
     assert len(joined) == horizon + 1 and joined.is_monotonic_increasing and joined.is_unique
     assert schedule_of(stamps).bar != "unknown"
+
+
+@pytest.mark.parametrize(
+    ("name", "item_id"), [("XSHG", "A.SH"), ("XBOM", "A.NS"), ("XSES", "A.SI"), ("XIDX", "A.JK")]
+)
+def test_holidays_that_a_calendar_lacks_are_said_and_can_be_given(sessions, name, item_id):
+    year = first_lacking(name)
+    prices = as_prices(pd.Series(1.0, sessions(name, f"{year - 1}-06-15", f"{year - 1}-12-31"), name=item_id))
+    plain = histories_at(prices, None, 97).histories
+    assert f"{name} lacks holidays of {year}" in future_notes(plain, 40)[0]
+    assert not future_notes(histories_at(prices, f"{year - 1}-09-30", 97).histories, 40)
+    stamps = joined_future(plain, 42)
+    listed = pd.DataFrame({"date": stamps[[3, 20, 30]], "calendar": [name, "", "XNYS"]})
+    given = histories_at(prices, None, 97, holidays=listed).histories
+    assert joined_future(given, 40).equals(stamps.delete([3, 20])) and not future_notes(given, 40)
+
+
+def test_markets_with_rules_know_their_holidays():
+    assert all(market_named(name).knows(2027) for name in ("XNYS", "XPAR", "XHKG", "XTKS", "24/7"))
+
+
+def test_given_holidays_reach_every_size_of_bar(sessions):
+    def after(stamps, count, item_id="A"):
+        prices = as_prices(pd.Series(1.0, stamps, name=item_id))
+        histories = histories_at(prices, None, 97, holidays=["2024-03-11", "2024-03-15"]).histories
+        return f"{joined_future(histories, count)[-1]:%d %R}"
+
+    days = sessions("XNYS", "2023-01-03", "2024-03-08")
+    assert after(bars(days[-5:], ("09:35", "16:00")), 1) == "12 09:35"
+    assert after(pd.DatetimeIndex(days.to_series().groupby(days.to_period("W")).last()), 1) == "14 00:00"
+    assert after(pd.bdate_range("2023-01-02", "2024-03-08"), 1) == "12 00:00"
+    assert after(pd.date_range("2024-01-01", "2024-03-10"), 1, "BTC-USD") == "11 00:00"
+
+
+@pytest.mark.parametrize("item_id", ["A", "BTC/USDT"])
+@pytest.mark.parametrize(
+    ("freq", "count", "lost"),
+    [("15min", 40, (9, 13)), ("1h", 80, (30, 41)), ("1h", 200, (40, 70)), ("5min", 900, (500, 512))],
+)
+def test_an_outage_is_no_closure(item_id, freq, count, lost):
+    stamps = pd.date_range("2024-06-24 23:45", periods=count + 200, freq=freq, tz="UTC")
+    assert following(stamps[:count].delete(slice(*lost)), 200, item_id=item_id).equals(stamps[count:])
+
+
+def test_an_outage_is_not_repeated_each_week():
+    hours = pd.date_range("2024-07-01", "2024-07-19 23:00", freq="h", tz="UTC")
+    hours = hours[hours.day_of_week < 5]
+    assert following(hours[:170].delete(slice(80, 84)), 150).equals(hours[170:320])
+
+
+def test_a_live_last_row_leaves_the_future_on_the_grid(sessions):
+    def live(stamps, late):
+        return following(stamps.append(stamps[-1:] + pd.Timedelta(late)), 3)
+
+    hours = pd.date_range("2024-07-01", periods=53, freq="h", tz="UTC")
+    assert live(hours[:-3], "37min 22s").equals(hours[-3:])
+    session = bars(sessions("XNYS", "2024-03-04", "2024-03-06"), ("09:30", "15:55"))
+    assert live(session[:154], "142s").equals(session[154:157])
+    weeks = pd.date_range("2024-01-01", periods=33, freq="W-MON")
+    assert live(weeks[:-3], "4D").equals(weeks[-3:])
+
+
+def test_calendars_come_from_the_cache_without_the_library(tmp_path, monkeypatch):
+    def sessions_of_a_new_process():
+        markets._directory.cache_clear(), markets._sessions.cache_clear()
+        return (
+            market_named("nyse").sessions(np.datetime64("2024-07-01"), np.datetime64("2024-07-05")).tolist()
+        )
+
+    monkeypatch.setenv("DUALCAST_CACHE", str(tmp_path))
+    first = sessions_of_a_new_process()
+    next(tmp_path.rglob("XNYS*")).write_text("[1, 2")
+    assert len(first) == 4 and sessions_of_a_new_process() == first
+    with monkeypatch.context() as patch:
+        patch.setattr(markets, "_calendars", None), patch.setattr(markets, "_rules", None)
+        assert sessions_of_a_new_process() == first
+    monkeypatch.setenv("DUALCAST_CACHE", str(next(tmp_path.rglob("XNYS*"))))
+    assert sessions_of_a_new_process() == first

@@ -4,6 +4,7 @@ import pytest
 from scipy import signal
 
 import dualcast
+from dualcast.data import as_prices, histories_at
 from dualcast.errors import InputError
 from dualcast.evaluate import backtest
 from dualcast.forecaster import Provenance
@@ -156,11 +157,33 @@ def test_a_negative_price_matters_only_where_it_is_used():
     assert backtest(prices, [], start="2021-01-04").scores["protocol"]["first_origin"] == "2021-01-04"
 
 
-def test_an_unadjusted_split_is_named(caplog):
-    prices = walks(1)
-    prices.loc[prices["timestamp"] >= "2020-08-31", "close"] /= 4
-    backtest(prices, [], windows=20)
+def test_a_split_leaves_out_the_windows_whose_history_holds_it_and_no_others(caplog):
+    clean, day = walks(1), pd.Timestamp("2020-08-31")
+    prices = clean.assign(close=clean["close"] / np.where(clean["timestamp"] >= day, 4, 1))
+    whole, kept = (backtest(data, [], windows=40).to_frame() for data in (clean, prices))
     assert "S000" in caplog.text and "2020-08-31, like a 4:1 split" in caplog.text
+    past = clean["timestamp"][clean["timestamp"] >= day].iloc[96]
+    assert set(kept["origin"]) == {origin for origin in whole["origin"] if not day <= origin < past}
+    assert (kept["actual"] < kept["last_close"] / 3).any()
+
+    adjusted = backtest(prices, [], windows=40, jumps="adjust")
+    for column in "actual", "0.9":
+        returns = [frame[column] / frame["last_close"] for frame in (adjusted.to_frame(), whole)]
+        np.testing.assert_allclose(*returns, rtol=1e-9)
+    pd.testing.assert_frame_equal(adjusted.equity, backtest(clean, [], windows=40).equity)
+
+
+def test_a_backtest_shows_the_histories_that_a_forecast_would():
+    prices, spy = walks(2).assign(volume=1e6), Spy(context=120)
+    prices.loc[150, "close"] /= 50
+    events = pd.DataFrame({"symbol": ["S000"], "date": ["2021-06-01"], "time": ["amc"]})
+    backtest(prices, spy, windows=12, events=events, jumps="keep")
+    for batch in spy.batches:
+        known = histories_at(as_prices(prices), batch[0].timestamps[-1], 120, events=events, jumps="keep")
+        for shown in batch:
+            (own,) = (history for history in known.histories if history.item_id == shown.item_id)
+            assert shown.timestamps.equals(own.timestamps) and shown.events.equals(own.events)
+            np.testing.assert_array_equal([shown.close, shown.volume], [own.close, own.volume])
 
 
 def trained(until, series=("S001.US",)):

@@ -16,13 +16,6 @@ from dualcast.train.recipe import DataConfig, MoeRecipe, ScheduleConfig
 WORDS = ["profit", "soars", "loss", "deepens", "acme", "bolt", "says", "today", "again", "meeting"]
 
 
-@pytest.fixture(scope="package", autouse=True)
-def own_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DUALCAST_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
 @pytest.fixture(scope="package")
 def config(tmp_path_factory):
     """A tiny decoder, on a sentence-transformers model that averages random word vectors."""

@@ -93,3 +93,17 @@ def test_simulated_series_have_their_autocorrelation(kind, low, high):
     random = np.random.default_rng(0)
     series = [simulate(random, 500, kind) for _ in range(50)]
     assert low < np.mean([np.corrcoef(x[1:], x[:-1])[0, 1] for x in series]) < high
+
+
+@pytest.mark.parametrize(("jumps", "pieces"), [(None, 3), ("adjust", 2), ("keep", 2)])
+def test_no_window_holds_a_fault(jumps, pieces):
+    close = 100 * np.exp(np.random.default_rng(0).normal(0, 0.01, 900).cumsum())
+    close[100] *= 30
+    close[300:] /= 4
+    close[560:] *= 1.3
+    frame = pd.DataFrame({"item_id": "a", "timestamp": DAYS, "close": close}).drop(range(480, 560))
+    corpus = Corpus({"set": frame}, split(700, 899, jumps=jumps, **PLAIN))
+    moves = np.concatenate([np.diff(stretch.log_close) for stretch in corpus.sets["set"]])
+    assert len(corpus.sets["set"]) == pieces and len(moves) == 819 - pieces
+    assert (np.abs(moves) > 0.06).sum() == (jumps == "keep")
+    assert sum(stretch.training_bars for stretch in corpus.sets["set"]) == 701 - 81

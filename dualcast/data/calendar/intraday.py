@@ -9,6 +9,7 @@ import numpy as np
 
 from dualcast.data.calendar.days import NO_FIT, Clues, Schedule, days_after, fit_days, usual_week, weekday
 from dualcast.data.calendar.markets import Market
+from dualcast.data.calendar.spacing import MICROSECONDS_A_DAY
 from dualcast.data.stamps import DAY
 
 _HOUR = np.timedelta64(1, "h")
@@ -26,7 +27,7 @@ def intraday_schedule(clues: Clues, bar: np.timedelta64) -> Schedule:
     if not erratic and _ends_live(clues, bar):
         clues = replace(clues, moments=clues.moments[:-1])
     wall, last = clues.wall(), clues.moments[-1]
-    all_day = len(np.unique(_time_of_day(wall) // _HOUR)) * _HOUR + bar > 22 * _HOUR
+    all_day = len(np.unique(_distinct(_time_of_day(wall)) // _HOUR)) * _HOUR + bar > 22 * _HOUR
     unbroken = bool((np.diff(clues.moments) == bar).all())
     rests = not unbroken and clues.hint != "24/7" and _rests(clues, bar, all_day)
 
@@ -78,7 +79,7 @@ def _on_market(
     rests: bool,
 ) -> Schedule | None:
     wall, days = clues.wall(market), clues.days(market)
-    times, (opens, closes) = _time_of_day(wall), market.usual_hours
+    times, (opens, closes) = _distinct(_time_of_day(wall)), market.usual_hours
     inside = opens <= times.min() and times.max() <= closes
     around = rests and times.min() <= opens + bar and times.max() >= closes - bar
     if not (clues.named or ((inside or around) and fit_days(market, days))):
@@ -96,9 +97,12 @@ def _on_market(
     for stamping in _STAMPINGS if inside or clues.named else ():
         grid = _grid(market, bar, stamping, sessions)
         spanned = grid[(grid >= wall[0]) & (grid <= wall[-1])]
-        filled = np.isin(np.unique(_time_of_day(spanned)), times)
+        filled = np.isin(_distinct(_time_of_day(spanned)), times)
         fills = len(filled) and filled[0] and filled[-1] and filled.mean() >= 0.9
-        if np.isin(wall, spanned).mean() > 0.995 and (fills or (clues.named and len(days) < 3)):
+        possible = fills or (clues.named and len(days) < 3)
+        if possible and len(wall) + len(spanned) - len(_distinct(np.append(wall, spanned))) > 0.995 * len(
+            wall
+        ):
             lag = bar if stamping == "start" else _NO_TIME
             return schedule(partial(_grid, market, bar, stamping), lag, pointed_to or not unbroken)
     if around or (pointed_to and not unbroken):
@@ -108,17 +112,22 @@ def _on_market(
 
 def _grid(market: Market, bar: np.timedelta64, stamping: str, sessions: np.ndarray) -> np.ndarray:
     """Grid from each open to the break or the close. Some vendors add a bar for the opening auction."""
+    hours = market.hours(sessions)
+    ticks = hours.view(np.int64)
+    starts = np.flatnonzero(np.append(True, (ticks[1:] != ticks[:-1]).any(axis=1)))
     pieces = []
-    for session, (opens, pause, resume, closes) in zip(sessions, market.hours(sessions), strict=True):
+    for days, (opens, pause, resume, closes) in zip(
+        np.split(sessions, starts[1:]), hours[starts], strict=True
+    ):
         spans = (
             [(opens, closes)] if np.isnat(pause) or pause >= closes else [(opens, pause), (resume, closes)]
         )
-        if stamping == "both":
-            pieces.append(session + np.array([opens]))
+        times = [np.array([opens])] if stamping == "both" else []
         for start, end in spans:
-            starts = np.arange(start, end, bar)
-            pieces.append(session + (starts if stamping == "start" else np.minimum(starts + bar, end)))
-    return np.unique(np.concatenate(pieces))
+            begun = np.arange(start, end, bar)
+            times.append(begun if stamping == "start" else np.minimum(begun + bar, end))
+        pieces.append((days[:, None] + np.concatenate(times)).ravel())
+    return _distinct(np.concatenate(pieces))
 
 
 def _own_day(market: Market, times: np.ndarray, sessions: np.ndarray) -> np.ndarray:
@@ -134,7 +143,7 @@ def _own_week(wall: np.ndarray, bar: np.timedelta64) -> Grid:
     """Each weekday's own times, or with under a week to go by, the same times on every day of trading."""
     recent = wall[wall > wall[-1] - 28 * DAY]
     if wall[-1] - wall[0] >= 7 * DAY and not DAY % bar:
-        every = np.unique(_time_of_day(recent))
+        every = _distinct(_time_of_day(recent))
         times = [_spanned(every, _time_of_day(recent[weekday(recent) == day])) for day in range(7)]
         times[1:4] = [every if len(times[0]) and len(times[4]) else own for own in times[1:4]]
     else:
@@ -162,7 +171,13 @@ def _following(
 
 
 def _time_of_day(wall: np.ndarray) -> np.ndarray:
-    return wall - wall.astype("M8[D]")
+    return (wall.view(np.int64) % MICROSECONDS_A_DAY).view("m8[us]")
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """NumPy sorts and compares times far more slowly than their integers."""
+    ticks = np.sort(values.view(np.int64))
+    return ticks[np.diff(ticks, prepend=ticks[:1] - 1) > 0].view(values.dtype)
 
 
 def _usual_times(wall: np.ndarray) -> np.ndarray:

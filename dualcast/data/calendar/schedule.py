@@ -102,8 +102,11 @@ def moments_of(stamps: pd.DatetimeIndex, schedule: Schedule) -> pd.DatetimeIndex
 
 def evidence_in(stamps: np.ndarray) -> int:
     """How many of a series' latest stamps its schedule is inferred from."""
-    count, ticks = min(len(stamps), _DAILY_EVIDENCE), stamps.view(np.int64)
-    daily = count < 2 or stamps.dtype.kind != "M" or ticks[-1] - ticks[-count] >= count * _MOST_OF_A_DAY
+    count = min(len(stamps), _DAILY_EVIDENCE)
+    if count < 2 or stamps.dtype.kind != "M":
+        return _DAILY_EVIDENCE
+    ticks = stamps.view(np.int64)
+    daily = ticks.item(-1) - ticks.item(-count) >= (count - 1) * _MOST_OF_A_DAY
     return _DAILY_EVIDENCE if daily else _INTRADAY_EVIDENCE
 
 

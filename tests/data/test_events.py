@@ -1,0 +1,111 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from dualcast import read_events
+from dualcast.data import as_events, as_holidays, as_prices, histories_at
+from dualcast.errors import InputError
+
+
+def rows(events):
+    return [
+        (None if pd.isna(item_id) else item_id, f"{day:%F}", timing, kind)
+        for item_id, day, timing, kind in events.itertuples(index=False)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("symbol,date,hour,epsActual,epsEstimate", "AAPL,2024-05-02,amc,1.53,1.5"),
+        ("date,symbol,eps,time,fiscalDateEnding", "2024-05-02,AAPL,1.53,AMC,2024-03-30"),
+        ("symbol,fiscalDateEnding,reportedDate,reportTime", "AAPL,2024-03-31,2024-05-02,post-market"),
+        ("Symbol,Earnings Date,Earnings Call Time", "AAPL,05/02/2024,After Market Close\nX,05/30/2024,TNS"),
+        ("symbol,date,time,fiscalQuarterEnding", "AAPL,2024-05-02,time-after-hours,Mar/2024"),
+        ("ticker,date,time", "AAPL,2024-05-02,16:30"),
+        ("ticker,date,time", "AAPL,2024-05-02,4:30 PM ET"),
+        ("ticker,anndats,anntims", "AAPL,20240502,16:30:00"),
+        ("Ticker,Earnings Date,EPS Estimate", "AAPL,2024-05-02 16:00:00-04:00,1.5"),
+        ("ticker,earnings_date", "AAPL,2024-05-03T00:30:00Z"),
+        ("item_id,timestamp,timing,kind", "AAPL,2024-05-02,after_close,Earnings"),
+    ],
+)
+def test_vendors_layouts(write, header, row):
+    events = read_events(write([header, row], "calendar.csv"), date_order="mdy" if "/" in row[:9] else None)
+    assert events.columns.tolist() == ["item_id", "timestamp", "timing", "kind"]
+    assert rows(events)[0] == ("AAPL", "2024-05-02", "after_close", "earnings")
+
+
+def test_every_timing_in_one_column(write):
+    said = ["bmo", "Before Open", "07:00", "dmh", "09:30", "15:59", "16:00", "", "--", "time-not-supplied"]
+    lines = [f"KO,2024-04-{day + 1:02},{when}" for day, when in enumerate(said)]
+    expected = ["before_open"] * 3 + ["during"] * 3 + ["after_close"] + ["unknown"] * 3
+    assert read_events(write(["symbol,date,time", *lines]))["timing"].tolist() == expected
+    with pytest.raises(InputError, match=r"'soon'.* is no timing"):
+        read_events(write(["symbol,date,time", "KO,2024-04-01,soon"]))
+
+
+def test_a_clock_time_is_read_on_its_own_market(write, notes):
+    lines = [
+        "7203.T,2024-05-08T04:55Z",
+        "VOD.L,2024-05-14T06:00Z",
+        "KO,2024-07-03T17:30Z",
+        "7267,2024-05-10T07:00Z",
+    ]
+    file = write(["symbol,announcement_date", *lines])
+    assert [row[2] for row in rows(read_events(file))] == ["during", "unknown", "before_open", "after_close"]
+    assert "market is unknown" in notes.text and "hours of XNYS" in notes.text
+    assert rows(read_events(file, calendar="XTKS"))[1][:3] == ("7267", "2024-05-10", "after_close")
+
+
+def test_events_with_no_ids(write):
+    fomc = read_events(write(["date", "2024-05-01", "2024-06-12"], "fomc.csv"))
+    assert rows(fomc)[0] == (None, "2024-05-01", "unknown", "event")
+    own = ["Earnings Date,Reported EPS", "2024-04-30 06:00:00-04:00,0.72"]
+    assert rows(read_events(write(own, "KO_earnings.csv"))) == [
+        ("KO", "2024-04-30", "before_open", "earnings")
+    ]
+    with pytest.raises(InputError, match="--id-column ''"):
+        read_events(write(own, "earnings.csv"))
+    assert rows(read_events(write(own, "earnings.csv"), id_column=""))[0][0] is None
+
+
+def test_a_repeat_counts_once_and_keeps_its_timing():
+    frame = pd.DataFrame({"symbol": "KO", "date": "2024-04-30", "time": ["", "bmo", "bmo"]})
+    events = as_events(frame)
+    assert rows(events) == [("KO", "2024-04-30", "before_open", "earnings")]
+    assert as_events(events) is events and as_events(frame[:0]).empty
+
+
+def test_a_history_has_its_bars_to_the_origin_and_its_events_beyond():
+    days, close = pd.bdate_range("2024-01-01", periods=60), np.linspace(50, 60, 60)
+    bars = {"open": close - 0.1, "high": close + 1, "low": close - 1, "volume": np.arange(1.0, 61)}
+    prices = as_prices(pd.DataFrame({"item_id": "KO", "timestamp": days, "close": close, **bars}))
+    events = pd.DataFrame(
+        {
+            "item_id": ["ko", "KO", "", "PEP"],
+            "timestamp": pd.to_datetime(["2023-10-24", "2024-04-30", "2024-03-20", "2024-02-09"]),
+            "timing": ["before_open", "before_open", "during", "unknown"],
+            "kind": ["earnings", "earnings", "fomc", "earnings"],
+            "surprise": 0.1,
+        }
+    )
+    (history,), *_ = histories_at(prices, days[39], 20, events=events)
+    for name, values in bars.items():
+        np.testing.assert_array_equal(getattr(history, name), values[20:40])
+        assert getattr(history, name).base is None
+    assert [row[1] for row in rows(history.events)] == ["2023-10-24", "2024-03-20", "2024-04-30"]
+    assert "no events are used" in histories_at(prices, None, 20, events=events[3:]).notes[0]
+    with pytest.raises(InputError, match="events can be matched only"):
+        histories_at(as_prices(close), None, 20, events=events)
+
+
+def test_holidays_as_people_list_them(write):
+    expected = (("", "2027-01-01"), ("", "2027-02-08"))
+    assert as_holidays(write(["2027-02-08", "2027-01-01"], "days.txt")) == expected
+    assert as_holidays(write(["Holiday,Date", "New Year,1 Jan 2027", "Spring,8 Feb 2027"])) == expected
+    assert as_holidays(pd.to_datetime(["2027-01-01", "2027-02-08"])) == as_holidays(expected) == expected
+    named = write(["date,calendar", "2027-01-26,xbom", "2027-01-01,"])
+    assert as_holidays(named) == (("", "2027-01-01"), ("XBOM", "2027-01-26"))
+    with pytest.raises(InputError, match="unknown calendar 'MARS'"):
+        as_holidays(write(["date,market", "2027-01-26,MARS"]))
