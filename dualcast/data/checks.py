@@ -96,7 +96,9 @@ def check_jumps(jumps: str | None) -> None:
 def checked(track: Track, context: int, jumps: str | None) -> Checked:
     """The last `context` sound prices of a series that ends at the origin, or why it has too few."""
     still = int((track.close[::-1] != track.close[-1]).argmax())
-    track = track.take(slice(-max(context, still) - MARGIN, None))
+    reach = max(context, still) + MARGIN
+    repeats = np.count_nonzero(np.diff(track.close[-reach:]) == 0)  # they may yet be left out
+    track = track.take(slice(-reach - repeats, None))
     found, notes = findings(track), []
     kept, mends = _sound(track, found), []
     for finding in reversed([finding for finding in found if finding.fault in _BREAKS]):

@@ -59,7 +59,7 @@ def test_a_clock_time_is_read_on_its_own_market(write, notes):
 
 
 def test_events_with_no_ids(write):
-    fomc = read_events(write(["date", "2024-05-01", "2024-06-12"], "fomc.csv"))
+    fomc = read_events(write(["2024-05-01", "2024-06-12"], "fomc.csv"))
     assert rows(fomc)[0] == (None, "2024-05-01", "unknown", "event")
     own = ["Earnings Date,Reported EPS", "2024-04-30 06:00:00-04:00,0.72"]
     assert rows(read_events(write(own, "KO_earnings.csv"))) == [
@@ -68,6 +68,19 @@ def test_events_with_no_ids(write):
     with pytest.raises(InputError, match="--id-column ''"):
         read_events(write(own, "earnings.csv"))
     assert rows(read_events(write(own, "earnings.csv"), id_column=""))[0][0] is None
+
+
+def test_ids_under_an_unknown_name_are_not_passed_over(write):
+    for lines, column in (["Kürzel,Datum,Zeitpunkt"], "Kürzel"), ([], "1"):
+        file = write([*lines, "KO,2024-04-30,bmo", "AAPL,2024-05-02,amc"])
+        with pytest.raises(InputError, match="may hold ids; name it with --id-column"):
+            read_events(file)
+        assert rows(read_events(file, id_column=column))[1] == (
+            "AAPL",
+            "2024-05-02",
+            "after_close",
+            "earnings",
+        )
 
 
 def test_a_repeat_counts_once_and_keeps_its_timing():

@@ -179,8 +179,10 @@ def daily_schedule(clues: Clues) -> Schedule:
         return _schedule(clues, "1 day", own_days, coin, lambda: bool(coin))
     market, is_certain = market_of_days(clues)
     on_eves = week[6] and not week[4] and _usual_time(clues.wall()) >= _EVE
-    if on_eves and not (market and is_certain() and fit_days(market, clues.days(market))):
-        return _eve_schedule(clues, week)
+    if on_eves:
+        fit = fit_days(market, clues.days(market)) if market and is_certain() else None
+        if not (fit and (fit.holidays >= 2 or next(clues.markets()) == (market, True))):
+            return _eve_schedule(clues, week)
     next_days = partial(days_after, clues.days(market)[-1], market, week)
     note = guess_note(market, clues) if market else NO_FIT
     return _schedule(clues, "1 day", next_days, market, is_certain, note)
@@ -194,7 +196,9 @@ def _eve_schedule(clues: Clues, week: np.ndarray) -> Schedule:
     zone = _NEW_YORK if clues.zone and _usual_time(clues.wall_in(_NEW_YORK)) == _ROLLOVER else clues.zone
     wall = clues.wall_in(zone)
     last, time = wall[-1].astype("M8[D]"), _usual_time(wall)
-    note = "each daily bar is taken to start at its stamp and to end a day later; see --stamped"
+    note = (
+        "each bar is taken to start at its stamp and end a day later; if not, name the market with --calendar"
+    )
 
     def following(count: int, closed: np.ndarray) -> np.ndarray:
         return days_after(last, None, week, count, closed - DAY) + time

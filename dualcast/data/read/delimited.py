@@ -239,7 +239,8 @@ def _header_line(rows: list[list[str]]) -> int | None:
         above = rows[first - 1] if first else []
         return first - 1 if _filled(above) > 1 or above[:1] == [""] else None
     line = next(line for line, row in enumerate(rows) if _filled(row) >= usual or row[0] == "")
-    return None if all(_NUMBER.fullmatch(cell) for cell in rows[line] if cell) else line
+    bare = all(_NUMBER.fullmatch(cell) or looks_like_stamp(cell) for cell in rows[line] if cell)
+    return None if bare else line
 
 
 def _holds_units(row: Row, above: Row) -> bool:

@@ -15,7 +15,7 @@ import pandas as pd
 
 from dualcast.data.calendar.markets import Market, candidates, hinted_market, market_named
 from dualcast.data.read.axis import dated_rows, time_columns
-from dualcast.data.read.cells import as_text, chosen, first_cell, key, parse_ids
+from dualcast.data.read.cells import as_text, chosen, first_cell, key, matches, parse_ids
 from dualcast.data.read.columns import id_column
 from dualcast.data.read.dates import parse_stamps
 from dualcast.data.read.options import FileReport, Reading, ReadOptions, listing
@@ -46,6 +46,7 @@ _WORDS = {
     "unknown": r"|unknown|tns|tas|tb[ad]|na|nan|none|null|unspecified|notsupplied|unconfirmed",
 }
 _CLOCK = r"\d\d?(?::\d\d|\s*[AaPp]\.?[Mm])"
+_TICKER = r"[A-Z0-9]*[A-Z][A-Z0-9.-]{0,8}|\d{4,6}(?:\.[A-Z]+)?"
 _AMERICAN = re.compile(r"[A-Za-z]{1,5}([.-][A-Za-z])?|")
 
 
@@ -140,17 +141,18 @@ def _events(table: Table, options: ReadOptions, calendar: str | None, report: Fi
         cells, options = pd.DataFrame({"timestamp": pd.DatetimeIndex([])}), ReadOptions()
     date = _date_column(cells, options, report)
     cells = cells[dated_rows(cells, cells[date], report)]
-    timings = [name for name in _named(_TIMING, cells) if name != date][:1]
+    timings = [name for name in _named(_TIMING, cells) if name != date][:1] or _unnamed_timing(cells)
     kinds = _named(_KIND, cells)[:1]
     id_name = id_column(cells.drop(columns=timings + kinds), options)
     report.columns = {"time": [date], "id": [id_name] if id_name else [], "timing": timings, "kind": kinds}
 
-    is_earnings = any(_named(pattern, cells) for pattern in (_RESULT, _TIMING)) or "earn" in key(table.name)
+    is_earnings = timings or _named(_RESULT, cells) or "earn" in key(table.name)
     if id_name is not None:
         codes, names = parse_ids(cells[id_name])
         ids = np.array(names, object)[codes]
     else:
-        ids = np.full(len(cells), _only_id(table, options, report) if _named(_RESULT, cells) else "", object)
+        others = cells.drop(columns=[date, *timings, *kinds])
+        ids = np.full(len(cells), _only_id(table, others, options, report), object)
     said = _text(cells, timings)
     clocked = said.str.match(_CLOCK).to_numpy(bool)
     timing = _from_words(said.mask(clocked, ""))
@@ -187,14 +189,25 @@ def _events(table: Table, options: ReadOptions, calendar: str | None, report: Fi
     return pd.DataFrame(columns)
 
 
+def _unnamed_timing(cells: pd.DataFrame) -> list[str]:
+    telling = r"(?i)bmo|amc|(?:before|after)[ _-](?:market|open|close).*"
+    return [name for name in cells if len(cells) and matches(as_text(cells[name]), telling).mean() > 0.5][:1]
+
+
 def _text(cells: pd.DataFrame, names: list[str]) -> pd.Series:
     text = as_text(cells[names[0]]).to_pylist() if names else ""
     return pd.Series(text, cells.index, "string", names[0] if names else None)
 
 
-def _only_id(table: Table, options: ReadOptions, report: FileReport) -> str:
-    """Earnings are one company's, so a file of them with no ids must be named for it."""
-    if options.id_column == "":
+def _only_id(table: Table, others: pd.DataFrame, options: ReadOptions, report: FileReport) -> str:
+    """Events with no ids concern every series. But earnings are one company's, which the file must name."""
+    if options.id_column == "" or not len(others):
+        return ""
+    for name in others:
+        if matches(as_text(others[name]), _TICKER).all():
+            raise InputError(f"{name!r} may hold ids; name it with --id-column, or pass --id-column ''")
+    if not (_named(_RESULT, table.cells) or "earn" in key(table.name)):
+        report.notes.append("the events have no ids, so each concerns every series; see --id-column")
         return ""
     words = [
         word for word in re.split(r"[_ ]", table.name) if not re.match(r"(?i)earn|date|event|hist", word)
