@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import socket
 import subprocess
 import sys
@@ -60,6 +61,7 @@ def runs(tmp_path_factory, tiny_recipe, slow_checkpoint, walks, headlines):
     walks.to_parquet(data / "prices.parquet")
     headlines.to_parquet(data / "news.parquet")
     recipe = tiny_recipe.read_text().replace("steps = 40", "steps = 6").replace("steps = 80", "steps = 6")
+    recipe = re.sub(r"(news|report|int8)_windows = \d+", r"\1_windows = 3", recipe)
     (root / "whole.toml").write_text(recipe)
     recipe = recipe.replace("batch = 8,", "batch = 8, micro_batch = 3,").replace(
         "batch = 4,", "batch = 4, micro_batch = 1,"
