@@ -168,7 +168,11 @@ def test_forecasts_made_afresh_are_those_of_0_1(rerun):
 
 
 def test_0_1s_other_runs_resume(rerun):
-    rerun(interrupted := Spy(name="interrupted"))
+    # Its first batch must come out the same to the last bit on any processor, so it only repeats the price.
+    interrupted = Spy(
+        name="interrupted", log_quantiles=lambda _, steps, levels: np.zeros((steps, len(levels)))
+    )
+    rerun(interrupted)
     assert len(interrupted.batches) == 24 - 10 + 1
     reader, undated = (Spy(name=name, fingerprint="a") for name in ("reader", "undated"))
     rerun(reader, news=RELEASED / "news.csv", start="2020-10-01", windows=6)
