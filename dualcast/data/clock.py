@@ -51,15 +51,22 @@ class _Index:
     """The rows of a table that concern each series. A row with no id concerns them all."""
 
     def __init__(self, frame: pd.DataFrame) -> None:
-        self.frame, ids = frame, frame["item_id"]
-        self._own = ids.groupby(ids.str.upper()).indices
-        self._general = np.flatnonzero(ids.isna())
+        self.frame, ids = frame.reset_index(drop=True), frame["item_id"]
+        general = ids.isna().to_numpy()
+        self._general = self.frame if general.all() else self.frame[general]
+        groups = ids.groupby(ids.str.upper()).indices
+        # One take for all: each reads the whole of a column of text.
+        self._own = self.frame.take(np.concatenate([np.empty(0, np.intp), *groups.values()]))
+        bounds = np.cumsum([0, *map(len, groups.values())]).tolist()
+        self._spans = dict(zip(groups, map(slice, bounds, bounds[1:]), strict=True))
 
     def concerns(self, item_id: str) -> bool:
-        return item_id.upper() in self._own or len(self._general) > 0
+        return item_id.upper() in self._spans or len(self._general) > 0
 
-    def _rows(self, item_id: str | None) -> np.ndarray:
-        return self._general if item_id is None else self._own.get(item_id.upper(), self._general[:0])
+    def _rows(self, item_id: str | None) -> pd.DataFrame:
+        return (
+            self._general if item_id is None else self._own.iloc[self._spans.get(item_id.upper(), slice(0))]
+        )
 
 
 class EventIndex(_Index):
@@ -68,7 +75,8 @@ class EventIndex(_Index):
 
     def of(self, item_id: str) -> pd.DataFrame:
         """A series' events, past and to come. They hold nothing but what a schedule says beforehand."""
-        return self.frame.take(np.union1d(self._rows(item_id), self._general)).reset_index(drop=True)
+        rows = np.union1d(self._own.index[self._spans.get(item_id.upper(), slice(0))], self._general.index)
+        return self.frame.take(rows).reset_index(drop=True)
 
 
 class NewsIndex(_Index):
@@ -76,7 +84,7 @@ class NewsIndex(_Index):
 
     def __init__(self, news: Any, *, marked: bool = False) -> None:
         """With `marked`, what is known carries a hash, for those who store forecasts."""
-        super().__init__(as_news(news).reset_index(drop=True))
+        super().__init__(as_news(news))
         self._marked = marked
         self._timelines: dict[tuple[str | None, str], _Timeline] = {}
         self._shared: dict[tuple[str | None, str, int], _Timeline] = {}
@@ -117,20 +125,21 @@ class NewsIndex(_Index):
 
     @cached_property
     def _hashes(self) -> np.ndarray:
-        return pd.util.hash_pandas_object(self.frame, index=False).to_numpy()
+        """In parts, since hashing turns every text into an object."""
+        parts = (self.frame.iloc[at : at + 2**15] for at in range(0, len(self.frame) + 1, 2**15))
+        return np.concatenate([pd.util.hash_pandas_object(part, index=False).to_numpy() for part in parts])
 
     def _timeline(self, item_id: str | None, zone: tzinfo) -> _Timeline:
         key = item_id, str(zone)
         if key not in self._timelines:
-            rows = self._rows(item_id)
-            items = self.frame if len(rows) == len(self.frame) else self.frame.take(rows)
+            items = self._rows(item_id)
             moments = _latest_reading(items, zone)
             if (moments[1:] < moments[:-1]).any():
                 order = np.argsort(moments, kind="stable")
                 items, moments = items.take(order), moments[order]
             self._timelines[key] = _Timeline(items, moments)
             if self._marked:
-                places = 2 * np.arange(len(rows), dtype=np.uint64) + np.uint64(1)
+                places = 2 * np.arange(len(items), dtype=np.uint64) + np.uint64(1)
                 self._sums[key] = np.append(np.uint64(0), (self._hashes[items.index] * places).cumsum())
         return self._timelines[key]
 

@@ -105,8 +105,8 @@ class Cutter:
             f"{terminal_text(own.item_id)} ({own.when(len(own.close) - 1)})" for own in ended[:5]
         )
         return [
-            f"{len(ended):,} series ended long before the others, and are forecast from their last bars: "
-            f"{named}{', ...' * (len(ended) > 5)}; --origin leaves such series out"
+            f"series that ended long before the others are forecast from their own last bars: "
+            f"{named}{f' and {len(ended) - 5:,} more' * (len(ended) > 5)}; --origin leaves them out"
         ]
 
     def _count(self, stamps: pd.DatetimeIndex, origin: Origin, item_id: str) -> int:

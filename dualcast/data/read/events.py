@@ -127,6 +127,8 @@ def _date_column(cells: pd.DataFrame, options: ReadOptions, report: FileReport) 
     """The day of the announcement, and never the end of the quarter that it reports."""
     if options.time_column is not None:
         return chosen(cells, options.time_column)
+    if cells.shape[1] == 1:
+        return str(cells.columns[0])
     others = cells.drop(columns=_named(_PERIOD, cells))
     if found := _named(_ANNOUNCED, others) or (
         time_columns(others, options, report) if others.shape[1] else []
