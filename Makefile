@@ -15,7 +15,7 @@ test: .venv/installed-dev
 # The tests that lean on rounding, with every library held to AVX2. It needs an x86 processor.
 test-avx2: .venv/installed-dev
 	DUALCAST_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 \
-		$(BIN)/pytest -m processor
+		$(BIN)/pytest -m processor tests/train
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -76,7 +76,7 @@ def test_ambiguity_names_the_option_that_settles_it(write, text, message, option
         (bytes(range(256)) * 9, "a.csv", "not"),
         (b"PAR1 and then nothing", "a.parquet", "cannot be read"),
         (b"not a workbook", "a.xlsx", "cannot be read"),
-        (gzip.compress(b"date,close\n" * 99)[:-9], "a.csv.gz", "cannot be read"),
+        (gzip.compress(b"date,close\n" * 99, mtime=0)[:-9], "a.csv.gz", "cannot be read"),
         ('{"error": "rate limit"}', "a.json", "rate limit"),
         ("[" * 100_000, "a.json", "not a table"),
     ],

@@ -16,8 +16,6 @@ from safetensors.torch import load_file
 from dualcast.cli import main
 from dualcast.train.slow import grpo
 
-pytestmark = pytest.mark.processor
-
 # The first process keeps the rollouts of every GRPO step.
 SCRIPT = """
 import json, os, pickle, sys
@@ -34,27 +32,28 @@ sys.exit(status)
 """
 
 
-def commands(recipe, data, start):
+def commands(recipe, data, start, only_grpo):
     """Each starts from saved weights, so that rounding in one stage cannot change a draw in the next."""
     training = ["train", str(recipe), "--data", str(data)]
-    return [
+    every = [
         [*training, "--output", "fast", "--stage", "fast"],
         [*training, "--output", "sft", "--stage", "sft", "--from", str(start)],
         [*training, "--output", "grpo", "--stage", "grpo", "--from", str(start)],
         ["backtest", str(data), "--news", str(data), "--model", str(start), "--output",
          "backtest", "--windows", "9", "--horizons", "16", "--allow-in-sample"],
     ]  # fmt: skip
+    return [words for words in every if "grpo" in words or not only_grpo]
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, tiny_recipe, slow_checkpoint, walks, headlines):
+def runs(pytestconfig, tmp_path_factory, tiny_recipe, slow_checkpoint, walks, headlines):
     """The folders of one process alone, and of each of two, which also accumulate and checkpoint.
 
     After GRPO's first step the weights differ in their last bits, which can tip a draw that lies on the edge
     between two tokens. One such token moves the adapter by several percent. So the lone process draws its own
     rollouts, which are compared with the pair's, and then learns from the pair's.
     """
-    root = tmp_path_factory.mktemp("processes")
+    root, only_grpo = tmp_path_factory.mktemp("processes"), pytestconfig.option.markexpr == "processor"
     data, alone, *pair = (root / name for name in ("data", "alone", "first", "second"))
     for folder in (data, alone, *pair):
         folder.mkdir()
@@ -77,7 +76,12 @@ def runs(tmp_path_factory, tiny_recipe, slow_checkpoint, walks, headlines):
         "CUDA_VISIBLE_DEVICES": "",
     }
     shared |= {"OMP_NUM_THREADS": "1", "DUALCAST_BACKEND": "torch", "LOCAL_WORLD_SIZE": "2"}
-    words = [sys.executable, "-c", SCRIPT, json.dumps(commands(root / "parts.toml", data, slow_checkpoint))]
+    words = [
+        sys.executable,
+        "-c",
+        SCRIPT,
+        json.dumps(commands(root / "parts.toml", data, slow_checkpoint, only_grpo)),
+    ]
     children = [
         subprocess.Popen(
             words, cwd=folder, env=os.environ | shared | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
@@ -99,7 +103,7 @@ def runs(tmp_path_factory, tiny_recipe, slow_checkpoint, walks, headlines):
         patch.setattr(grpo, "roll_out", replay)
         patch.chdir(alone)
         patch.setenv("DUALCAST_BACKEND", "torch")  # int8 would magnify the last bit of a weight.
-        assert not any(map(main, commands(root / "whole.toml", data, slow_checkpoint)))
+        assert not any(map(main, commands(root / "whole.toml", data, slow_checkpoint, only_grpo)))
     (alone / "rollouts.pickle").write_bytes(pickle.dumps(own))
     return alone, *pair
 
@@ -121,6 +125,7 @@ def test_the_fast_path_reaches_the_same_weights(runs):
         assert (value - together[name]).float().norm() <= allowed * value.float().norm(), name
 
 
+@pytest.mark.processor
 def test_grpo_draws_the_same_rollouts_but_for_a_rare_token_on_an_edge(runs):
     def replies(folder):
         steps = pickle.loads((folder / "rollouts.pickle").read_bytes())
@@ -132,7 +137,7 @@ def test_grpo_draws_the_same_rollouts_but_for_a_rare_token_on_an_edge(runs):
     assert sum(own != other for own, other in zip(alone, together, strict=True)) <= 2
 
 
-@pytest.mark.parametrize("stage", ["sft", "grpo"])
+@pytest.mark.parametrize("stage", ["sft", pytest.param("grpo", marks=pytest.mark.processor)])
 def test_an_adapter_reaches_the_same_weights(runs, slow_checkpoint, stage):
     def flat(path):
         return torch.cat([value.float().flatten() for _, value in sorted(load_file(path).items())])

@@ -21,6 +21,7 @@ from dualcast.train.shrinkage import fit_blend
 from dualcast.train.slow import rationales
 from dualcast.train.slow.examples import Builder
 from dualcast.train.slow.grpo import clipped_loss, kl_estimate
+from dualcast.train.slow.rollouts import roll_out
 from dualcast.train.slow.windows import NewsWindows, draw
 
 WORDS = {"rise": "soars", "fall": "sinks", "volatility": "swings", "nothing": "meets"}
@@ -114,8 +115,14 @@ def test_weights_find_a_real_signal_and_ignore_noise():
     assert fitted(0, 0.5, 5).drift_weight == 0
 
 
-def test_planted_news_is_learned_and_shuffling_removes_the_gain(tiny_recipe, tiny_checkpoint, tmp_path):
+def test_planted_news_is_learned_and_shuffling_removes_the_gain(
+    tiny_recipe, tiny_checkpoint, tmp_path, monkeypatch
+):
     """A random backbone knows no language, so the test series are unseen and the four words are not."""
+    # The card's rewards are of one reply a window, whose noise, about 0.07, is as large as GRPO's gain here.
+    monkeypatch.setattr(
+        "dualcast.train.slow.run.roll_out", lambda writer, own, _, *rest: roll_out(writer, own, 16, *rest)
+    )
     splits = {
         name: planted.simulate(name, count, history=65)
         for name, count in (("train", 400), ("validation", 96), ("test", 96))
