@@ -11,6 +11,7 @@ import argparse
 import ast
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -36,7 +37,7 @@ class Sample(NamedTuple):
     """[window, bar]: the returns up to each origin; `after` and `times` are of the bars that followed."""
     after: np.ndarray
     times: np.ndarray
-    on_event: np.ndarray
+    on_earnings: np.ndarray
 
 
 def sample(prices: pd.DataFrame, events: pd.DataFrame | None, first: str | None, origins: int) -> Sample:
@@ -59,8 +60,13 @@ def sample(prices: pd.DataFrame, events: pd.DataFrame | None, first: str | None,
                 batches[-1].append(history)
                 returns.append(np.diff(np.log(close[at - PAST - 1 : at + steps])))
                 times.append(own[at : at + steps].tz_localize(None).to_numpy("M8[m]").astype(np.int64) % 1440)
-    on_event = [rhythm.event_bars(history, steps)[1] for batch in batches for history in batch]
-    return Sample(batches, *np.hsplit(np.array(returns), [PAST]), np.array(times), np.array(on_event))
+    on_earnings = [earnings_bars(history, steps) for batch in batches for history in batch]
+    return Sample(batches, *np.hsplit(np.array(returns), [PAST]), np.array(times), np.array(on_earnings))
+
+
+def earnings_bars(history: History, steps: int) -> np.ndarray:
+    events = None if history.events is None else history.events[history.events["kind"] == "earnings"]
+    return rhythm.event_bars(replace(history, events=events), steps)[1]
 
 
 def scales_of(windows: Sample) -> tuple[np.ndarray, np.ndarray]:
@@ -102,8 +108,8 @@ def score(windows: Sample, before: np.ndarray, after: np.ndarray) -> tuple[np.nd
 
 
 def coverage(windows: Sample, surprises: np.ndarray) -> Iterator[tuple[str, float, float]]:
-    """For each kind of bar, the percent of returns inside the next bar's 80% band, and outside its 98% band."""
-    kinds = {"all": np.ones_like(windows.on_event), "events": windows.on_event}
+    """By kind of bar, the percent of returns inside the next bar's 80% band, and outside its 98% band."""
+    kinds = {"all": np.ones_like(windows.on_earnings), "earnings": windows.on_earnings}
     if len(times := np.unique(windows.times)) > 1:
         kinds |= {f"{at // 60:02}:{at % 60:02}": windows.times == at for at in times}
     inner, outer = student(np.array([4.0]))[0, [len(DECILES) - 1, -1]]

@@ -18,8 +18,9 @@ import pandas as pd
 from dualcast.data.calendar.days import weekday
 from dualcast.data.calendar.markets import Market, hinted_market
 from dualcast.data.calendar.schedule import all_stamps, evidence_in, joined_future, schedule_of
+from dualcast.data.read.events import TIMINGS
 from dualcast.data.stamps import instants, usual_gap
-from dualcast.forecaster import History
+from dualcast.forecaster import History, Holidays
 from dualcast.grammar import MAX_HORIZON
 
 CONTEXT = 4096
@@ -47,19 +48,22 @@ _SMOOTH_MINUTES = 30.0  # Wider gains nothing, and blurs the hours at which othe
 _TRUST_SMOOTH = 50.0  # For neighbouring slots together. The loss is level from 20 to 100.
 _TRUST_SLOT = 150.0  # For one slot against its neighbours: lower follows noise.
 _TRUST_EDGE = 4.0  # For opens and closes. Level up to 16, and low because they differ most between markets.
+_EVIDENT = 2.5  # Standard errors beyond which a slot's difference is believed, as at a daily release of news.
+_FEWEST_BARS = 12  # The mean size of fewer returns is too rough to judge a slot or an event by.
 
 # Events, from US shares' earnings and the Federal Reserve's meetings.
 _EARNINGS = 3.0  # An earnings day's move in ordinary days'. The mean is 3.3, and the typical share's lower.
 _OTHER_EVENT = 1.15  # That of the day of a meeting.
 _TRUST_EVENT = 6.0  # In events. The loss is level from 4 to 8.
-_EVENT_CLIP = 2.5  # Times the expected move. Without it one shock widens years of bands.
+_EVENT_CLIP = (
+    2.5  # Times the move that earlier events led to expect: one shock must not widen years of bands.
+)
 _RECENT_DAYS, _LONG_DAYS = 60, 1000  # The spans of volatility that foretold events' sizes best.
 _ANCHOR = 0.6
 """An earnings move follows long-run volatility to this power, and recent volatility for the rest."""
 _REVERSION_DAYS = 60  # Recent volatility says less of a distant event. The loss is level from 30 to 100.
 _AFTERMATH = ((0, 1, 2, 3, 5), (0.62, 1.0, 1.085, 1.115, 1.135))
 """Sessions since earnings, and the variance added by then as a share of the first day's. 0 is the open."""
-_FEWEST_BARS = 12  # Fewer give too rough a volatility to measure an event against.
 
 
 def bar_scales(histories: Sequence[History], past: int, horizon: int) -> tuple[list[np.ndarray], np.ndarray]:
@@ -96,7 +100,8 @@ def _scales(history: History, fewest: int) -> np.ndarray:
     if history.events is None and bars.slots is None:
         return bars.prior
     hits = None if history.events is None else _place(history.events, bars)
-    moves = np.abs(np.diff(np.log(history.close[MAX_HORIZON - len(bars.ends) :])))
+    close = history.close[MAX_HORIZON - len(bars.ends) :]
+    moves = np.abs(np.log(close[1:] / close[:-1]))
     scales = bars.prior
     if bars.slots is not None:
         scales = scales * _own_profile(moves / scales[:-MAX_HORIZON], bars.slots, hits)
@@ -157,11 +162,12 @@ def _bars(axis: _Axis) -> _Bars:
     schedule = schedule_of(pd.DatetimeIndex(all_stamps(history)), history.calendar, history.item_id)
     parts = history.timestamps[-axis.count :], joined_future([history], MAX_HORIZON)
     wall = np.concatenate([_wall(part, schedule.zone) for part in parts])
+    wall += schedule.lag // np.timedelta64(1, "us")
     if schedule.intraday:
         gaps = np.diff(np.concatenate([_wall(part, None) for part in parts]))
-        bars = _intraday(wall + int(schedule.lag / np.timedelta64(1, "us")), gaps, schedule.market)
+        bars = _intraday(wall, gaps, schedule.market, history.holidays)
     else:
-        bars = _daily((wall // _DAY).astype("M8[D]"), schedule.market)
+        bars = _daily((wall // _DAY).astype("M8[D]"), schedule.market, history.holidays)
     bars.prior.flags.writeable = False
     return bars
 
@@ -172,25 +178,28 @@ def _wall(stamps: Any, zone: tzinfo | None) -> np.ndarray:
     return instants(stamps).astype("M8[us]", copy=False).view(np.int64)
 
 
-def _days_spanned(days: np.ndarray, market: Market | None) -> np.ndarray:
+def _days_spanned(days: np.ndarray, market: Market | None, holidays: Holidays) -> np.ndarray:
     """The variance between neighbouring dates, in sessions: 1, and more for closed days and missed ones."""
     gaps = np.maximum(np.diff(days).astype(np.int64), 1)
-    if market is None:
-        sessions, rest = np.ones_like(gaps), _REST_ELSEWHERE
-    else:
-        sessions = np.maximum(np.diff(market.sessions(days[0], days[-1]).searchsorted(days, "right")), 1)
-        rest = _REST.get(str(market.zone).partition("/")[0], _REST_ELSEWHERE)
-    holidays = np.maximum(np.busday_count(days[:-1] + 1, days[1:] + 1) - sessions, 0)
-    return np.minimum(sessions + rest * (gaps - sessions + holidays), _LONGEST_HALT)
+    sessions, rest = np.ones_like(gaps), _REST_ELSEWHERE
+    if market is not None:
+        rest = _REST.get(str(market.zone).partition("/")[0], rest)
+        listed = market.sessions(days[0], days[-1])
+        missed = listed[days.take(days.searchsorted(listed)) != listed].tolist()
+        added = {day for code, day in holidays if code in ("", market.name)}
+        missed = [day for day in missed if market.knows(day.year) and str(day) not in added]
+        np.add.at(sessions, days.searchsorted(np.array(missed, "M8[D]")) - 1, 1)
+    weekdays = np.maximum(np.busday_count(days[:-1] + 1, days[1:] + 1) - sessions, 0)
+    return np.minimum(sessions + rest * (gaps - sessions + weekdays), _LONGEST_HALT)
 
 
-def _daily(days: np.ndarray, market: Market | None) -> _Bars:
+def _daily(days: np.ndarray, market: Market | None, holidays: Holidays) -> _Bars:
     usual = max(int(usual_gap(days[-MAX_HORIZON:]).astype(np.int64)), 1)
     ends = (_last_days(days, usual) + 1).astype(np.int64) * _DAY
     weekdays = weekday(days[1:])
     every_day = len(set(weekdays[-14:])) == 7
     if usual == 1 and not every_day:
-        return _Bars(ends, np.sqrt(_days_spanned(days, market)), 1)
+        return _Bars(ends, np.sqrt(_days_spanned(days, market, holidays)), 1)
     prior = np.sqrt(np.clip(np.rint(np.diff(days).astype(np.int64) / usual), 1, _LONGEST_HALT))
     if usual > 1:
         return _Bars(ends, prior, min(7 / 5 / usual, 1))
@@ -215,14 +224,14 @@ def _whole_cycles(cycle: float) -> int:
     return round(cycle * np.ceil(_LOCAL_BARS / cycle))
 
 
-def _intraday(ends: np.ndarray, gaps: np.ndarray, market: Market | None) -> _Bars:
-    """Slots are the minutes of the day at which bars end, from the open on, and one more for the night."""
-    bar = float(np.median(gaps[-MAX_HORIZON:]))
-    if (np.abs(gaps[:-MAX_HORIZON] / bar - 1) < 0.1).mean() < 0.2:  # trades, and not bars
-        return _Bars(ends, np.ones(len(gaps)), max(len(ends) / len(np.unique(ends // _DAY)), 1))
-    days, length, width = ((ends - 1) // _DAY).astype("M8[D]"), bar / _MINUTE, max(bar / _MINUTE, 1)
-    spans = gaps / _MINUTE
-    long = spans >= length + _SHORTEST_NIGHT
+def _intraday(ends: np.ndarray, gaps: np.ndarray, market: Market | None, holidays: Holidays) -> _Bars:
+    """Slots are the minutes of the day at which bars end, from the day's first on, and one for the night."""
+    bar = max(usual_gap(gaps[-MAX_HORIZON:].cumsum()), 1) / _MINUTE
+    spans, days = gaps / _MINUTE, ((ends - 1) // _DAY).astype("M8[D]")
+    multiples = spans[:-MAX_HORIZON] / bar
+    if bar < 1 / 60 or (np.abs(multiples - np.rint(multiples)) < 0.1).mean() < 0.4:  # trades, and not bars
+        return _Bars(ends, np.ones(len(gaps)), len(ends) / len(np.unique(days)))
+    width, long = max(bar, 1), spans >= bar + _SHORTEST_NIGHT
     minutes = ends // _MINUTE if market else _on_one_clock(ends // _MINUTE, long)
     times = np.flatnonzero(np.bincount(minutes % 1440))
     slot, count = times.searchsorted(minutes % 1440), len(times)
@@ -231,38 +240,43 @@ def _intraday(ends: np.ndarray, gaps: np.ndarray, market: Market | None) -> _Bar
     closed = np.diff(minutes // 1440 * closures.sum() + closures.cumsum()[slot])
     rests = not np.bincount(weekday(days), minlength=7).all()
     nights = long & ((closed >= _SHORTEST_NIGHT) | (rests & (spans > 1440)))
-    has_sessions = nights.any() and closures.max() >= _SHORTEST_NIGHT
+    all_day = closures.max() < _SHORTEST_NIGHT
 
-    opens = int(np.bincount(slot[1:][nights], minlength=1).argmax())
-    slot, lengths = (slot - opens) % count, np.roll(steps - closures, -opens)
-    of, rate, apart = slot[1:].copy(), np.ones(count), np.roll(closures > 0, -opens)
-    since_open: Any = width
-    if has_sessions:
-        rate += np.diff(_OPENING[0] * np.log1p(lengths.cumsum() / _OPENING[1]), prepend=0) / lengths
-        since_open = (rate * lengths).cumsum()[of[nights]]
+    first = int(np.bincount(slot[1:][nights], minlength=1).argmax())
+    times, lengths, apart = (np.roll(values, -first) for values in (times, steps - closures, closures > 0))
+    slot = (slot - first) % count
+    of, rate, hours = slot[1:].copy(), np.ones(count), (0, _DAY)
+    variance = np.full(len(gaps), bar)
+    if nights.any() and not all_day:
         last = int(np.bincount(slot[:-1][nights]).argmax())
         of[:-1][nights[1:]] = last  # a half day's close is a close too
-        apart[[last - 1, last, 1 % count]] = True
-    day = (rate * lengths).sum()
-    traded = np.clip(spans - closed, length / 2, _LONGEST_HALT * 1440)
-    variance = rate[of] * traded + _BREAK * np.clip(closed, 0, _SHORTEST_NIGHT)
-    # A market that trades all day has no night, but only its weekend.
-    away = _days_spanned(days, market)[nights] - 1 + _NIGHT * has_sessions
-    variance[nights] = since_open * length / width + day * away
-    of[nights] = count
-    prior = np.sqrt(variance / (np.median(rate) * length))
-    if not nights.any() and closures.max() < _SHORTEST_NIGHT:
+        opens, closes = 0, last
+        if market is not None:
+            hours = _regular_hours(market, days[-1])
+            regular = np.flatnonzero((times * _MINUTE > hours[0]) & (times * _MINUTE <= hours[1]))
+            if len(regular):
+                opens, closes = regular[0] * (regular[0] > 1), regular[-1]  # one bar before is an auction
+        opening = _OPENING[0] * np.log1p(lengths[opens:].cumsum() / _OPENING[1])
+        rate[opens:] += np.diff(opening, prepend=0) / lengths[opens:]
+        apart[[*(opens + np.arange(3)) % count, closes - 1, closes, last]] = True
+        variance = (rate * lengths).cumsum()[slot[1:]] * bar / width + _NIGHT * (rate * lengths).sum()
+    variance += (rate * lengths).sum() * (_days_spanned(days, market, holidays) - 1)
+    traded = np.clip(spans - closed, bar / 2, _LONGEST_HALT * 1440)
+    variance = np.where(nights, variance, rate[of] * traded + _BREAK * np.clip(closed, 0, _SHORTEST_NIGHT))
+    prior = np.sqrt(variance / (np.median(rate) * bar))
+    if all_day and not nights.any():
         prior[weekday(days[1:]) > 4] *= _WEEKEND
 
-    reach = _SMOOTH_MINUTES / width
+    reach, per_day = _SMOOTH_MINUTES / width, max(lengths.sum() / bar, 1)
     kernel = np.exp(-0.5 * (np.arange(-int(2.5 * reach), int(2.5 * reach) + 1) / reach) ** 2)
-    per_day = max(lengths.sum() / length, 1)
-    slots = _Slots(of, np.append(apart, True), kernel, _whole_cycles(per_day))
-    if market is None or not has_sessions:
-        return _Bars(ends, prior, per_day, slots)
-    hours = market.hours(market.sessions(days[-1] - 30, days[-1]))[:, [0, 3]].astype("m8[us]")
-    first, final = np.median(hours.astype(np.int64), axis=0)
-    return _Bars(ends, prior, per_day, slots, (int(first), int(final)))
+    slots = _Slots(np.where(nights, count, of), np.append(apart, True), kernel, _whole_cycles(per_day))
+    return _Bars(ends, prior, per_day, slots, hours)
+
+
+def _regular_hours(market: Market, day: np.datetime64) -> tuple[int, int]:
+    hours = market.hours(market.sessions(day - 30, day))[:, [0, 3]].astype("m8[us]")
+    opens, closes = np.median(hours.astype(np.int64), axis=0)
+    return int(opens), int(closes)
 
 
 def _on_one_clock(minutes: np.ndarray, breaks: np.ndarray) -> np.ndarray:
@@ -290,8 +304,10 @@ def _own_profile(moves: np.ndarray, slots: _Slots, hits: "_Hits | None") -> np.n
     of = slots.of[:count]
     sizes = np.divide(moves * window, local, out=np.zeros(count), where=used)
     seen = np.bincount(of, used, size)
-    np.minimum(sizes, (_CLIP * (np.bincount(of, sizes, size) + 1) / (seen + 1))[of], out=sizes)
     total = np.bincount(of, sizes, size)
+    for _ in range(2):  # a crash raises the mean that it is first clipped to
+        np.minimum(sizes, (_CLIP * (total + _TRUST_EDGE) / (seen + _TRUST_EDGE))[of], out=sizes)
+        total = np.bincount(of, sizes, size)
     if not total.any():
         return np.ones(len(slots.of))
     total *= seen.sum() / total.sum()
@@ -302,8 +318,12 @@ def _own_profile(moves: np.ndarray, slots: _Slots, hits: "_Hits | None") -> np.n
 
     trust = np.where(slots.apart, _TRUST_EDGE, _TRUST_SLOT)
     near = np.where(slots.apart, 1, smoothed(total) / smoothed(seen))
-    own = (total + trust * near) / (seen + trust)
-    return (own / np.exp((seen * np.log(own)).sum() / seen.sum()) if size > 3 else own / own[0])[slots.of]
+    differences = total - seen * near
+    evident = np.maximum(np.abs(differences) - _EVIDENT * near * np.sqrt(seen), 0) / np.maximum(seen, 1)
+    evident[seen < _FEWEST_BARS] = 0
+    own = near + np.sign(differences) * np.maximum(np.abs(differences) / (seen + trust), evident)
+    # Weighted by size, so that slots in which nothing trades leave the others near 1.
+    return (own * (seen * own).sum() / (seen * own**2).sum())[slots.of]
 
 
 def _running(values: np.ndarray) -> np.ndarray:
@@ -332,14 +352,17 @@ class _Hits(NamedTuple):
 
 
 def _place(events: pd.DataFrame, bars: _Bars) -> _Hits:
+    """The events are as `read_events` gives them."""
     ends, (opens, closes) = bars.ends, bars.hours
-    dates = events["timestamp"].to_numpy("M8[us]").view(np.int64) // _DAY * _DAY
-    rows = dates.argsort(kind="stable")
-    rows = rows[slice(*dates[rows].searchsorted([ends[0] - _DAY, ends[-1]]))]
-    timing, kinds = (np.asarray(events[name].array)[rows] for name in ("timing", "kind"))
-    unknown = timing == "unknown"
-    owner = np.repeat(np.arange(len(rows)), 1 + unknown)
-    midnight, late, during = dates[rows][owner], (timing == "after_close")[owner], (timing == "during")[owner]
+    columns: Any = [events[name].array for name in ("timestamp", "timing", "kind")]
+    dates = columns[0].asi8
+    rows = np.flatnonzero((dates >= ends[0] - _DAY) & (dates < ends[-1]))
+    rows = rows[dates[rows].argsort(kind="stable")]
+    timing, kinds = columns[1].codes[rows], columns[2].to_numpy(object)[rows]
+    unknown = timing == TIMINGS.index("unknown")
+    owner = np.arange(len(rows)).repeat(1 + unknown)
+    midnight, timing = dates[rows][owner], timing[owner]
+    late, during = timing == TIMINGS.index("after_close"), timing == TIMINGS.index("during")
     late[1:] |= owner[1:] == owner[:-1]
     first = ends.searchsorted(midnight + np.where(late, closes, opens * during), "right")
     inside = (first > 0) & (first < len(ends))
@@ -367,11 +390,14 @@ def _with_events(scales: np.ndarray, moves: np.ndarray, bars: _Bars, hits: _Hits
     at_once = float(np.interp(1 / bars.per_day, *_AFTERMATH))
     excess = _event_variances(scales, moves, bars, hits, day * at_once)
     variance += np.bincount(hits.at, hits.share * excess[hits.event], len(scales))
-    after = np.minimum(hits.first[:, None] + np.arange(1, _AFTERMATH[0][-1] * bars.per_day + 1), len(scales))
-    after = after.astype(np.intp)
+    after = np.minimum(
+        hits.first[:, None] + np.arange(1, int(_AFTERMATH[0][-1] * bars.per_day) + 2), len(scales)
+    )
     days = (clock[after] - clock[after[:, :1]]) / day + 1 / bars.per_day
     spent = np.interp(days, *_AFTERMATH) * (hits.weight * excess[hits.owner] / at_once)[:, None]
-    variance += np.bincount(after[:, :-1].ravel(), np.diff(spent).ravel(), len(scales) + 1)[:-1]
+    variance += np.bincount(after[:, :-1].ravel(), (spent[:, 1:] - spent[:, :-1]).ravel(), len(scales) + 1)[
+        :-1
+    ]
     return np.sqrt(variance)
 
 
@@ -387,7 +413,7 @@ def _event_variances(
     spans = np.minimum(known, spans)
     sums = _running(moves / scales[:count])
     recent, long = (sums[known] - sums[known - spans]) / np.maximum(spans, 1)
-    calm = np.clip(np.divide(long, recent, out=np.ones(events), where=recent > 0), 1 / 3, 3)
+    calm = np.divide(long, recent, out=np.ones(events), where=recent > 0).clip(1 / 3, 3)
     calm **= _ANCHOR * np.exp((known - start) / (_REVERSION_DAYS * bars.per_day))
 
     kinds = {kind: hits.kinds == kind for kind in set(hits.kinds)}
@@ -403,13 +429,13 @@ def _event_variances(
     expected = recent * by_event(np.sqrt(usual + hits.share * prior[hits.event]))
     seen = (known >= _FEWEST_BARS) & (expected > 0) & (by_event(hits.at >= count) == 0)
     ratios = np.divide(by_event(moves.take(hits.at, mode="clip")), expected, out=np.zeros(events), where=seen)
-    np.minimum(ratios, _EVENT_CLIP, out=ratios)
     own = np.empty(events)
     for chosen in kinds.values():
         # Two rows for one announcement must not learn from each other.
         earlier = np.maximum.accumulate(start[chosen])
-        earlier = earlier.searchsorted(earlier - bars.per_day)
-        total, number = _running(ratios[chosen])[earlier], _running(seen[chosen])[earlier]
-        own[chosen] = (total + _TRUST_EVENT) / (number + _TRUST_EVENT)
+        earlier = earlier.searchsorted(earlier - max(bars.per_day, 1))
+        sizes, number = ratios[chosen], _running(seen[chosen])[earlier] + _TRUST_EVENT
+        sizes = np.minimum(sizes, _EVENT_CLIP * (_running(sizes)[earlier] + _TRUST_EVENT) / number)
+        own[chosen] = (_running(sizes)[earlier] + _TRUST_EVENT) / number
     ordinary = by_event(usual) / np.maximum(by_event(hits.share), 1e-12)
     return np.maximum(own**2 * (ordinary + prior) - ordinary, 0)
