@@ -52,12 +52,11 @@ _EVIDENT = 2.5  # Standard errors beyond which a slot's difference is believed, 
 _FEWEST_BARS = 12  # The mean size of fewer returns is too rough to judge a slot or an event by.
 
 # Events, from US shares' earnings and the Federal Reserve's meetings.
-_EARNINGS = 3.0  # An earnings day's move in ordinary days'. The mean is 3.3, and the typical share's lower.
+_EARNINGS = 4.0
+"""An earnings day's move in ordinary days'. The mean is 3.3, but an uncertain size needs wider bands."""
 _OTHER_EVENT = 1.15  # That of the day of a meeting.
-_TRUST_EVENT = 6.0  # In events. The loss is level from 4 to 8.
-_EVENT_CLIP = (
-    2.5  # Times the move that earlier events led to expect: one shock must not widen years of bands.
-)
+_TRUST_EVENT = 12.0  # In events. The loss is level from 6 to 20; with fewer, the 80% band covers too little.
+_EVENT_CLIP = 4.0  # Times what earlier events led to expect: one shock must not widen years of bands.
 _RECENT_DAYS, _LONG_DAYS = 60, 1000  # The spans of volatility that foretold events' sizes best.
 _ANCHOR = 0.6
 """An earnings move follows long-run volatility to this power, and recent volatility for the rest."""

@@ -219,7 +219,8 @@ def test_an_events_size_is_learnt_from_earlier_ones_of_its_kind(days, size):
     )
     histories = [until(series(days, sizes, seed, events=events), len(days) - 20) for seed in range(20)]
     found = bar_scales(histories, 512, 20)[1].mean(axis=0)
-    assert found[10] == pytest.approx(size, rel=0.22)
+    # 32 earlier events, and a prior of 4 that counts as 12.
+    assert found[10] == pytest.approx((32 * size + 12 * 4) / 44, rel=0.12)
     assert found[1] < 1.25
 
 
