@@ -1,5 +1,8 @@
 import logging
+from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 
@@ -29,3 +32,25 @@ def sessions():
     """An exchange's trading days, as exchange-calendars itself gives them."""
     calendars = pytest.importorskip("exchange_calendars")
     return lambda name, first, last: calendars.get_calendar(name, start=first, end=last).sessions
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """Small invented files in the layouts of real ones."""
+    return Path(__file__).with_name("samples")
+
+
+@pytest.fixture(scope="session")
+def bars():
+    """Sixty days of one series, whose open follows the last close."""
+    rng = np.random.default_rng(5)
+    close = 50 * np.exp(rng.normal(0, 0.015, 60).cumsum())
+    first = np.r_[50, close[:-1]] * np.exp(rng.normal(0, 0.002, 60))
+    columns = {
+        "open": first,
+        "high": np.maximum(first, close) * (1 + rng.exponential(0.005, 60)),
+        "low": np.minimum(first, close) * (1 - rng.exponential(0.005, 60)),
+        "close": close,
+        "volume": rng.lognormal(12, 0.5, 60).round(),
+    }
+    return pd.DataFrame(columns, pd.bdate_range("2024-01-15", periods=60, unit="us", name="date")).round(2)

@@ -3,7 +3,7 @@ import json
 import pandas as pd
 import pytest
 
-from dualcast.data import as_news, read_news
+from dualcast.data import as_news, read_news, read_prices, scan_news
 from dualcast.data.read.options import MAX_TEXT_LENGTH
 from dualcast.errors import InputError
 from dualcast.results.saving import write_table
@@ -126,3 +126,74 @@ def test_a_day_without_news(write, content, name):
 def test_bad_news(write, content, message):
     with pytest.raises(InputError, match=message):
         read_news(write(content))
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "last", "clock"),
+    [
+        ("news_cst.csv", 1, "2025-02-28 21:30", "exact"),
+        ("news_words_in_time.csv", 30, "2024-06-28 20:39", "exact"),
+        ("news_one_bad_date.csv", 29, "2024-06-28 00:00", "date"),
+        ("news_wrong_time_column.csv", 30, "2024-06-28 17:15", "local"),
+        ("news_source_object.json", 30, "2024-06-28 12:00", "exact"),
+        ("news_keyed_by_date.json", 30, "2024-06-28 12:00", "exact"),
+        ("quotes.tsv", 30, "2025-02-28 00:00", "date"),
+    ],
+)
+def test_sample(samples, name, count, last, clock):
+    news = read_news(samples / name)
+    assert (len(news), *items(news)[-1][1:3]) == (count, last, clock)
+    assert set(news["source"]) == {"Daily Zebu" if "source" in name else ""}
+
+
+def test_an_item_with_no_usable_date_is_dropped_and_counted(write):
+    rows = ["date,text", *(f"2024-03-{day},Up" for day in range(10, 30)), "2024-03,Late", "1970-01-01,Later"]
+    reading = scan_news(write(rows))
+    assert set(reading.frame["text"]) == {"Up"}
+    assert reading.files[0].dropped == {"its date cannot be read": 2}
+
+
+def test_a_month_is_known_at_its_end(write):
+    assert items(read_news(write("date,text\n2024-02,Up"))) == [(None, "2024-02-29 00:00", "date", "Up")]
+
+
+def test_dates_in_two_orders_are_refused_and_not_dropped(write):
+    with pytest.raises(InputError, match="row 22: '02/14/2024'"):
+        read_news(write(["date,text", *(f"{day}/01/2024,Up" for day in range(10, 30)), "02/14/2024,Late"]))
+
+
+@pytest.mark.parametrize("closing", ["", '"'])
+@pytest.mark.parametrize("layout", ["{0}\t{1}", "{1},{0}", "KO;{0};{1}"])
+def test_a_stray_quotation_mark_joins_no_rows(write, layout, closing):
+    texts = ["Up", '"We will grow', "Down", f"Ships a 27{closing}", "Flat"]
+    rows = [layout.format(f"2024-03-1{day}", text) for day, text in enumerate(texts)]
+    assert read_news(write([layout.format("date", "text"), *rows]))["text"].tolist() == texts
+
+
+def test_a_stray_quotation_mark_joins_no_prices(write):
+    rows = ["date,close,note", '2024-01-02,5,"ex', "2024-01-03,6,", '2024-01-04,7,div"']
+    assert read_prices(write(rows))["close"].tolist() == [5, 6, 7]
+
+
+def test_text_that_does_run_on_is_kept_with_quotes_csv(write):
+    path = write('date,text\n2024-03-05,"Dates, amounts:\n2024-03-09,5\nend"\n')
+    with pytest.raises(InputError, match=r"row 2 .*--quotes csv"):
+        read_news(path)
+    assert read_news(path, quotes="csv")["text"].tolist() == ["Dates, amounts:\n2024-03-09,5\nend"]
+
+
+@pytest.mark.parametrize(
+    "feed",
+    [
+        {"2024-03-05": ["Up", "Rates held"]},
+        {
+            "title": "Feed",
+            "items": [{"date": "2024-03-05", "title": {"rendered": t}} for t in ("Up", "Rates held")],
+        },
+        [{"id": t, "content": {"title": t, "pubDate": "2024-03-05"}} for t in ("Up", "Rates held")],
+        {t: {"title": t, "date": "2024-03-05"} for t in ("Up", "Rates held")},
+    ],
+)
+def test_nested_json(write, feed):
+    news = read_news(write(json.dumps(feed), "n.json"))
+    assert items(news) == [(None, "2024-03-05 00:00", "date", text) for text in ("Up", "Rates held")]

@@ -249,8 +249,7 @@ def time_axis(stamps: Stamps, series: np.ndarray, options: ReadOptions, report: 
 
 def dates_if_midnights(axis: pd.DatetimeIndex, report: FileReport | None = None) -> pd.DatetimeIndex:
     """With a report, also where American feeds give a day as New York's midnight in UTC."""
-    last = axis[-1]
-    if axis.tz is None or last.minute:
+    if axis.tz is None or (last := axis[-1]).minute:
         return axis
     if last.hour == 0 and axis.is_normalized:
         return axis.tz_localize(None)

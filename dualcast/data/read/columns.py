@@ -274,13 +274,17 @@ def _refuse_fields(table: Candidates, numeric: list[str]) -> None:
 
 def _unlike_prices(values: np.ndarray, foreign: bool) -> tuple[int, str] | None:
     values = values[:, np.isfinite(values).all(axis=0)]
-    if values.shape[1] < 10:
+    if values.shape[1] < 5:
         return None
     whole, signed = (values == np.floor(values)).all(axis=1), (values < 0).any(axis=1)
     for at in np.flatnonzero(whole | signed):
         if counts_time(values[at]):
             return at, "a time"
-        if signed[at] and any(_correlation(values[at, 1:], np.diff(row)) > 0.9 for row in values[~signed]):
+        if (
+            signed[at]
+            and values.shape[1] > 9
+            and any(_correlation(values[at, 1:], np.diff(row)) > 0.9 for row in values[~signed])
+        ):
             return at, "another column's change"
         if whole[at] and (_is_volume(values[at]) or (foreign and np.ptp(values[at]) == 0)):
             return at, "a volume"
@@ -290,8 +294,11 @@ def _unlike_prices(values: np.ndarray, foreign: bool) -> tuple[int, str] | None:
 def _is_volume(values: np.ndarray) -> bool:
     """It leaps from bar to bar, and falls back."""
     moves = np.diff(np.log1p(np.abs(values)))
+    leap = np.median(np.abs(moves))
     return bool(
-        values.min() >= 0 and np.median(np.abs(moves)) > 0.08 and _correlation(moves[1:], moves[:-1]) < -0.1
+        values.min() >= 0
+        and leap > (0.08 if _correlation(moves[1:], moves[:-1]) < -0.1 else 0.2)
+        and values.mean() > 50
     )
 
 

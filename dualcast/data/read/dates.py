@@ -46,7 +46,7 @@ _STATED_ZONE = (
 )
 _FILLERS = frozenset(
     """t st nd rd th at of on time standard daylight published updated er le a as de del d em las den kl klo
-    am um uhr r г года h hrs ngay thg thang nam 年 月 日 년 월 일""".split()  # noqa: SIM905
+    am um uhr r г р года h hrs ngay thg thang nam คศ พศ 年 月 日 년 월 일""".split()  # noqa: SIM905
 )
 _ERAS = {"令和": 2018, "r": 2018, "平成": 1988, "h": 1988, "昭和": 1925, "s": 1925, "民國": 1911}
 _ENGLISH = "january february march april may june july august september october november december"
@@ -77,7 +77,7 @@ def looks_like_stamp(cell: str) -> bool:
         return False
     if not re.search(r"[^\W\d_e]", cell) or len(re.findall(r"[^\W\d_]+", cell)) > 8:
         return False
-    day = _days([re.sub(r"\d\d?:\d\d(?::[\d.]+)?", "|", _tidy(cell), count=1)])[0]
+    day = _days([re.sub(r"\d\d?:\d\d(?::[\d.]+)?", "|", _tidy(cell), count=1)], surely=False)[0]
     return day.form != "" and (day.form != "month or day" or not cell.isupper())
 
 
@@ -266,14 +266,14 @@ def _words(text: str) -> list[str]:
     return re.findall(r"[^\d\s|.,:;/'’()\[\]_·•–—،-]+", text)
 
 
-def _days(rests: list[str]) -> list[_Day]:
+def _days(rests: list[str], surely: bool = True) -> list[_Day]:
     """Each is a cell with `|` in the place of its clock."""
     words = {word.casefold() for word in _words(" ".join(rests)) if not zones_named(word)} - _FILLERS
     vocabulary = _vocabulary("en")
     if words - vocabulary.keys() - {"pm", "p", "m", "q", "w"}:
         known = [{word: v[word] for word in words if word in v} for v in map(_vocabulary, _LANGUAGES.split())]
         most = max(map(len, known))
-        best = [meanings for meanings in known if len(meanings) == most]
+        best = [meanings for meanings in known if len(meanings) == most][: None if surely else 1]
         # Listopad is November in Poland and October in Croatia.
         agreed = {word: at for word, at in best[0].items() if all(b.get(word, at) == at for b in best)}
         vocabulary = vocabulary | agreed if most > len(words & vocabulary.keys()) else agreed | vocabulary

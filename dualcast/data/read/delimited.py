@@ -54,7 +54,7 @@ def read_delimited(
         overfull += cells.index[(cells.iloc[:, len(names) :] != "").any(axis=1)].tolist()
         return cells.loc[first + 1 :], [number for number in overfull if number > first]
 
-    cells, overfull = below_header(quoted)
+    (cells, overfull), joined = below_header(quoted), None
     if options.quotes is None and 0 < len(cells) < lines - first and b'"' in content:
         joined = _joined_row(cells, rows[first:], delimiter, unbalanced=content.count(b'"') % 2 == 1)
         if joined is not None:
@@ -64,6 +64,9 @@ def read_delimited(
             if overfull:
                 raise InputError(f"{problem}; {fix}")
             notes.append(f"{problem}; each line was read as a row, which --quotes csv prevents")
+    if options.quotes is None and joined is None and _quotes_within_text(content, delimiter):
+        plain, too_wide = below_header(quoted=False)
+        cells = cells if too_wide or len(plain) != len(cells) else plain
     if overfull:
         raise InputError(
             f"row {min(overfull)} has more fields than the header; quote each value that holds {delimiter!r}"
@@ -126,7 +129,16 @@ def _delimiter(head: str, quoted: bool) -> str:
     """The one that gives most rows one width. `csv.Sniffer` would split `2024-01-02;12,5` at its comma."""
 
     def agreement(delimiter: str) -> int:
-        return _usual_width([row for row in _rows(head, delimiter, quoted) if len(row) > 1])[1]
+        if delimiter not in head:
+            return 0
+        rows = [row for row in _rows(head, delimiter, quoted) if len(row) > 1]
+        # A stray quotation mark hides the rows below it, though nearly all lines have one width.
+        lines = [row for row in _rows(head, delimiter, quoted=False) if any(row)] if '"' in head else []
+        width, alike = _usual_width(lines)
+        return max(
+            _usual_width(rows)[1],
+            alike if width > 1 and alike > 0.9 * len(lines) and delimiter == "\t" else 0,
+        )
 
     best = max(_DELIMITERS, key=agreement)
     return best if agreement(best) else ","
@@ -188,6 +200,15 @@ def _joined_row(cells: pd.DataFrame, head: list[list[str]], delimiter: str, unba
     return int(cells.index[joined.argmax()]) if joined.any() else None
 
 
+def _quotes_within_text(content: bytes, delimiter: str) -> bool:
+    """A field like `"Buy" says the bank` shows that quotation marks are text, which a parser would eat."""
+    mark = f"\\x{ord(delimiter):02x}"
+    pattern = rf'[\n{mark}]"[^"\n{mark}]+" *[^"\s{mark}]'
+    return (
+        b'"' in content and pc.match_substring_regex(pa.scalar(content, pa.large_binary()), pattern).as_py()
+    )
+
+
 def _shape(stamp: str) -> str:
     """A pattern for other stamps that are written like this one, with or without a time."""
     if stamp.strip().isdigit():
@@ -236,11 +257,24 @@ def _header_line(rows: list[list[str]]) -> int | None:
     starts = [line for line in range(len(rows)) if dated(line, line + 1)]
     # A title may hold a date too, but the row below it does not.
     for first in [line for line in starts if line + 1 in starts][:1] if len(starts) > 2 else starts[:1]:
+        column = next(at for at, cell in enumerate(rows[first]) if looks_like_stamp(cell))
+        while first and _is_like_data(rows[first - 1], rows[first], column):
+            first -= 1  # its date cannot be read, which is an error and not a header
         above = rows[first - 1] if first else []
         return first - 1 if _filled(above) > 1 or above[:1] == [""] else None
     line = next(line for line, row in enumerate(rows) if _filled(row) >= usual or row[0] == "")
     bare = all(_NUMBER.fullmatch(cell) or looks_like_stamp(cell) for cell in rows[line] if cell)
     return None if bare else line
+
+
+def _is_like_data(row: Row, below: Row, stamp: int) -> bool:
+    if len(row) != len(below) or not re.search(r"\d", row[stamp]):
+        return False
+    return all(
+        _NUMBER.fullmatch(own)
+        for own, other in zip(row, below, strict=True)
+        if _NUMBER.fullmatch(other) and own is not row[stamp]
+    )
 
 
 def _holds_units(row: Row, above: Row) -> bool:

@@ -4,6 +4,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -20,7 +21,9 @@ FIELDS = ["open", "high", "low", "volume"]
 """They follow COLUMNS, each only if the source has it. NaN is unknown."""
 
 _TEXT = pd.Index([""]).dtype
+_PANDAS_3 = isinstance(_TEXT, pd.StringDtype)
 _HOUR = np.timedelta64(1, "h")
+_WEEK_AT_LEAST = 6 * DAY
 _MOST_OF_A_YEAR = 300 * DAY
 _EITHER_ORDER = (
     "--order rows keeps the rows' order and numbers the bars, and --order stamps trusts the stamps"
@@ -48,9 +51,10 @@ def in_order(bars: Bars, options: ReadOptions, report: FileReport, row_number: C
     bars = _with_sorted_ids(_with_one_spelling(bars))
     rows = None
     if len(bars.ids) > 1 and (bars.codes[1:] < bars.codes[:-1]).any():
-        rows = np.argsort(bars.codes, kind="stable")
+        rows = np.argsort(bars.codes.astype(np.min_scalar_type(len(bars.ids))), kind="stable")
         bars = bars.take(rows)
-    times, same = instants(bars.stamps), bars.codes[1:] == bars.codes[:-1]
+    dated = isinstance(bars.stamps, pd.DatetimeIndex)
+    times, same = _ticks(bars.stamps), bars.codes[1:] == bars.codes[:-1]
     falls = same & (times[1:] < times[:-1])
     if options.order == "rows":
         rises = same & (times[1:] > times[:-1])
@@ -62,15 +66,19 @@ def in_order(bars: Bars, options: ReadOptions, report: FileReport, row_number: C
     if falls.any():
         rises = same & (times[1:] > times[:-1])
         wavering = np.intersect1d(bars.codes[1:][falls], bars.codes[1:][rises]) if rises.any() else []
-        if options.order is None and times.dtype.kind == "M" and len(wavering):
+        if options.order is None and dated and len(wavering):
             bars = replace(bars, stamps=_true_stamps(bars, wavering, options, report, place))
-        order = np.lexsort((instants(bars.stamps), bars.codes))
+        order = np.lexsort((_ticks(bars.stamps), bars.codes))
         if (order[1:] < order[:-1]).any():
             report.note("the rows were sorted by time" if rises.any() else "the rows ran newest first")
         bars, rows = bars.take(order), order if rows is None else rows[order]
-    if options.order is not None or times.dtype.kind != "M":
+    if options.order is not None or not dated:
         return bars
-    return _with_sound_ends(bars, np.flatnonzero(~same), options, report, place)
+    return _with_sound_ends(bars, (~same).nonzero()[0], options, report, place)
+
+
+def _ticks(stamps: pd.Index) -> np.ndarray:
+    return instants(stamps).view(np.int64)
 
 
 def _with_one_spelling(bars: Bars) -> Bars:
@@ -176,12 +184,15 @@ def _with_sound_ends(
 ) -> Bars:
     """Refuse a mistyped year at either end of a series, and fold a live last row into its week or month."""
     times = instants(bars.stamps)
-    firsts, lasts = np.concatenate([[0], breaks + 1]), np.append(breaks, len(times) - 1)
+    firsts, lasts = np.concatenate([[0], breaks + 1]), np.concatenate([breaks, [len(times) - 1]])
+    near_ends = times.take(
+        np.concatenate([firsts + 1, lasts, lasts - 1, firsts, lasts - 1, lasts - 2]), mode="clip"
+    )
+    if (near_ends[: 3 * len(lasts)] - near_ends[3 * len(lasts) :]).max() < _WEEK_AT_LEAST:
+        return bars
     firsts, lasts = firsts[lasts - firsts > 5], lasts[lasts - firsts > 5]
     rows = np.concatenate([lasts[:, None] - np.arange(6), firsts[:, None] + np.arange(6)])
     gaps = np.abs(np.diff(times[rows]))
-    if not (gaps[:, :2] > 6 * DAY).any():
-        return bars
     for own in rows[(gaps[:, 0] > _MOST_OF_A_YEAR) & (gaps[:, 0] > 10 * gaps[:, 1:].max(axis=1))]:
         # An index's base value may stand years before the rest, and at another level.
         moves = np.abs(np.diff(bars.close[own]))
@@ -224,7 +235,9 @@ def is_clean(frame: pd.DataFrame) -> bool:
     if names[:3] != COLUMNS or names[3:] != [name for name in FIELDS if name in names] or not len(frame):
         return False
     stamps, close = frame["timestamp"].array, frame["close"]
-    if any(dtype != np.float64 for dtype in (frame.dtypes.tolist()[2:] if names[3:] else [close.dtype])):
+    if close.dtype != np.float64 or (
+        names[3:] and any(dtype != np.float64 for dtype in frame.dtypes.array[3:])
+    ):
         return False
     if isinstance(stamps, pd.arrays.DatetimeArray):
         if stamps.unit != "us" or (stamps.tz and stamps[-1].hour == 0 and stamps.is_normalized):
@@ -251,7 +264,7 @@ def assemble(parts: Sequence[Bars], duplicates: str | None) -> tuple[pd.DataFram
     if sum(len(part.close) for part in parts) > MAX_ROWS:
         raise InputError(f"there are more prices than the limit of {MAX_ROWS:,}")
     bars = parts[0] if len(parts) == 1 else _merged(parts, ids)
-    times = instants(bars.stamps)
+    times = _ticks(bars.stamps)
     repeats = (times[1:] == times[:-1]) & (bars.codes[1:] == bars.codes[:-1])
     if count := int(np.count_nonzero(repeats)):
         conflicts = np.flatnonzero(repeats & (bars.close[1:] != bars.close[:-1]))
@@ -263,10 +276,26 @@ def assemble(parts: Sequence[Bars], duplicates: str | None) -> tuple[pd.DataFram
                 "--duplicates first or last, or tell series apart with --id-column"
             )
         bars = bars.take(np.r_[~repeats, True] if duplicates == "last" else np.r_[True, ~repeats])
-    names = pa.array(ids, pa.large_string()).take(pa.array(bars.codes))
-    columns = {"item_id": pd.array(names, _TEXT), "timestamp": bars.stamps.array, "close": bars.close}
-    columns |= {name: bars.fields[name] for name in FIELDS if name in bars.fields}
-    return pd.DataFrame(columns, copy=False), count
+    fields = {name: bars.fields[name] for name in FIELDS if name in bars.fields}
+    return _frame(pa.array(ids, pa.large_string()).take(bars.codes), bars.stamps, bars.close, fields), count
+
+
+def _frame(ids: pa.Array, stamps: pd.Index, close: np.ndarray, fields: dict[str, np.ndarray]) -> pd.DataFrame:
+    times = stamps.array if getattr(stamps, "tz", None) else instants(stamps)
+    if not _PANDAS_3:
+        return pd.DataFrame({"item_id": ids.to_pandas(), "timestamp": times, "close": close, **fields})
+    # The constructor's checks would take as long as all the rest of reading a short series.
+    from pandas.api.internals import create_dataframe_from_blocks
+
+    columns = [pd.arrays.ArrowStringArray(ids, dtype=_TEXT), times.copy()[None], close[None]]
+    columns += [values[None] for values in fields.values()]
+    blocks = [(values, np.array([position])) for position, values in enumerate(columns)]
+    return create_dataframe_from_blocks(blocks, pd.RangeIndex(len(close)), _header(*fields).view())
+
+
+@cache
+def _header(*fields: str) -> pd.Index:
+    return pd.Index([*COLUMNS, *fields])
 
 
 def _merged(parts: Sequence[Bars], ids: list[str]) -> Bars:

@@ -4,7 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from dualcast.data.read.cells import (
     clean_id,
     has_role,
     is_numeric,
+    is_ticker,
     key,
     marks_shown,
     matches,
@@ -41,7 +43,7 @@ from dualcast.data.read.dates import require_dates
 from dualcast.data.read.frames import Bars, assemble, in_order, is_clean
 from dualcast.data.read.options import FileReport, Reading, ReadOptions, listing
 from dualcast.data.read.sources import Source
-from dualcast.data.read.tables import Table, in_pandas, read_tables, table_from_frame
+from dualcast.data.read.tables import Table, in_pandas, only_numbers_rows, read_tables, table_from_frame
 from dualcast.data.stamps import instants
 from dualcast.errors import InputError
 
@@ -108,7 +110,7 @@ def _reading(parts: list[Bars], reports: list[FileReport], options: ReadOptions)
     if not filled:
         raise InputError(f"{reports[0].label}: found no row with both a date and a price")
     frame, repeats = assemble(filled, options.duplicates)
-    priced = {part.ids[code] for part in filled for code in np.flatnonzero(np.bincount(part.codes)).tolist()}
+    priced = {item_id for part in filled for item_id in compress(part.ids, np.bincount(part.codes).tolist())}
     empty = sorted({item_id for part in parts for item_id in part.ids} - priced - {""})
     return Reading(frame, reports, repeats, empty)
 
@@ -146,76 +148,96 @@ def _array_bars(data: Any) -> Bars:
         several, lengths = False, [len(close)]
     digits = len(str(len(lengths) - 1))  # so that the ids sort as the rows do
     ids = [f"{number:0{digits}}" for number in range(len(lengths))] if several else [_UNNAMED]
-    steps = pd.Index(np.concatenate([np.arange(length) for length in lengths]), copy=False)
+    counted = np.arange(max(lengths))
+    steps = pd.Index(np.concatenate([counted[:length] for length in lengths]), copy=False)
     bars = Bars(ids, np.arange(len(ids)).repeat(lengths), steps, close)
     return bars.take(~missing) if (missing := np.isnan(close)).any() else bars
 
 
 def _typed_bars(data: pd.Series | pd.DataFrame, report: FileReport) -> Bars | None:
     """The short way, for data whose types leave nothing to parse. None for any other."""
-    index = data.index
-    if not len(index):
-        return None
-    dated = isinstance(index, pd.DatetimeIndex)
-    if not dated and (index.dtype.kind != "i" or index.name is not None or index.max() > 1e7):
+    index, time, codes, ids = data.index, data.index.name, None, []
+    if not len(index) or not (isinstance(index, pd.DatetimeIndex) or only_numbers_rows(index)):
         return None
     if isinstance(data, pd.Series):
         if data.dtype.kind not in "iuf":
             return None
         name = clean_id(data.name)
-        names, layout = [name], Layout([name], [name] if name and not has_role(name, "price") else None)
-        time, id_name = index.name, None
+        columns, layout = (
+            {name: data},
+            Layout([name], [name] if name and not has_role(name, "price") else None),
+        )
     else:
         names = data.columns.tolist()
-        if not all(type(name) is str and name == name.strip() != "" for name in names) or len({*names}) < len(
-            names
-        ):
+        # Columns that are taken one by one cost more than their types alone.
+        columns = dict(data.items()) if len(names) < 4 else {}
+        types = [column.dtype for column in columns.values()] or data.dtypes.tolist()
+        plan = _plan(
+            tuple(names), "".join(dtype.kind for dtype in types), isinstance(index, pd.DatetimeIndex)
+        )
+        if plan is None:
             return None
-        kinds = dict(zip(names, (dtype.kind for dtype in data.dtypes.tolist()), strict=True))
-        others = [name for name in names if kinds[name] not in "iuf"]
-        times = [name for name in others if kinds[name] == "M"]
-        ids = [name for name in others if roles(name).get("id") == 0]
-        if dated + len(times) != 1 or len(ids) > 1 or len(times + ids) < len(others):
-            return None
-        names = [name for name in names if kinds[name] in "iuf"]
-        if any(has_role(name, "time", "time_of_day", "id") and not name.isupper() for name in names):
-            return None
-        time, id_name = times[0] if times else index.name, ids[0] if ids else None
-        index, dated = (pd.DatetimeIndex(data[time].array.copy()) if times else index), True
-    if dated and (index.hasnans or has_role(str(time), "stamped_at_start")):
-        return None
-    codes, ids = (None, []) if id_name is None else parse_ids(data[id_name])
+        time_name, id_name, names = plan
+        if time_name is not None:
+            index, time = pd.DatetimeIndex((columns or data)[time_name].array, copy=False), time_name
+        if id_name is not None:
+            codes, ids = parse_ids((columns or data)[id_name])
 
     def numbers(wanted: list[str]) -> np.ndarray:
-        if isinstance(data, pd.Series):
-            return np.array(data.to_numpy(np.float64, na_value=np.nan), ndmin=2)
-        if len(wanted) == data.shape[1] or len(wanted) > 6:
-            part = data if wanted == data.columns.tolist() else data[wanted]
-            return np.array(part.to_numpy(np.float64, na_value=np.nan).T, order="C")
-        return np.array([data[name].to_numpy(np.float64, na_value=np.nan) for name in wanted])
+        if not columns and (len(wanted) == data.shape[1] or len(wanted) > 6):
+            return np.array(_floats(data if wanted == data.columns.tolist() else data[wanted]).T, order="C")
+        return np.array([_floats((columns or data)[name]) for name in wanted])
 
-    if isinstance(data, pd.DataFrame):
-        if named("week_starts_on_sunday", names):
+    if isinstance(index, pd.DatetimeIndex):
+        if index.hasnans or has_role(str(time), "stamped_at_start"):
             return None
-
-        def sample(wanted: list[str]) -> np.ndarray:
-            return numbers(wanted)[:, _sample_rows(instants(index), codes)]
-
-        table = Candidates(names, lambda name: True, sample, str(time), id_name is not None)
-        layout = price_layout(table, _DEFAULTS, report)
-    close = numbers(layout.prices)
-    if "" in ids or has_role(layout.prices[0], "signed_price") or (len(close) == 1 and not close.all()):
-        return None
-    if dated:
         axis = dates_if_midnights(index if index.unit == "us" else index.as_unit("us"), report)
     else:
-        axis = pd.Index(
-            index.to_numpy() if index.is_monotonic_increasing and index.is_unique else np.arange(len(index))
-        )
+        axis = pd.RangeIndex(len(index)) if not (index.is_monotonic_increasing and index.is_unique) else index
+    if isinstance(data, pd.DataFrame):
+
+        def sample(wanted: list[str]) -> np.ndarray:
+            return numbers(wanted)[:, _sample_rows(instants(axis), codes)]
+
+        table = Candidates(names, lambda name: True, sample, str(time), codes is not None)
+        layout = price_layout(table, _DEFAULTS, report)
+    close = numbers(layout.prices)
     rows = range(1, len(index) + 1)
-    report.drop("no price", rows, np.isnan(close).all(axis=0))
+    if not close.min() > 0:
+        if len(close) == 1 and (close <= 0).any():
+            return None
+        report.drop("no price", rows, np.isnan(close).all(axis=0))
+    if "" in ids:
+        return None
     ids = ids or [clean_id(name) for name in layout.ids or [_UNNAMED]]
     return _ordered(ids, codes, axis, close, _fields(layout, close, numbers, report), rows, _DEFAULTS, report)
+
+
+def _floats(data: pd.Series | pd.DataFrame) -> np.ndarray:
+    values = data.to_numpy()
+    return values if values.dtype == np.float64 else data.to_numpy(np.float64, na_value=np.nan)
+
+
+@lru_cache(maxsize=64)
+def _plan(
+    names: tuple[Any, ...], kinds: str, indexed: bool
+) -> tuple[str | None, str | None, list[str]] | None:
+    """The columns of times, of ids and of numbers, if their types and names leave no doubt."""
+    if not all(type(name) is str and name == name.strip() != "" for name in names) or len({*names}) < len(
+        names
+    ):
+        return None
+    numbers = [name for name, kind in zip(names, kinds, strict=True) if kind in "iuf"]
+    times = [name for name, kind in zip(names, kinds, strict=True) if kind == "M"]
+    ids = [
+        name for name, kind in zip(names, kinds, strict=True) if kind in "OU" and roles(name).get("id") == 0
+    ]
+    if indexed + len(times) != 1 or len(ids) > 1 or len(numbers + times + ids) < len(names):
+        return None
+    doubtful = ("time", "time_of_day", "id", "week_starts_on_sunday")
+    if any(has_role(name, *doubtful) and not (is_ticker(name) and len(name) < 5) for name in numbers):
+        return None
+    return next(iter(times), None), next(iter(ids), None), numbers
 
 
 def _table_bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
@@ -321,14 +343,13 @@ def _decimal_mark(
         if shown == {","} and mark == ".":
             report.note("dots were read as thousands marks, since other numbers have decimal commas")
         return shown.pop() if len(shown) == 1 else None
-    if table.delimiter == ";":
-        return "," if mark == "," else None
     dotted = any(
         matches(as_text(table.cells[name].head(20)), r"\d\d?\. ?\d\d?\. ?\d+.*").any() for name in times
     )
-    if dotted or named("decimal_comma", table.cells.columns[:50]):
-        return None
-    return "." if mark == "." or table.delimiter == "," else None
+    continental = dotted or named("decimal_comma", table.cells.columns[:50])
+    if table.delimiter == ";":
+        return "," if mark == "," and continental else None
+    return "." if not continental and (mark == "." or table.delimiter == ",") else None
 
 
 def _closes(cells: pd.DataFrame, names: list[str], numbers: Numbers, report: FileReport) -> np.ndarray:
@@ -353,16 +374,19 @@ def _closes(cells: pd.DataFrame, names: list[str], numbers: Numbers, report: Fil
 
 def _fields(layout: Layout, close: np.ndarray, numbers: Numbers, report: FileReport) -> dict[str, np.ndarray]:
     """The rest of each bar, on the close's adjustment; with "factor" if the volume is yet to be adjusted."""
-    fields = {}
+    fields: dict[str, np.ndarray] = {}
+    if not layout.fields:
+        return fields
     for role, names in layout.fields.items():
         try:
             values = numbers(names)
         except InputError as error:
             report.note(f"{names[0]!r} was left out: {error}")
         else:
-            fields[role] = np.where(
-                ((values >= 0) if role == "volume" else (values > 0)) & (values < np.inf), values, np.nan
-            )
+            if not 0 < values.min() <= values.max() < np.inf:
+                usable = (values >= 0 if role == "volume" else values > 0) & (values < np.inf)
+                values = np.where(usable, values, np.nan)
+            fields[role] = values
     if (raw := fields.pop("close", None)) is not None:
         with np.errstate(all="ignore"):
             factor = close / raw

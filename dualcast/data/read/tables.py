@@ -135,14 +135,15 @@ def in_pandas(data: Any) -> Any:
     return data
 
 
+def only_numbers_rows(index: pd.Index) -> bool:
+    """Larger numbers may be dates."""
+    return index.name is None and index.dtype.kind in "iu" and not (len(index) and index[0] > 1e7)
+
+
 def table_from_frame(frame: pd.DataFrame, name: str, notes: Sequence[str] = ()) -> Table:
     """An index that holds more than row numbers becomes columns."""
     index, names = frame.index, list(frame.columns)
-    if (
-        index.name is not None
-        or not pd.api.types.is_integer_dtype(index)
-        or (len(index) and index.min() > 1e7)
-    ):
+    if not only_numbers_rows(index):
         levels = index.set_names(range(index.nlevels)).to_frame(index=False)
         kept = [at for at, level in enumerate(index.names) if level is None or level not in names]
         frame = pd.concat([levels.iloc[:, kept], frame.reset_index(drop=True)], axis=1, ignore_index=True)
@@ -178,10 +179,15 @@ def _distinct(labels: list[str]) -> list[str]:
 
 def _below_header(rows: list[list[Any]], notes: list[str]) -> tuple[pd.DataFrame, list[Any]]:
     """Rows of a sheet or of JSON, whose cells keep their types."""
-    check_shape(len(rows), max(map(len, rows)))
     names, first = find_header(_head(rows), notes)
-    cells = pd.DataFrame(rows[first:], index=range(first + 1, len(rows) + 1), dtype=object)
+    cells = pd.DataFrame(_padded(rows[first:]), index=range(first + 1, len(rows) + 1), dtype=object)
     return cells, [*names, *[""] * cells.shape[1]][: cells.shape[1]]
+
+
+def _padded(rows: list[list[Any]]) -> list[list[Any]]:
+    width = max(map(len, rows), default=0)
+    check_shape(len(rows), width)
+    return [row if len(row) == width else row + [None] * (width - len(row)) for row in rows]
 
 
 def _head(rows: list[list[Any]]) -> list[list[str]]:
@@ -264,8 +270,8 @@ def _json_frame(value: Any, notes: list[str]) -> pd.DataFrame | None:
         return None
     header = next((value[name] for name in ("columns", "fields", "column_names") if name in value), None)
     rows = value.get("data", value.get("items"))
-    if isinstance(header, list) and isinstance(rows, list) and all(isinstance(row, list) for row in rows[:1]):
-        return pd.DataFrame(rows, index=value.get("index"), columns=header)
+    if isinstance(header, list) and isinstance(rows, list) and all(isinstance(row, list) for row in rows):
+        return pd.DataFrame(_padded(rows), index=value.get("index"), columns=header)
     if all(name == str(at) for at, name in enumerate(value)):
         return _from_list(list(value.values()), notes)
     if all(map(looks_like_stamp, islice(value, HEAD_ROWS))):
@@ -275,6 +281,13 @@ def _json_frame(value: Any, notes: list[str]) -> pd.DataFrame | None:
     nested = {name: part for name, part in value.items() if isinstance(part, list | dict)}
     if not nested:
         return None
+    if len(nested) > 1 and all(map(_is_record, nested.values())):
+        return _records(
+            [
+                {"item_id": name} | row if is_ticker(name) and not name.isdigit() else row
+                for name, row in nested.items()
+            ]
+        )
     if times := [name for name in named("time", nested) if _is_column(nested[name], list)]:
         found = list(_columns_in(nested, len(nested[times[0]]), ""))
         distinct = len({name for _, name, _ in found}) == len(found)
@@ -317,8 +330,8 @@ def _records(records: list[Any]) -> pd.DataFrame:
     }
     for name in inner:
         fields = pd.DataFrame([part if isinstance(part, dict) else {} for part in frame.pop(name)])
-        clash = len(inner) > 1
-        frame = frame.join(fields.add_prefix(f"{name}.") if clash else fields, rsuffix=f" ({name})")
+        names = [f"{name}.{sub}" if len(inner) > 1 or sub in frame else sub for sub in fields]
+        frame = pd.concat([frame, fields.set_axis(names, axis=1)], axis=1)
     return frame
 
 
@@ -327,11 +340,15 @@ def _keyed_by_date(days: dict[str, Any]) -> pd.DataFrame:
     for day, part in days.items():
         if isinstance(part, dict) and part and all(isinstance(bar, dict) for bar in part.values()):
             records += [{"day": day, "item_id": ticker} | bar for ticker, bar in part.items()]
-        elif _is_column(part, list) and not all(isinstance(cell, str) for cell in part):
+        elif _is_column(part, list) and not all(
+            isinstance(cell, str) and re.search(r"[^\W\d]", cell) for cell in part
+        ):
             records.append({"day": day} | {f"(column {at})": cell for at, cell in enumerate(part, start=2)})
         else:
             for entry in part if isinstance(part, list) else [part]:
-                is_text = isinstance(entry, str) and re.search(r"[^\W\d]{3}", entry)
+                is_text = isinstance(entry, str) and (
+                    isinstance(part, list) or re.search(r"[^\W\d]{5}", entry)
+                )
                 records.append(
                     {"day": day}
                     | (entry if isinstance(entry, dict) else {"text" if is_text else "value": entry})
