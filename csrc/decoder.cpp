@@ -45,11 +45,26 @@ class Pass {
         scales_(rows),
         quantised_(rows * row_size_) {}
 
+  // Only stores the rows' keys and values.
+  void remember(const Layer& layer, const Row* rows, int64_t count, const Cache& cache, const float* states) {
+    count_ = count;
+    each_row([&](int64_t r) { normalise(r, states, layer.attention_norm); });
+    multiply(layer.qkv, g_.heads * g_.head_dim / kPanel);
+    each_row([&](int64_t r) { loops_.remember(product(r, layer.qkv), rows[r], layer, g_, cache, g_.heads); });
+  }
+
+  void finish(int64_t count, const float* states, float* out) {
+    count_ = count;
+    each_row([&](int64_t r) {
+      loops_.rms_norm(states + r * g_.width, g_.final_norm, g_.width, g_.epsilon, out + r * g_.width);
+    });
+  }
+
   void run(const Layer& layer, const Row* rows, int64_t count, const Cache& cache, float* states) {
     count_ = count;
     each_row([&](int64_t r) { normalise(r, states, layer.attention_norm); });
     multiply(layer.qkv);
-    each_row([&](int64_t r) { loops_.remember(product(r, layer.qkv), rows[r], layer, g_, cache); });
+    each_row([&](int64_t r) { loops_.remember(product(r, layer.qkv), rows[r], layer, g_, cache, 0); });
     each_row([&](int64_t r) {
       float* mixed = mixed_.at(r * row_size_);
       loops_.attend(product(r, layer.qkv), rows[r], g_, cache, scores_.at(r * scores_size_), mixed);
@@ -79,11 +94,12 @@ class Pass {
   }
 
   // One run of panels a thread: within a run, each panel fetches the next.
-  void multiply(const Matrix& matrix) const {
+  void multiply(const Matrix& matrix, int64_t skipped = 0) const {
     const Activations x{quantised_.at(0), scales_.at(0), count_};
-    const int64_t panels = matrix.outputs / kPanel, tasks = std::min<int64_t>(panels, threads_);
+    const int64_t panels = matrix.outputs / kPanel - skipped, tasks = std::min<int64_t>(panels, threads_);
     parallel_for(tasks, threads_, [&](int64_t task) {
-      loops_.multiply(x, matrix, panels * task / tasks, panels * (task + 1) / tasks, products_.at(0));
+      loops_.multiply(x, matrix, skipped + panels * task / tasks, skipped + panels * (task + 1) / tasks,
+                      products_.at(0));
     });
   }
 
@@ -115,7 +131,8 @@ class Pass {
 }  // namespace
 
 void run_layers(const Layer* layers, int64_t depth, const Geometry& g, const Row* rows, int64_t count,
-                Cache cache, float* states, int threads) {
+                Cache cache, const float* embeddings, const std::vector<int64_t>& wanted, float* out,
+                int threads) {
   if (count == 0) return;
   int64_t longest = 0;
   for (int64_t r = 0; r < count; ++r) {
@@ -125,12 +142,33 @@ void run_layers(const Layer* layers, int64_t depth, const Geometry& g, const Row
   const int64_t most = ceil_div(ceil_div(count, ceil_div(count, kMostRows)), 8) * 8;
   const int64_t layer_size = g.kv_heads * cache.cells * g.head_dim;
   Pass pass(layers[0], g, most, longest, threads);
+  const Scratch<float> states(count * g.width);
+  std::vector<Row> kept;
+  const auto in_runs = [&](int64_t total, auto fn) {
+    for (int64_t first = 0; first < total; first += most) fn(first, std::min(most, total - first));
+  };
   with_workers(threads, [&] {
+    const float* source = embeddings;
     for (int64_t i = 0; i < depth; ++i, cache.keys += layer_size, cache.values += layer_size) {
-      for (int64_t first = 0; first < count; first += most) {
-        pass.run(layers[i], rows + first, std::min(most, count - first), cache, states + first * g.width);
+      if (i == depth - 1 && static_cast<int64_t>(wanted.size()) < count) {
+        in_runs(count, [&](int64_t first, int64_t size) {
+          pass.remember(layers[i], rows + first, size, cache, source + first * g.width);
+        });
+        for (int64_t r : wanted) {
+          std::memmove(states.at(kept.size() * g.width), source + r * g.width, g.width * sizeof(float));
+          kept.push_back(rows[r]);
+        }
+        rows = kept.data();
+        count = kept.size();
+      } else if (i == 0) {
+        std::copy_n(embeddings, count * g.width, states.at(0));
       }
+      source = states.at(0);
+      in_runs(count, [&](int64_t first, int64_t size) {
+        pass.run(layers[i], rows + first, size, cache, states.at(first * g.width));
+      });
     }
+    pass.finish(count, source, out);
   });
 }
 

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 #include "isa.h"
 
@@ -33,6 +34,7 @@ struct Geometry {
   int64_t width, inner, heads, kv_heads, head_dim;
   float epsilon;
   const float *cos, *sin;  // [position, head_dim]
+  const float* final_norm;
 };
 
 // A token attends to a shared prefix, to the earlier tokens of its own segment, and to itself.
@@ -61,7 +63,9 @@ struct DecoderLoops {
   // Overwrites gate [size] with silu(gate) * up.
   void (*swiglu)(float* gate, const float* up, int64_t size);
   // Normalises and rotates a row of queries and keys in place, and stores its keys and values.
-  void (*remember)(float* qkv, const Row& row, const Layer& layer, const Geometry& g, const Cache& cache);
+  // With `first_head` at g.heads, it leaves the queries alone.
+  void (*remember)(float* qkv, const Row& row, const Layer& layer, const Geometry& g, const Cache& cache,
+                   int64_t first_head);
   // `scores` has room for kMostHeads rows of the longest sequence plus two blocks.
   void (*attend)(const float* queries, const Row& row, const Geometry& g, const Cache& cache, float* scores,
                  float* out);
@@ -71,9 +75,11 @@ constexpr int64_t kMostHeads = 3;  // Query heads that share one reading of the 
 
 extern const DecoderLoops kPortableDecoder, kAvx2Decoder, kAvx512Decoder;
 
-// Runs states [count, width] through the layers in place. The caches of the layers follow one another.
+// Takes embeddings [count, width] through the layers, and gives out [wanted.size(), width] for the rows
+// numbered in `wanted`, in rising order. The caches of the layers follow one another.
 void run_layers(const Layer* layers, int64_t depth, const Geometry& g, const Row* rows, int64_t count,
-                Cache cache, float* states, int threads);
+                Cache cache, const float* embeddings, const std::vector<int64_t>& wanted, float* out,
+                int threads);
 
 // out [count, matrix.outputs] from rows [count, matrix.inputs], rounded as the layers round them.
 void int8_product(const float* rows, int64_t count, const Matrix& matrix, float* out, int threads);

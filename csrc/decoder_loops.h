@@ -112,10 +112,11 @@ void swiglu(float* gate, const float* up, int64_t size) {
   }
 }
 
-void remember(float* qkv, const Row& row, const Layer& layer, const Geometry& g, const Cache& cache) {
+void remember(float* qkv, const Row& row, const Layer& layer, const Geometry& g, const Cache& cache,
+              int64_t first_head) {
   const int64_t dim = g.head_dim, half = dim / 2, cell = row.own_start + row.own_length;
   const int64_t angles = (row.prefix_length + row.own_length) * dim;
-  for (int64_t head = 0; head < g.heads + g.kv_heads; ++head) {
+  for (int64_t head = first_head; head < g.heads + g.kv_heads; ++head) {
     float* x = qkv + head * dim;
     if (layer.query_norm) rms_norm(x, head < g.heads ? layer.query_norm : layer.key_norm, dim, g.epsilon, x);
     for (int64_t i = 0; i < half; i += kLanes) {

@@ -117,6 +117,7 @@ void bind_rewards(py::module_& m) {
 }  // namespace
 
 void bind_decoder(py::module_& m);
+void bind_paths(py::module_& m);
 
 namespace codec {
 void bind(py::module_& m);
@@ -138,4 +139,5 @@ PYBIND11_MODULE(_C, m) {
   bind_head(m);
   bind_rewards(m);
   bind_decoder(m);
+  bind_paths(m);
 }

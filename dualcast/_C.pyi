@@ -70,17 +70,47 @@ def rank_rewards(
 ) -> _Doubles: ...
 def format_rewards(ids: _Indices, starts: _Indices, closed: NDArray[np.bool_], /) -> _Doubles: ...
 def decoder_layers(
-    states: _Floats,
+    embeddings: _Floats,
     rows: NDArray[np.int32],
+    wanted: _Indices | None,
     keys: _Floats,
     values: _Floats,
     projections: list[tuple[NDArray[np.int8], _Floats, NDArray[np.int32]]],
     norms: list[_Floats | None],
+    final_norm: _Floats,
     cos: _Floats,
     sin: _Floats,
     epsilon: float,
     threads: int,
-) -> None: ...
+) -> _Floats: ...
 def int8_product(
     rows: _Floats, projection: tuple[NDArray[np.int8], _Floats, NDArray[np.int32]], threads: int, /
+) -> _Floats: ...
+def draw_paths(
+    alphabet: tuple[np.ndarray, ...],
+    distributions: tuple[_Floats, ...],
+    dynamics: tuple[_Floats, _Floats, tuple[float, ...]],
+    uniforms: _Floats,
+    count: int,
+    steps: int,
+    levels: _Doubles,
+    threads: int,
+    /,
+) -> tuple[NDArray[np.uint16], _Floats, _Doubles, _Doubles]: ...
+def spell_paths(
+    alphabet: tuple[np.ndarray, ...],
+    tokens: NDArray[np.uint16],
+    dynamics: tuple[_Floats, _Floats, tuple[float, ...]],
+    threads: int,
+    /,
+) -> _Floats: ...
+def project(
+    inputs: _Floats,
+    weight: _Floats,
+    bias: _Floats,
+    columns: int,
+    rectified: int,
+    softmax: bool,
+    threads: int,
+    /,
 ) -> _Floats: ...

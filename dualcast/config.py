@@ -153,20 +153,34 @@ class VocabularyConfig(Validated):
     """Starting size of the financial embeddings, in units of the backbone's own."""
     drift_weight: Share = 1.0
     """The share kept, after training, of the summary head's preference for a rise over the same fall."""
+    position: Literal["token", "patch"] = "token"
+    """What takes one position in the backbone."""
+
+    def __post_init__(self) -> None:
+        if self.position == "patch" and (self.free_rows or not self.head_rank):
+            raise ValueError("a position for each patch needs a head_rank, and no free_rows")
 
 
 class SamplingConfig(Validated):
     context_patches: Count = 6
     trajectories: Count = 8
-    """Token sequences that go through the backbone."""
+    """Continuations that go through the backbone."""
     paths: Count = 1024
-    """Price paths behind the quantiles: the trajectories, and redraws from their distributions."""
+    """Price paths behind the quantiles, drawn from the trajectories' distributions."""
     volatility_range: Range = (0.008, 0.03)
     """A history whose volatility per bar lies outside is scaled to the nearer end, and the forecast back."""
-
-    def __post_init__(self) -> None:
-        if self.paths < self.trajectories:
-            raise ValueError("paths must be at least as many as trajectories")
+    rhythm: bool = False
+    """Give each bar a scale from its time of day, the time since the bar before, and scheduled events."""
+    follows_trends: bool = False
+    """Follow a drift or a persistence that the history makes plain."""
+    echo_share: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
+    """The share of a bar's variance that follows the latest shocks."""
+    echo_half_lives: Range = (4.0, 40.0)
+    """In bars: of those shocks, and of the level that they are measured against."""
+    leverage: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
+    """How much more a fall echoes than the average shock, and a rise less."""
+    range_share: Share = 0.0
+    """How far a bar's range takes the place of its return in the echo, where it is known."""
 
 
 class SlowConfig(Validated):
@@ -205,8 +219,12 @@ class ModelConfig(Validated):
     """4 or 8 for a backbone that bitsandbytes quantises, in training and by default in forecasts."""
     backbone_mark: str | None = None
     """A hash of some of the backbone's weights, by which another backbone is refused."""
+    exit_layer: Count | None = None
+    """How many of the backbone's layers the fast path runs; by default all."""
 
     def __post_init__(self) -> None:
+        if self.vocabulary.position == "patch" and self.adapters and not self.slow.tilt:
+            raise ValueError("a position for each patch needs slow.tilt: its heads cannot write a reply")
         if self.adapters not in ((), ("sft",), ("sft", "grpo")):
             raise ValueError(f"adapters must be none, sft, or sft and grpo, not {self.adapters}")
 

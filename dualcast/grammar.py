@@ -12,6 +12,7 @@ SHAPE_LEVELS = TOKENS_PER_PATCH - 1
 
 MIN_PRICES = PATCH + 1
 MAX_HORIZON = 256
+MIN_PATHS, MAX_PATHS = 16, 65_536
 REVISED_PATCHES = 4
 """The patches that the slow path writes, whatever the horizon."""
 REVISED_STEPS = REVISED_PATCHES * PATCH

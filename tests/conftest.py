@@ -153,6 +153,29 @@ def tiny_checkpoint(tmp_path_factory, tiny_recipe, walks):
 
 
 @pytest.fixture(scope="session")
+def patch_recipe(tiny_recipe):
+    """As dualcast-mini is: an exit layer, a position for each patch, and whitening."""
+    text = tiny_recipe.read_text().replace("embedding_scale = 10.0", 'position = "patch"')
+    whitening = "rhythm = true, follows_trends = true, echo_share = 0.3, leverage = 0.3, range_share = 0.5"
+    text = text.replace("paths = 256", f"paths = 256, {whitening}").replace(
+        "rank = 4", "rank = 4\ntilt = true"
+    )
+    path = tiny_recipe.with_name("patch.toml")
+    path.write_text(text.replace('name = "tiny"', 'name = "tiny"\nexit_layer = 1'))
+    return path
+
+
+@pytest.fixture(scope="session")
+def patch_checkpoint(tmp_path_factory, patch_recipe, walks):
+    from dualcast.train.recipe import load_recipe
+    from dualcast.train.run import train
+
+    folder = tmp_path_factory.mktemp("patch")
+    train(load_recipe(str(patch_recipe)), {"walks": walks}, folder, progress=False)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def slow_checkpoint(tmp_path_factory, tiny_recipe, walks, headlines):
     """All four stages, with the paper's frozen heads."""
     from dualcast.data import as_news

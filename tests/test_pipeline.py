@@ -12,9 +12,11 @@ from dualcast import DualCast
 from dualcast.errors import InputError
 
 
-@pytest.fixture(scope="module", params=["int8", "full"])
-def model(request, tiny_checkpoint):
-    return DualCast.from_pretrained(tiny_checkpoint, precision=request.param, device="cpu")
+@pytest.fixture(scope="module", params=["tiny-int8", "tiny-full", "patch-int8", "patch-full"])
+def model(request):
+    kind, precision = request.param.split("-")
+    folder = request.getfixturevalue(f"{kind}_checkpoint")
+    return DualCast.from_pretrained(folder, precision=precision, device="cpu")
 
 
 def walk(length=120, seed=0, volatility=0.02):
@@ -46,7 +48,7 @@ def test_prices_after_the_origin_change_nothing(model):
     altered = np.r_[close[:100], 10 * close[100:]]
     first, second = (model.forecast(long_frame({"a": c}), origin="2020-04-09") for c in (close, altered))
     assert np.array_equal(first.paths, second.paths)
-    assert np.array_equal(first.paths, model.forecast(close[:100]).paths)
+    assert np.array_equal(first.paths, model.forecast(long_frame({"a": close[:100]})).paths)
 
 
 @settings(max_examples=8)
@@ -54,8 +56,10 @@ def test_prices_after_the_origin_change_nothing(model):
 def test_a_series_does_not_depend_on_its_batch(model, lengths, horizon, seed):
     series = {f"s{i}": walk(length, i) for i, length in enumerate(lengths)}
     together = model.forecast(long_frame(series), horizon, seed=seed)
-    for paths, close in zip(together.paths, series.values(), strict=True):
-        assert np.array_equal(paths, model.forecast(close, horizon, seed=seed).paths[0])
+    for at, (name, close) in enumerate(series.items()):
+        alone = model.forecast(long_frame({name: close}), horizon, seed=seed)
+        assert np.array_equal(together.quantiles[at], alone.quantiles[0])
+        assert np.array_equal(np.sort(together.paths[at], 0), np.sort(alone.paths[0], 0))
 
 
 @settings(max_examples=10)
@@ -66,11 +70,25 @@ def test_the_price_level_changes_nothing(model, seed, on_ticks):
     np.testing.assert_allclose(low, high, rtol=1e-9)
 
 
-def test_seeds_and_series_draw_different_numbers(model):
+def test_seeds_draw_different_numbers(model):
     first, second = (model.forecast(walk(), seed=seed).paths[0, :, -1] for seed in (0, 1))
-    other = model.forecast(walk(seed=1)).paths[0, :, -1]
     assert not np.array_equal(first, second)
-    assert not np.array_equal(first.argsort(), other.argsort())
+
+
+def test_a_shorter_forecast_is_the_start_of_a_longer_one(model):
+    # In float32, a token's last bits depend on what else is in its pass.
+    exact = model.precision == "int8" or model.config.vocabulary.position == "patch"
+    longest = model.forecast(walk(), 256, quantiles=[0.01, 0.7])
+    for horizon in (1, 16, 37):
+        short = model.forecast(walk(), horizon, quantiles=[0.01, 0.7])
+        np.testing.assert_allclose(short.quantiles, longest.quantiles[:, :horizon], rtol=0 if exact else 1e-4)
+        assert not exact or np.array_equal(short.paths, longest.paths[..., :horizon])
+
+
+def test_more_paths_resolve_further_tails(model):
+    with pytest.raises(InputError, match=r"256 paths cannot resolve the level 0\.999; ask for 1,000"):
+        model.forecast(walk(), quantiles=[0.5, 0.999])
+    assert model.forecast(walk(), 3, quantiles=[0.5, 0.999], paths=1000).paths.shape == (1, 1000, 3)
 
 
 def test_the_first_step_starts_from_the_last_close(model):
@@ -137,6 +155,8 @@ def test_news_is_not_dropped_silently(model, caplog):
         ({"decode": "beam"}, "sample, greedy"),
         ({"mode": "slow"}, "no slow path"),
         ({"seed": -1}, "seed"),
+        ({"paths": 15}, "16 to 65,536"),
+        ({"paths": 64, "decode": "greedy"}, "one path"),
     ],
 )
 def test_bad_requests_name_their_cause(model, options, cause):

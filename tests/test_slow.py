@@ -1,6 +1,7 @@
 """Forecasts that are revised from news."""
 
 import json
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -105,7 +106,7 @@ def test_the_prompt_holds_the_median_or_on_request_the_greedy_path(revising, pri
         forecast = revising.forecast(prices["close"].to_numpy()[:700], 64, decode=decode)
         (outset,) = revising.start(forecast.histories, 64, np.empty(0), Request(decode=decode)).outsets
         expected = np.log(forecast.median[0, -1] / forecast.histories[0].close[-1])
-        shown = revising.slow.raw_path(outset.fast, outset.scale, 64)[-1]
+        shown = revising.slow.raw_path(outset.fast, outset.scale)[-1]
         assert shown == pytest.approx(expected, abs=0.1 * np.ptp(outset.deciles[-1]))
     revision = revising.forecast(prices, news=SOME, decode="greedy").revisions["walk00"]
     assert np.array_equal(revision.final, revision.raw)
@@ -156,3 +157,11 @@ def test_training_and_forecasting_agree_on_what_is_recent(ages, bars, step):
     ]
     expected = [not recent_news(history, bars).empty for history in histories]
     assert has_recent_news(index, "walk00", stamps, moments, bars).tolist() == expected
+
+
+def test_a_revised_forecast_pickles_without_its_model(revising, prices):
+    forecast = revising.forecast(prices, news=SOME)
+    saved = pickle.dumps(forecast)
+    assert b"torch" not in saved
+    assert np.array_equal(pickle.loads(saved).paths, forecast.paths)
+    assert repr(pickle.loads(saved)) == repr(forecast)

@@ -68,6 +68,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for FTS-Text-MoE: the effect of each text, and each expert's use",
     )
     add("--seed", type=_seed, default=0, help="of the sampled paths (default: 0)")
+    add(
+        "--paths",
+        type=int,
+        metavar="N",
+        help="behind the quantiles; more resolve further tails (default: 1024)",
+    )
     add("--output", "-o", metavar="FILE", help="write .csv, .parquet or .json; without it, a pipe gets CSV")
     add("--plot", metavar="FILE", help="write a fan chart as .png, .svg or .pdf")
     add_history_arguments(parser)
@@ -98,7 +104,7 @@ def run(args: argparse.Namespace) -> int:
     explain = getattr(model, "explain", None)
     if args.explain and explain is None:
         raise InputError("--explain is for FTS-Text-MoE; DualCast shows its revisions without being asked")
-    settings = {"mode": args.mode, "decode": args.decode, "seed": args.seed}
+    settings = {"mode": args.mode, "decode": args.decode, "seed": args.seed, "paths": args.paths}
     forecast = model.forecast(reading.frame, args.horizon, quantiles=args.quantiles, **seen, **settings)
     failures = forecast.failures | dict.fromkeys(reading.empty_series, "it has no prices")
     for item_id, reason in failures.items():

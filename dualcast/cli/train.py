@@ -12,7 +12,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dualcast.cli.reading import add_history_arguments, add_reading_arguments, load_news, price_options, show
+from dualcast.cli.reading import (
+    add_history_arguments,
+    add_reading_arguments,
+    load_events,
+    load_news,
+    price_options,
+    show,
+)
 from dualcast.errors import InputError
 from dualcast.grammar import STAGES
 
@@ -46,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=STAGES,
         help="stop after the last of these, going on from what DIR holds; with --from, begin at the first",
     )
+    add("--events", metavar="FILE", help="earnings and other scheduled dates, for every set")
     add("--resume", action="store_true", help="go on with the unfinished run in DIR")
     add("--dry-run", action="store_true", help="print the windows, parameters and memory, and train nothing")
     add("--show-recipe", action="store_true", help="print the recipe's file, to copy and change")
@@ -102,12 +110,14 @@ def _dualcast(args: argparse.Namespace, recipe: Any, start: Any) -> None:
     recipe = replace(recipe, model=model.on(args.backbone) if args.backbone else model)
     if start and args.backbone:
         start = replace(start, config=start.config.on(args.backbone))
-    data, news = _read(args)
+    (data, news), events = _read(args), _events(args)
     if not args.dry_run:
         output = Path(args.output).expanduser()
-        train(recipe, data, output, news=news, start=start, stages=args.stage, resume=args.resume)
+        train(
+            recipe, data, output, news=news, events=events, start=start, stages=args.stage, resume=args.resume
+        )
     else:
-        plan = make_plan(recipe, data, news, start, args.stage)
+        plan = make_plan(recipe, data, news, start, args.stage, events=events)
         dtype = training_dtype(pick_device(None), recipe.compute.bfloat16)
         _show_dry_run(partial(describe, plan, dtype))
 
@@ -115,9 +125,9 @@ def _dualcast(args: argparse.Namespace, recipe: Any, start: Any) -> None:
 def _moe(args: argparse.Namespace, recipe: Any) -> None:
     from dualcast.train.moe.run import describe_moe, train_moe
 
-    if args.start or args.stage or args.backbone or args.bits:
+    if args.start or args.stage or args.backbone or args.bits or args.events:
         raise InputError(
-            "FTS-Text-MoE trains whole and in one stage: leave out --from, --stage, --backbone and --bits"
+            "FTS-Text-MoE trains whole and in one stage: leave out --from, --stage, --backbone, --bits and --events"
         )
     data, news = _read(args)
     if args.dry_run:
@@ -132,16 +142,25 @@ def _show_dry_run(describe: Callable[[int], str]) -> None:
         show(describe(int(os.environ.get("WORLD_SIZE", 1))))
 
 
+def _sets(args: argparse.Namespace) -> dict[str, Path]:
+    paths = list(dict.fromkeys(Path(path).expanduser().resolve() for path in args.data))
+    names = [path.name for path in paths]
+    return {
+        name if names.count(name) == 1 else str(path): path for name, path in zip(names, paths, strict=True)
+    }
+
+
+def _events(args: argparse.Namespace) -> Sets:
+    events = load_events(args)
+    return {} if events is None else dict.fromkeys(_sets(args), events)
+
+
 def _read(args: argparse.Namespace) -> tuple[Sets, Sets]:
     """The prices of each set, and the news of those that have any."""
     from dualcast.data import read_prices
     from dualcast.data.read.tables import kinds_in
 
-    paths = list(dict.fromkeys(Path(path).expanduser().resolve() for path in args.data))
-    names = [path.name for path in paths]
-    sets = {
-        name if names.count(name) == 1 else str(path): path for name, path in zip(names, paths, strict=True)
-    }
+    sets = _sets(args)
     data = {name: read_prices(path, **price_options(args)) for name, path in sets.items()}
     if args.news is not None:
         return data, dict.fromkeys(sets, load_news(args))

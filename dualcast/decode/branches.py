@@ -1,22 +1,33 @@
 """What every decoder does with a runner: lay prompts out in its cache, continue them, and draw tokens."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dualcast.decode.runners import Runner
+from dualcast.grammar import MAX_HORIZON, PATCH, TOKENS_PER_PATCH
 from dualcast.model.vocabulary import Vocabulary, rectify
 from dualcast.ops import head_sample
 from dualcast.ops.decoder import SEGMENT, project
+
+UNIFORM_BITS = 24  # Exact in float32.
 
 
 class Branches:
     """Prompts that are read once, each with `count` continuations of up to `room` positions."""
 
     def __init__(
-        self, runner: Runner, prompts: Tensor, lengths: Sequence[int] | np.ndarray, count: int, room: int
+        self,
+        runner: Runner,
+        prompts: Tensor,
+        lengths: Sequence[int] | np.ndarray,
+        count: int,
+        room: int,
+        *,
+        every: bool = False,
     ) -> None:
         """`prompts` holds their embeddings end to end, [position, width]."""
         self._runner, device = runner, prompts.device
@@ -28,9 +39,9 @@ class Branches:
         rows = np.zeros((ends[-1], 4), np.int32)
         rows[:, 2] = starts.repeat(sizes)
         rows[:, 3] = np.arange(len(rows)) - (ends - sizes).repeat(sizes)
-        self.read = runner(prompts, torch.from_numpy(rows).to(device))
-        self.last = self.read[torch.from_numpy(ends - 1).to(device)]
-        """[prompt, width]: the state after each prompt."""
+        last = None if every else torch.from_numpy(ends - 1).to(device)
+        self.states = runner(prompts, torch.from_numpy(rows).to(device), last)
+        """[prompt, width]: the state after each prompt, or after `every` position."""
 
         origins = np.zeros((len(sizes), count, 4), np.int32)
         origins[..., 0], origins[..., 1] = starts[:, None], sizes[:, None]
@@ -71,3 +82,25 @@ def inverse_cdf(weights: Tensor, uniforms: Tensor) -> Tensor:
     cumulative = (weights * 2.0**40).long().cumsum(-1)
     marks = (uniforms.double() * cumulative[..., -1:]).long()
     return torch.searchsorted(cumulative, marks, right=True).clamp_max(weights.shape[-1] - 1)
+
+
+def stratified(seed: int, count: int) -> np.ndarray:
+    """Uniforms [patch, type, count] for the longest horizon, which spread evenly over `count`.
+
+    A random digital shift of Sobol points makes each of the `count`, taken alone, independent and uniform.
+    """
+    points = _sobol(count)
+    shift = np.random.default_rng(seed).integers(2**UNIFORM_BITS, size=(*points.shape[:2], 1), dtype=np.int32)
+    return ((points ^ shift) / 2**UNIFORM_BITS).astype(np.float32)
+
+
+@lru_cache(maxsize=4)
+def _sobol(count: int) -> np.ndarray:
+    """The first dimensions are the most even, so they go to early patches and coarse tokens."""
+    patch, kind = np.indices((MAX_HORIZON // PATCH, TOKENS_PER_PATCH))
+    dimensions = (
+        (patch + np.array([0, 0.5, 4, 6])[kind] * (1 + 2 * patch)).argsort(None, kind="stable").argsort()
+    )
+    engine = torch.quasirandom.SobolEngine(patch.size, scramble=True, seed=0)
+    points = engine.draw(count, dtype=torch.float64).numpy().T[dimensions]
+    return (points * 2**UNIFORM_BITS).astype(np.int32).reshape(*patch.shape, count)

@@ -10,10 +10,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from dualcast.decode.weights import has_own_layers, shared_weights, with_updates
 from dualcast.errors import BackendError
 from dualcast.model.adapter import Adapter, with_lora
-from dualcast.model.backbone import Backbone, bits_of
+from dualcast.model.backbone import Backbone, first_layers
+from dualcast.model.weights import Frozen
 from dualcast.ops import backends
 from dualcast.ops.decoder import Weights, run_layers, steps_for
 from dualcast.ops.decoder_int8 import ROTATION, Int8Layers, Packed
@@ -29,8 +29,8 @@ class Runner(Protocol):
     def reserve(self, cells: int) -> None:
         """Start afresh with room for `cells` tokens."""
 
-    def __call__(self, embeddings: Tensor, rows: Tensor) -> Tensor:
-        """Final states [N, width] for embeddings [N, width] and rows [N, 4]."""
+    def __call__(self, embeddings: Tensor, rows: Tensor, wanted: Tensor | None = None) -> Tensor:
+        """Final states [N, width] for embeddings [N, width] and rows [N, 4], or only those numbered `wanted`."""
 
     def adapted(self, adapter: Adapter | None) -> "Runner":
         """Another runner with its own cache, and the adapter as it is now. This one stays as it was."""
@@ -49,13 +49,13 @@ class Int8Runner:
         if cells > self._cache.shape[3]:
             self._cache = self._layers.new_cache(cells)
 
-    def __call__(self, embeddings: Tensor, rows: Tensor) -> Tensor:
-        return self._layers(embeddings, rows, self._cache)
+    def __call__(self, embeddings: Tensor, rows: Tensor, wanted: Tensor | None = None) -> Tensor:
+        return self._layers(embeddings, rows, self._cache, wanted)
 
     def adapted(self, adapter: Adapter | None) -> Runner:
         other = copy.copy(self)
         if adapter is not None:
-            other._layers = self._layers.adapted(with_updates(self._weights, adapter, torch.float32))
+            other._layers = self._layers.adapted(adapter.beside(self._weights, torch.float32))
         other._cache = self._layers.new_cache(0)
         return other
 
@@ -80,11 +80,15 @@ class LayerRunner:
         run = partial(run_layers, weights=self._weights, cache=cache, steps=self._steps)
         self._run = Graphs(run) if cache.is_cuda and self.name == "triton" else run
 
-    def __call__(self, embeddings: Tensor, rows: Tensor) -> Tensor:
-        return self._run(embeddings, rows)
+    def __call__(self, embeddings: Tensor, rows: Tensor, wanted: Tensor | None = None) -> Tensor:
+        states = self._run(embeddings, rows)
+        return states if wanted is None else states[wanted]
 
     def adapted(self, adapter: Adapter | None) -> Runner:
-        return LayerRunner(with_updates(self._weights, adapter, self._weights.final_norm.dtype), self.name)
+        weights = self._weights
+        return LayerRunner(
+            adapter.beside(weights, weights.final_norm.dtype) if adapter else weights, self.name
+        )
 
 
 class TransformersRunner:
@@ -101,7 +105,7 @@ class TransformersRunner:
         table = self._backbone.get_input_embeddings().weight
         self._cells = table.new_zeros(cells, table.shape[1])
 
-    def __call__(self, embeddings: Tensor, rows: Tensor) -> Tensor:
+    def __call__(self, embeddings: Tensor, rows: Tensor, wanted: Tensor | None = None) -> Tensor:
         self._cells[rows[:, 2] + rows[:, 3]] = embeddings.to(self._cells.dtype)
         sequences: list[Tensor] = []
         owners: list[int] = []
@@ -113,44 +117,46 @@ class TransformersRunner:
         # Padding follows every real token, so a causal model needs no mask.
         padded = nn.utils.rnn.pad_sequence(sequences, batch_first=True)
         states = self._backbone(inputs_embeds=padded, use_cache=False).last_hidden_state
-        return states[torch.tensor(owners, device=rows.device), rows[:, 1] + rows[:, 3]]
+        states = states[torch.tensor(owners, device=rows.device), rows[:, 1] + rows[:, 3]]
+        return states if wanted is None else states[wanted]
 
     def adapted(self, adapter: Adapter | None) -> Runner:
         return TransformersRunner(self._backbone if adapter is None else with_lora(self._backbone, adapter))
 
 
-def takes_int8(backbone: Backbone) -> bool:
+def takes_int8(backbone: Frozen) -> bool:
     """Whether the native int8 layers can run this backbone on its device."""
-    config, device = backbone.config, next(backbone.parameters()).device
-    return (
-        has_own_layers(backbone)
-        and not bits_of(backbone)
-        and backends.choose("decoder", device) == "cpp"
-        and all(
-            size % ROTATION == 0 for size in (config.hidden_size, config.intermediate_size, config.head_dim)
-        )
+    settings = backbone.settings
+    if not backbone.is_plain or backbone.bits or backends.choose("decoder", backbone.device) != "cpp":
+        return False
+    width = settings["hidden_size"]
+    sizes = (
+        width,
+        settings["intermediate_size"],
+        settings.get("head_dim") or width // settings["num_attention_heads"],
     )
+    return all(size % ROTATION == 0 for size in sizes)
 
 
-def make_runner(backbone: Backbone, positions: int, int8: bool) -> Runner:
-    """The fastest runner for sequences of up to `positions` tokens."""
+def make_runner(backbone: Frozen, depth: int | None, positions: int, int8: bool) -> Runner:
+    """The fastest runner of the first `depth` layers, for sequences of up to `positions` tokens."""
     if int8 and not takes_int8(backbone):
         raise BackendError(
             "int8 needs a CPU, the C++ extension, and a Llama or Qwen3 backbone whose widths are multiples "
             f"of {ROTATION}"
         )
-    if not has_own_layers(backbone):
-        return TransformersRunner(backbone)
-    weights = shared_weights(backbone, positions)
+    if not backbone.is_plain:
+        return TransformersRunner(first_layers(backbone.model, depth))
+    weights = backbone.weights(depth, positions)
     if int8:
         return Int8Runner(weights)
-    on_triton = backends.choose("decoder", weights.final_norm.device) == "triton"
-    return LayerRunner(weights, "triton" if on_triton and not bits_of(backbone) else "torch")
+    on_triton = backends.choose("decoder", backbone.device) == "triton"
+    return LayerRunner(weights, "triton" if on_triton and not backbone.bits else "torch")
 
 
-def text_projection(backbone: Backbone, runner: Runner) -> Callable[[Tensor], Tensor]:
+def text_projection(backbone: Frozen, runner: Runner) -> Callable[[Tensor], Tensor]:
     """From states [N, width] to the text head's float32 logits, in the manner of `runner`."""
-    weight = backbone.text_head.weight.data
+    weight = backbone.text_head[0]
     if isinstance(runner, Int8Runner):
         return Packed(weight)
     linear = steps_for(runner.name).linear

@@ -1,63 +1,58 @@
-"""From price histories to price paths."""
+"""The fast path: from histories, through a decoder's distributions, to paths and their quantiles."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import functional as F
 
-from dualcast.config import SamplingConfig
-from dualcast.decode import randomness
-from dualcast.decode.paths import PathSampler
-from dualcast.decode.trajectories import Decoder
-from dualcast.grammar import MAX_HORIZON, TOKENS_PER_PATCH, patches_for
-from dualcast.tokenizer import Tokenizer, to_patches
+from dualcast.decode.branches import UNIFORM_BITS, stratified
+from dualcast.decode.patchwise import PatchDecoder
+from dualcast.decode.runners import make_runner
+from dualcast.decode.trajectories import TokenDecoder
+from dualcast.errors import CheckpointError
+from dualcast.forecaster import History
+from dualcast.grammar import MAX_HORIZON, MIN_PATHS, PATCH, patches_for
+from dualcast.model.checkpoint import Checkpoint
+from dualcast.model.patchwise import PatchVocabulary
+from dualcast.model.weights import Frozen
+from dualcast.model.whitening import Past
+from dualcast.ops.paths import (
+    COLUMNS,
+    SHAPE_BINS,
+    SHAPE_RANGE,
+    Alphabet,
+    Distributions,
+    Dynamics,
+    draw_paths,
+    spell_paths,
+)
+from dualcast.tokenizer import Tokenizer
 
-_FLAT = 1e-9
-"""The volatility of a history that never moves."""
-
-
-def positions_for(config: SamplingConfig) -> int:
-    """Tokens in the longest sequence: the start, the context and the longest horizon."""
-    return 1 + (config.context_patches + patches_for(MAX_HORIZON)) * TOKENS_PER_PATCH
-
-
-class Past:
-    """Some series' histories as the model reads them."""
-
-    def __init__(self, closes: Sequence[np.ndarray], tokenizer: Tokenizer, config: SamplingConfig) -> None:
-        self._tokenizer = tokenizer
-        own = [to_patches(close, config.context_patches) for close in closes]
-        volatility = np.array([np.sqrt(np.mean(returns**2)) for returns in own]).clip(_FLAT)
-        self.scale = volatility / volatility.clip(*config.volatility_range)
-        """[series]: the size of each one's returns, relative to those that the model is shown."""
-        self.lengths = np.array([len(returns) for returns in own])
-        self.patches = np.concatenate(own) / self.scale.repeat(self.lengths)[:, None]
-        """[patch, PATCH]: all the series' returns, end to end."""
-
-    @cached_property
-    def tokens(self) -> list[np.ndarray]:
-        """[patch, type] for each series."""
-        return np.split(self._tokenizer.encode(self.patches), self.lengths.cumsum()[:-1])
+_TABULATED_SHAPES = 65_536
 
 
-@dataclass(frozen=True)
-class Paths:
-    """Some series' paths as tokens, a sixteenth of their size as prices."""
+class Paths(NamedTuple):
+    """Some series' paths as plain data, in tokens: a sixteenth of their size as prices."""
 
+    alphabet: Alphabet
     tokens: np.ndarray
-    """[series, path, patch, type]"""
-    scale: np.ndarray
-    tokenizer: Tokenizer
+    """[series, patch, type, path]"""
+    dynamics: Dynamics
+    first: np.ndarray | None = None
+    """As in `Drawn`."""
 
     def log_returns(self, at: int, horizon: int) -> np.ndarray:
         """One series' returns since the origin, [step, path]."""
-        tokens = torch.from_numpy(self.tokens[at].astype(np.int64))
-        drift, volatility = (values.float()[tokens[..., :1]] for values in self.tokenizer.regimes())
-        returns = torch.addcmul(drift, volatility, self.tokenizer.codec.decode(tokens[..., 1:]))
-        return self.scale[at] * returns.flatten(1)[:, :horizon].cumsum(1).T.double().contiguous().numpy()
+        own, patches = slice(at, at + 1), patches_for(horizon)
+        dynamics = self.dynamics.take(own, patches)
+        returns = spell_paths(self.alphabet, self.tokens[own, :patches], dynamics)[0, :horizon]
+        if self.first is not None:
+            returns[0, returns[0].argsort(kind="stable")] = self.first[at]
+        return returns.astype(np.float64)
 
 
 class Sample(NamedTuple):
@@ -68,48 +63,103 @@ class Sample(NamedTuple):
     rise: np.ndarray
     """[series, step]: the share of the paths that lie above the origin."""
     paths: Paths
-    shares: np.ndarray
-    """[series, patch, type, code]: each token's distribution, averaged over the trajectories."""
+    distributions: Distributions | None = None
+
+    def shares(self, at: int) -> np.ndarray:
+        """One series' distribution of each token, averaged over the trajectories: [patch, type, code]."""
+        assert self.distributions is not None
+        summaries, _, coarse, _, fine = (part[at] for part in self.distributions)
+        return np.concatenate([summaries.mean(1, keepdims=True), coarse.mean(1, keepdims=True), fine], 1)
 
 
 class Sampler:
-    def __init__(self, tokenizer: Tokenizer, decoder: Decoder, config: SamplingConfig) -> None:
-        self.tokenizer, self.decoder, self.config = tokenizer, decoder, config
-        self._paths = PathSampler(tokenizer)
-
-    def read(self, closes: Sequence[np.ndarray]) -> Past:
-        return Past(closes, self.tokenizer, self.config)
-
-    def sample(self, past: Past, horizon: int, levels: np.ndarray, seed: int | None) -> Sample:
-        """Without a seed, each series has the one greedy path."""
-        patches, config, histories = (
-            patches_for(horizon),
-            self.config,
-            list(map(torch.from_numpy, past.tokens)),
+    def __init__(self, checkpoint: Checkpoint, backbone: Frozen, int8: bool) -> None:
+        self.tokenizer, self.config = checkpoint.tokenizer.cpu(), checkpoint.config.sampling
+        vocabulary, count = checkpoint.vocabulary.to(backbone.device), self.config.trajectories
+        positions = 1 + (self.config.context_patches + patches_for(MAX_HORIZON)) * vocabulary.positions
+        runner = make_runner(backbone, checkpoint.config.exit_layer, positions, int8)
+        self.decoder = (
+            PatchDecoder(runner, vocabulary, count)
+            if isinstance(vocabulary, PatchVocabulary)
+            else TokenDecoder(runner, vocabulary, backbone.start, self.tokenizer.summary_codebook, count)
         )
-        streams, uniforms = [randomness.stream(seed or 0, tokens) for tokens in past.tokens], None
-        if seed is not None:
-            draws = [randomness.for_trajectories(own, config.trajectories, patches) for own in streams]
-            uniforms = torch.from_numpy(np.stack(draws))
-        drawn = self.decoder.generate(histories, patches, uniforms)
-        tokens, probabilities = drawn.tokens.cpu().numpy(), drawn.probabilities.cpu().numpy()
-        if seed is not None and (redraws := config.paths - config.trajectories):
-            points = (randomness.for_paths(own, redraws, patches) for own in streams)
-            tokens = np.stack(list(map(self._paths.redraw, tokens, probabilities, points)))
-        paths = Paths(
-            tokens.astype(np.min_scalar_type(self.tokenizer.config.codes)), past.scale, self.tokenizer
-        )
-        ordered = [np.sort(paths.log_returns(at, horizon)) for at in range(len(tokens))]
-        quantiles = np.stack([sorted_quantiles(own, levels) for own in ordered])
-        return Sample(
-            quantiles, np.stack([(own > 0).mean(1) for own in ordered]), paths, probabilities.mean(1)
-        )
+        self.paths = max(self.config.paths, MIN_PATHS)
+        self._alphabet = alphabet_of(self.tokenizer, vocabulary.log_frequency.cpu())
+
+    def batch(self, horizon: int) -> int:
+        """How many series to take at once. Long horizons take fewer, so that memory stays bounded."""
+        return -(-self.decoder.series_at_once // max(patches_for(horizon) // 4, 1))
+
+    def read(self, histories: Sequence[History], horizon: int) -> Past:
+        return Past(histories, patches_for(horizon), self.tokenizer, self.config)
+
+    def sample(self, past: Past, horizon: int, levels: np.ndarray, seed: int, paths: int | None) -> Sample:
+        patches = patches_for(horizon)
+        distributions = self.decoder.distributions(past, patches, seed)
+        uniforms = path_uniforms(seed, paths or self.paths)[:patches]
+        drawn = draw_paths(self._alphabet, distributions, past.dynamics, uniforms, horizon, levels)
+        spelled = Paths(self._alphabet, drawn.tokens, past.dynamics, drawn.first)
+        return Sample(drawn.quantiles, drawn.rise, spelled, distributions)
+
+    def greedy(self, past: Past, horizon: int, levels: np.ndarray) -> Sample:
+        """The one path of the likeliest tokens, which every quantile follows."""
+        tokens = self.decoder.greedy(past, patches_for(horizon)).astype(np.uint16)[..., None]
+        returns = spell_paths(self._alphabet, tokens, past.dynamics)[:, :horizon].astype(np.float64)
+        paths = Paths(self._alphabet, tokens, past.dynamics)
+        return Sample(returns.repeat(len(levels), -1), (returns > 0).mean(-1), paths)
 
 
-def sorted_quantiles(ordered: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """Quantiles [step, level] of values sorted along [step, path]. A path is the middle of its stratum."""
-    count = ordered.shape[1]
-    rank = np.clip(levels * count - 0.5, 0, count - 1)
-    below = rank.astype(np.intp)
-    low, high = ordered[:, below].astype(np.float64), ordered[:, np.minimum(below + 1, count - 1)]
-    return low + (rank - below) * (high - low)
+@lru_cache(maxsize=8)
+def path_uniforms(seed: int, count: int) -> np.ndarray:
+    """[patch, type, count] in mirrored pairs, so that every rise is balanced by a fall.
+
+    They depend on the seed and the patch alone. So a shorter forecast is the start of a longer one, and a
+    series' forecast does not jump from one day to the next.
+    """
+    half = stratified(seed, -(-count // 2))
+    pairs = np.stack([half, 1 - np.float32(2.0**-UNIFORM_BITS) - half], -1)
+    return np.ascontiguousarray(pairs.reshape(*half.shape[:2], -1)[..., :count])
+
+
+@torch.no_grad()
+def alphabet_of(tokenizer: Tokenizer, log_frequency: Tensor) -> Alphabet:
+    """`log_frequency` [type, code] says how common each token is."""
+    codec, codes = tokenizer.codec, tokenizer.config.codes
+    if codes > 2**16:
+        raise CheckpointError(f"a forecast takes vocabularies of up to {2**16:,} codes, not {codes:,}")
+    decoder, spare = codec.decoder, -tokenizer.config.latent % PATCH
+    up = torch.cat([F.pad(decoder.up.weight, (0, spare)), decoder.up.bias[:, None]], 1)
+    down = torch.cat([F.pad(decoder.direct.T, (0, spare + 1)), decoder.down.T], 1)
+    drift, volatility = tokenizer.regimes()
+    shapes = decoder(codec.codebooks)
+    order = torch.cat([drift[None], shapes.cumsum(-1).sum(-1)]).argsort(stable=True)
+
+    # Each L0 is completed by L1 and L2 as often as those occur, in evenly spread draws over their first bars.
+    lifts, frequencies = shapes[1:, :, 0] - shapes[1:].mean(-1), log_frequency[2:].softmax(-1)
+    each = max(_TABULATED_SHAPES // codes, 64)
+    marks = (
+        torch.arange(codes * each, dtype=torch.float64) * torch.tensor([[0.7548776662], [0.569840291]])
+    ) % 1
+    finer = [
+        ranked[torch.searchsorted(shares[ranked].cumsum(0).double(), own).clamp_max(codes - 1)]
+        for ranked, shares, own in zip(lifts.argsort(stable=True), frequencies, marks, strict=True)
+    ]
+    coarse = torch.arange(codes).repeat_interleave(each)
+    first = torch.cat([codec.decode(part)[:, 0] for part in torch.stack([coarse, *finer], 1).split(4096)])
+    # A codeword adds to a shape about what it spells alone. The draws show how much more or less.
+    drawn = torch.stack([own[tokens] - own[tokens].mean() for own, tokens in zip(lifts, finer, strict=True)])
+    lifts *= ((drawn * first).sum(1) / (drawn.square().sum(1) + 1e-12))[:, None]
+    bins = ((first / SHAPE_RANGE + 1) * SHAPE_BINS / 2).long().clamp(0, SHAPE_BINS - 1)
+    table = (coarse * COLUMNS + bins).bincount(minlength=codes * COLUMNS).view(codes, COLUMNS) / each
+
+    parts = (
+        torch.stack([drift, volatility], 1).float(),
+        tokenizer.summary_codebook,
+        F.pad(codec.codebooks, (0, spare)),
+        up,
+        down - down.mean(0),
+        order.int(),
+        table,
+        lifts - (frequencies * lifts).sum(1, keepdim=True),
+    )
+    return Alphabet(*(part.contiguous().numpy() for part in parts))

@@ -10,15 +10,20 @@ Decoding one token a pass evaluates the same function, and gives the same tokens
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dualcast.decode.branches import Branches, Heads, inverse_cdf
+from dualcast.decode.branches import Branches, Heads, inverse_cdf, stratified
 from dualcast.decode.runners import Runner
 from dualcast.grammar import TOKENS_PER_PATCH as TYPES
 from dualcast.model.vocabulary import Vocabulary
+from dualcast.model.whitening import Past
+from dualcast.ops.backends import beside_torch
+from dualcast.ops.paths import Distributions
 
 PICK, ACCEPT, REPLACE = range(3)
 """The three uniform numbers of each token. A summary token uses only the first."""
@@ -33,6 +38,14 @@ class Trajectories(NamedTuple):
     """Through the backbone, with the one that reads the histories."""
     acceptance: float | None
     """The share of drafts that were kept; None for greedy decoding."""
+
+
+@lru_cache(maxsize=16)
+def trajectory_uniforms(seed: int, count: int) -> Tensor:
+    """[count, patch, type, 3] for the longest horizon. The picks spread evenly over the trajectories."""
+    picks = stratified(seed, count).transpose(2, 0, 1)[..., None]
+    others = np.random.default_rng([seed, 1]).random((*picks.shape[:-1], 2), np.float32)
+    return torch.from_numpy(np.concatenate([picks, others], -1))
 
 
 def correct_drafts(model: Tensor, draft: Tensor, drafts: Tensor, uniforms: Tensor) -> Tensor:
@@ -55,9 +68,13 @@ class _Work:
     branches: Branches
 
 
-class Decoder:
-    def __init__(self, runner: Runner, vocabulary: Vocabulary, start: Tensor) -> None:
-        self.runner, self.width = runner, len(start)
+class TokenDecoder:
+    def __init__(
+        self, runner: Runner, vocabulary: Vocabulary, start: Tensor, points: Tensor, count: int
+    ) -> None:
+        """`points` is the summary codebook, and `count` the number of trajectories."""
+        self.runner, self.series_at_once = runner, runner.series_at_once
+        self._points, self._count = points.cpu().numpy(), count
         with torch.no_grad():
             self._embeddings = vocabulary.embeddings()
         self._heads = Heads(vocabulary)
@@ -67,14 +84,24 @@ class Decoder:
         self._types = torch.arange(TYPES, device=start.device)
         self._lock = threading.Lock()
 
-    @torch.no_grad()
-    def states(self, sequences: Sequence[Tensor]) -> list[Tensor]:
-        """For each sequence of tokens [patch, type], all its states [1 + patch * type, width]."""
-        with self._lock:
-            states = self._read(sequences, 0, 0).read
-        return list(states.split([1 + tokens.numel() for tokens in sequences]))
+    def distributions(self, past: Past, patches: int, seed: int) -> Distributions:
+        uniforms = trajectory_uniforms(seed, self._count)[:, :patches].expand(
+            len(past.lengths), -1, -1, -1, -1
+        )
+        drawn = self.generate(list(map(torch.from_numpy, past.tokens)), patches, uniforms)
+        shares = drawn.probabilities.transpose(1, 2).cpu().numpy()
+        nodes = self._points[drawn.tokens[..., 0].transpose(1, 2).cpu().numpy()]
+        fine = sum(shares[:, :, own, 2:] for own in range(self._count)) / np.float32(self._count)
+        return Distributions(shares[..., 0, :], nodes, shares[..., 1, :], nodes, fine)
+
+    def greedy(self, past: Past, patches: int) -> np.ndarray:
+        """The likeliest token each time, [series, patch, type]."""
+        return (
+            self.generate(list(map(torch.from_numpy, past.tokens)), patches, None).tokens[:, 0].cpu().numpy()
+        )
 
     @torch.no_grad()
+    @beside_torch()
     def generate(
         self, histories: Sequence[Tensor], patches: int, uniforms: Tensor | None, speculate: bool = True
     ) -> Trajectories:
@@ -108,7 +135,9 @@ class Decoder:
             drafts = inverse_cdf(self.draft, picks).T.reshape(drafts.shape)
         probabilities = torch.zeros(*drafts.shape, self.draft.shape[1], device=device)
         work = _Work(drafts.clone(), probabilities, uniforms, drafts, branches)
-        self._draw(work, branches.last.repeat_interleave(count, 0), torch.arange(total, device=device), 0, 0)
+        self._draw(
+            work, branches.states.repeat_interleave(count, 0), torch.arange(total, device=device), 0, 0
+        )
         return work
 
     def _draw(self, work: _Work, states: Tensor, which: Tensor, patch: Tensor | int, kind: int) -> None:

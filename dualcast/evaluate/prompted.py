@@ -36,9 +36,9 @@ class Prompted:
         if any(len(ids) != 1 for ids in symbols):
             raise CheckpointError(f"{self.name} needs a backbone with a token for each digit")
         self._symbols = torch.tensor(symbols, device=self._slow.language.device)[:, 0]
-        self._head = model.backbone.text_head.weight[self._symbols[:10]].float()
+        self._head = model.backbone.text_head[0][self._symbols[:10]].float()
         positions = slow_positions(config.slow) + (self.context + MAX_HORIZON) * (_DIGITS + 1)
-        self._runner = make_runner(model.backbone, positions, model.precision == "int8")
+        self._runner = make_runner(model.backbone, None, positions, model.precision == "int8")
 
     @torch.no_grad()
     def predict(self, histories: Sequence[History], horizon: int, quantiles: Sequence[float]) -> np.ndarray:

@@ -1,8 +1,7 @@
 """What the slow path learns: LoRA on the frozen backbone, a tilt, and how far a reply moves a forecast."""
 
-import copy
 from collections.abc import Mapping
-from itertools import chain
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,7 +11,8 @@ from torch import Tensor, nn
 from dualcast.config import SlowConfig, Validated
 from dualcast.errors import CheckpointError
 from dualcast.grammar import REVISED_STEPS
-from dualcast.model.backbone import Backbone
+from dualcast.model.backbone import Backbone, twin
+from dualcast.ops.decoder import Weights
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 _SCALE = 2
@@ -60,18 +60,20 @@ class Adapter(nn.Module):
         down = torch.cat([self.down[_key(path)] for path in paths])
         return down.detach(), _SCALE * torch.block_diag(*(self.up[_key(path)] for path in paths)).detach()
 
+    def beside(self, weights: Weights, dtype: torch.dtype) -> Weights:
+        """The same weights, with this adapter's factors as they are now beside them."""
 
-def twin(backbone: Backbone) -> Backbone:
-    """New modules and settings around the same weights, so that a change to them leaves `backbone` alone."""
-    held = (
-        value
-        for module in backbone.modules()
-        for name, value in vars(module).items()
-        # On its first pass, bitsandbytes moves a weight's scales into the module's state.
-        if isinstance(value, Tensor) or name in ("state", "quant_state")
-    )
-    shared = chain(backbone.parameters(), backbone.buffers(), held, [vars(backbone).get("text_head")])
-    return copy.deepcopy(backbone, {id(value): value for value in shared})
+        def update(index: int, names: tuple[str, ...]) -> tuple[Tensor, Tensor] | None:
+            pair = self.factors(*(f"layers.{index}.self_attn.{name}" for name in names))
+            return None if pair is None else (pair[0].to(dtype), pair[1].to(dtype))
+
+        layers = [
+            layer._replace(
+                qkv_update=update(index, PROJECTIONS[:3]), out_update=update(index, PROJECTIONS[3:])
+            )
+            for index, layer in enumerate(weights.layers)
+        ]
+        return replace(weights, layers=layers)
 
 
 def with_lora(backbone: Backbone, adapter: Adapter) -> Backbone:

@@ -1,8 +1,10 @@
-"""Loading the frozen language model."""
+"""The frozen language model as transformers has it, for training and for backbones of any kind."""
 
+import copy
 import hashlib
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +52,20 @@ def load_backbone(config: ModelConfig, device: torch.device, dtype: torch.dtype 
     for module in backbone.modules() if config.bits == 4 else ():
         # Otherwise bitsandbytes repacks the weights for a CPU kernel that passes no gradient back.
         module.support_avx512bf16_for_cpu = False
-    if config.backbone_mark not in (None, mark_of(backbone)):
-        raise CheckpointError(
-            f"{config.backbone} is not the backbone that {config.name} was trained on: its weights differ"
-        )
+    check_mark(config, backbone.get_input_embeddings().weight)
     return backbone
+
+
+def fetch(config: ModelConfig, name: str) -> Path:
+    """One of the backbone's files: in its folder, in the Hub's cache, or downloaded. OSError if there is none."""
+    if (folder := Path(config.backbone)).is_dir() or folder.is_absolute():
+        return (folder / name).resolve(strict=True)
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(config.backbone, name, revision=config.revision))
+    except Exception as error:
+        raise OSError(first_line(error)) from error
 
 
 def first_line(error: Exception) -> str:
@@ -89,9 +100,15 @@ def without_text_head(model: Any) -> Backbone:
     return model.base_model
 
 
-def mark_of(backbone: Backbone) -> str:
+def check_mark(config: ModelConfig, table: Tensor) -> None:
+    if config.backbone_mark not in (None, mark_of(table)):
+        raise CheckpointError(
+            f"{config.backbone} is not the backbone that {config.name} was trained on: its weights differ"
+        )
+
+
+def mark_of(table: Tensor) -> str:
     """A hash of embeddings from all over the table. It is the same in every precision that is offered."""
-    table = backbone.get_input_embeddings().weight
     rows = table[:: max(len(table) // _MARKED_ROWS, 1)].detach().bfloat16().float().cpu()
     return hashlib.sha256(rows.numpy().tobytes()).hexdigest()[:16]
 
@@ -100,7 +117,7 @@ def pinned(config: ModelConfig, backbone: Backbone) -> ModelConfig:
     """`config`, naming the very weights that were just loaded: a Hub commit, or an absolute folder."""
     from huggingface_hub import hf_hub_download
 
-    config = replace(config, backbone_mark=mark_of(backbone))
+    config = replace(config, backbone_mark=mark_of(backbone.get_input_embeddings().weight))
     if Path(config.backbone).is_dir():
         return replace(config, backbone=str(Path(config.backbone).resolve()))
     cached = hf_hub_download(config.backbone, "config.json", revision=config.revision, local_files_only=True)
@@ -117,12 +134,29 @@ def training_dtype(device: torch.device, bfloat16: bool = True) -> torch.dtype:
     return torch.bfloat16 if native and bfloat16 else torch.float32
 
 
-def text_embeddings(backbone: Backbone, ids: list[int]) -> Tensor:
-    table = backbone.get_input_embeddings()
-    return table(torch.tensor(ids, device=table.weight.device)).float()
+def twin(backbone: Backbone) -> Backbone:
+    """New modules and settings around the same weights, so that a change to them leaves `backbone` alone."""
+    held = (
+        value
+        for module in backbone.modules()
+        for name, value in vars(module).items()
+        # On its first pass, bitsandbytes moves a weight's scales into the module's state.
+        if isinstance(value, Tensor) or name in ("state", "quant_state")
+    )
+    shared = chain(backbone.parameters(), backbone.buffers(), held, [vars(backbone).get("text_head")])
+    return copy.deepcopy(backbone, {id(value): value for value in shared})
 
 
-def start_embedding(backbone: Backbone) -> Tensor:
-    """The backbone's own first token, [width]. Attention leans on it, as it learned to in pretraining."""
-    token = getattr(backbone.config, "bos_token_id", None) or 0
-    return text_embeddings(backbone, [token if token < len(backbone.get_input_embeddings().weight) else 0])[0]
+def check_depth(depth: int | None, total: int) -> None:
+    if depth and depth > total:
+        raise CheckpointError(f"the exit layer is {depth}, and the backbone has only {total} layers")
+
+
+def first_layers(backbone: Backbone, depth: int | None) -> Backbone:
+    """A twin that ends after `depth` layers, with the final norm."""
+    body, total = twin(backbone), backbone.config.num_hidden_layers
+    check_depth(depth, total)
+    for module in list(body.modules()) if depth else ():
+        if isinstance(module, nn.ModuleList) and len(module) == total:
+            del module[depth:]
+    return body

@@ -15,6 +15,7 @@ from dualcast.config import ModelConfig, canonical
 from dualcast.errors import CheckpointError, InputError
 from dualcast.files import atomic_path
 from dualcast.model.adapter import Adapter, Blend
+from dualcast.model.patchwise import vocabulary_class
 from dualcast.model.vocabulary import Vocabulary, token_features
 from dualcast.tokenizer import Tokenizer
 
@@ -66,7 +67,9 @@ class Checkpoint:
             tensors["features"], atol=1e-2
         ):
             raise CheckpointError(f"{folder} is damaged: its model was trained with another tokenizer")
-        vocabulary = Vocabulary(config.vocabulary, features, int(tensors["width"]), embedding_size=1.0)
+        vocabulary = vocabulary_class(config.vocabulary)(
+            config.vocabulary, features, int(tensors["width"]), embedding_size=1.0
+        )
         storage.fill(vocabulary, tensors, folder).requires_grad_(False)
         card = (folder / CARD).read_text("utf-8", "replace") if (folder / CARD).exists() else ""
         return cls(

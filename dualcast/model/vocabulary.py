@@ -4,7 +4,7 @@ They live outside the backbone's own vocabulary, so no text can ever become a fi
 learned maps of what each token means, as numbers.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from dualcast.config import VocabularyConfig
 from dualcast.grammar import PATCH, SHAPE_LEVELS
 from dualcast.grammar import TOKENS_PER_PATCH as TYPES
+from dualcast.ops import head_loss
 from dualcast.ops.codec import renormalise
 from dualcast.tokenizer import Tokenizer
 
@@ -138,9 +139,12 @@ class Readout(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         """[N, type, width] to [N, type, rank]."""
+        return rectify(self.linear(states))
+
+    def linear(self, states: Tensor) -> Tensor:
         inputs = ((states - self.mean) * self.whitening).transpose(0, 1)
         outputs = inputs @ self.narrow.mT @ self.widen.mT / self.narrow[0].numel() ** 0.5
-        return rectify(outputs.transpose(0, 1) + self.offset)
+        return outputs.transpose(0, 1) + self.offset
 
 
 def rectify(values: Tensor) -> Tensor:
@@ -149,6 +153,10 @@ def rectify(values: Tensor) -> Tensor:
 
 
 class Vocabulary(nn.Module):
+    """Each token takes a position in the backbone, as in the paper."""
+
+    positions = TYPES
+    """For each patch."""
     features: Tensor
     log_frequency: Tensor
     unit: Tensor
@@ -163,13 +171,30 @@ class Vocabulary(nn.Module):
         self.register_buffer("unit", torch.tensor(embedding_size * config.embedding_scale))
         self.register_buffer("width", torch.tensor(width))
         self.readout = Readout(width, config.head_rank) if config.head_rank else None
-        embedding = RowMap(width, starting_emphasis(), by_type=True)
+        embedding = self._new_embedding(features, width)
         head = RowMap(config.head_rank or width, torch.full((TYPES, FEATURES), 0.02), by_type=False)
-        self.embedding: RowMap | nn.Parameter = embedding
+        self.embedding: Any = embedding
         self.head: RowMap | nn.Parameter = head
         if config.free_rows:
             del self.embedding, self.head
             self.embedding, self.head = (nn.Parameter(rows(features).detach()) for rows in (embedding, head))
+
+    def _new_embedding(self, features: Tensor, width: int) -> nn.Module:
+        return RowMap(width, starting_emphasis(), by_type=True)
+
+    def embed(self, tokens: Tensor, traits: Tensor, start: Tensor) -> Tensor:
+        """The backbone's inputs [window, 1 + patch * positions, width], the first of which is `start`.
+
+        `tokens` is [window, patch, type], padded with ops.IGNORE, and `traits` describes the same patches.
+        """
+        rows = self.embeddings()
+        offsets = torch.arange(TYPES, device=tokens.device) * rows.shape[1]
+        embedded = F.embedding((tokens.clamp_min(0) + offsets).flatten(1), rows.flatten(0, 1))
+        return torch.cat([start.expand(len(tokens), 1, -1), embedded], 1)
+
+    def prompt_rows(self, tokenizer: Tokenizer) -> Tensor:
+        """[type, code, width]: the tokens among text, where rows many times a word's size would derail it."""
+        return self.embeddings() / self.config.embedding_scale
 
     def embeddings(self) -> Tensor:
         """[type, code, width]"""
@@ -183,9 +208,15 @@ class Vocabulary(nn.Module):
             rows = torch.cat([summary[None], rows[1:]])
         return Affine(rows / rows.shape[-1] ** 0.5, self.log_frequency)
 
-    def head_inputs(self, states: Tensor) -> Tensor:
-        """From the backbone's states [N, type, width], each just before a token of that type."""
+    def head_inputs(self, states: Tensor, tokens: Tensor) -> Tensor:
+        """[N, type, rank] from the states [N, positions, width] that lead to the tokens [N, type]."""
         return self.readout(states) if self.readout else states
+
+    def nats(self, states: Tensor, tokens: Tensor) -> Tensor:
+        """Cross entropy of tokens [..., type] under the restricted softmax, from [..., positions, width]."""
+        inputs = self.head_inputs(states.flatten(0, -3), tokens.flatten(0, -2))
+        types = torch.arange(TYPES, device=tokens.device).repeat(len(inputs))
+        return head_loss(inputs.flatten(0, 1), *self.heads(), types, tokens.flatten()).view(tokens.shape)
 
     def _rows(self, source: RowMap | nn.Parameter) -> Tensor:
         return source(self.features) if isinstance(source, RowMap) else source

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 import torch
 
-from dualcast.decode.sampler import sorted_quantiles
 from dualcast.display import terminal_table, terminal_text
 from dualcast.moe.checkpoint import Calibration, MoeCheckpoint
 from dualcast.moe.network import Network
 from dualcast.moe.rollout import MoeWindow, roll_out, stack
+from dualcast.ops.paths import sorted_quantiles
 
 ITEM_COLUMNS = ["item_id", "timestamp", "bars_ago", "source", "relevance", "summary", "effect", "raw_effect"]
 _SHARED = "shared"

@@ -25,7 +25,9 @@ OPERATORS: dict[str, tuple[str, ...]] = {
     "head_loss": NAMES,
     "head_sample": NAMES,
     "decoder": NAMES,
-    "rewards": ("torch", "cpp"),  # Always on the CPU. Its "torch" is the NumPy reference.
+    # These two are always on the CPU. Their "torch" is a NumPy reference.
+    "paths": ("torch", "cpp"),
+    "rewards": ("torch", "cpp"),
 }
 
 _FASTEST = {"cpu": "cpp", "cuda": "triton"}
@@ -37,7 +39,7 @@ def choose(operator: str, device: torch.device | str, backend: str | None = None
     In order: `backend`; DUALCAST_BACKEND, if the operator has it; the fastest one installed.
     """
     offered = OPERATORS[operator]
-    kind = "cpu" if operator == "rewards" else torch.device(device).type
+    kind = "cpu" if operator in ("paths", "rewards") else torch.device(device).type
     if backend is None and (preferred := os.environ.get("DUALCAST_BACKEND", "").strip().lower()):
         if preferred not in NAMES:
             raise BackendError(f"DUALCAST_BACKEND is {preferred!r}; choose from {', '.join(NAMES)}")

@@ -6,8 +6,6 @@ unchanged, but a few huge channels no longer use up the range of a row's scale.
 
 import copy
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -17,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dualcast.ops.backends import buffer, choose, dense, native
-from dualcast.ops.decoder import SEGMENT, Weights, rms_norm
+from dualcast.ops.decoder import Weights
 
 PANEL, ROTATION = 48, 64  # As in csrc/decoder.h.
 
@@ -31,7 +29,8 @@ class Int8Layers:
     def __init__(self, weights: Weights) -> None:
         layers = weights.layers
         self._weights = weights
-        self._final_norm = dense(weights.final_norm)
+        self._final_norm = buffer(dense(weights.final_norm))
+        self._angles = buffer(weights.cos), buffer(weights.sin)
         self._projections = [
             pack([getattr(layer, name) for layer in layers]) for name in ("qkv", "out", "gate_up", "down")
         ]
@@ -52,32 +51,17 @@ class Int8Layers:
     def new_cache(self, cells: int) -> Tensor:
         return torch.from_numpy(_aligned(self._weights.cache_shape(cells), np.float32))
 
-    def __call__(self, embeddings: Tensor, rows: Tensor, cache: Tensor) -> Tensor:
-        """As `run_layers`, except that the order of the keys inside the cache is the kernel's own."""
-        weights, table = self._weights, buffer(rows)
-        self._check(embeddings, table, cache)
-        states = embeddings.to(torch.float32, copy=True).contiguous()
-        keys, values = cache.numpy()
-        angles = buffer(weights.cos), buffer(weights.sin)
-        settings = weights.epsilon, torch.get_num_threads()
-        native().decoder_layers(
-            states.numpy(), table, keys, values, self._projections, self._norms, *angles, *settings
-        )
-        return rms_norm(states, self._final_norm, weights.epsilon)
+    def __call__(
+        self, embeddings: Tensor, rows: Tensor, cache: Tensor, wanted: Tensor | None = None
+    ) -> Tensor:
+        """As `run_layers`, except that the order of the keys inside the cache is the kernel's own.
 
-    def _check(self, embeddings: Tensor, rows: np.ndarray, cache: Tensor) -> None:
-        cells = cache.shape[3]
-        starts, lengths = rows[:, ::2], rows[:, 1::2]
-        if not (
-            cache.shape == self._weights.cache_shape(cells - cells % SEGMENT)
-            and embeddings.shape == (len(rows), len(self._final_norm))
-            and rows.shape[1] == 4
-            and (rows >= 0).all()
-            and not (starts % SEGMENT).any()
-            and (starts + lengths + (0, 1) <= cells).all()
-            and (lengths.sum(1) < len(self._weights.cos)).all()
-        ):
-            raise ValueError("the rows do not fit the cache")
+        In the last layer, the rows that are not `wanted` get only their keys and values.
+        """
+        chosen = None if wanted is None else wanted.numpy()
+        arrays = buffer(embeddings.float()), buffer(rows), chosen, *cache.numpy()
+        weights = self._projections, self._norms, self._final_norm, *self._angles, self._weights.epsilon
+        return torch.from_numpy(native().decoder_layers(*arrays, *weights, torch.get_num_threads()))
 
 
 def _updated(weight: Tensor, update: tuple[Tensor, Tensor] | None) -> Tensor:
@@ -117,6 +101,9 @@ class Packed:
     def __init__(self, weight: Tensor) -> None:
         self._projection, self._outputs = pack([weight]), len(weight)
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # It never changes.
+
     def __call__(self, values: Tensor) -> Tensor:
         rows = buffer(values.detach().flatten(0, -2))
         product = torch.from_numpy(native().int8_product(rows, self._projection, torch.get_num_threads()))
@@ -134,17 +121,12 @@ class _Product(torch.autograd.Function):
         return None, None, context.transposed(gradient)
 
 
-@contextmanager
-def int8_linears(module: nn.Module) -> Iterator[None]:
-    """Inside the block, the module's linear layers use int8 copies of their weights.
+def in_int8(module: nn.Module) -> nn.Module:
+    """Make the module's linear layers use int8 copies of their weights.
 
     They must be frozen and without bias, take float32, and have sizes that are multiples of ROTATION.
     """
-    linears = [child for child in module.modules() if isinstance(child, nn.Linear)]
-    for linear in linears:
-        vars(linear)["forward"] = partial(_Product.apply, Packed(linear.weight), Packed(linear.weight.T))
-    try:
-        yield
-    finally:
-        for linear in linears:
-            del vars(linear)["forward"]
+    for linear in module.modules():
+        if isinstance(linear, nn.Linear):
+            vars(linear)["forward"] = partial(_Product.apply, Packed(linear.weight), Packed(linear.weight.T))
+    return module

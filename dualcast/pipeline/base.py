@@ -18,7 +18,7 @@ from dualcast.config import canonical
 from dualcast.data import Prepared, as_prices, histories_at, nothing_to_forecast
 from dualcast.errors import InputError
 from dualcast.forecaster import History, Provenance, check_levels
-from dualcast.grammar import DECILES, PRECISIONS
+from dualcast.grammar import DECILES, MAX_PATHS, MIN_PATHS, PRECISIONS
 from dualcast.model.backbone import pick_device
 from dualcast.model.checkpoint import locate_kind, save_model
 from dualcast.results.forecast import Forecast, PathSource
@@ -37,12 +37,19 @@ class Request:
     seed: int = 0
     adapter: str | None = None
     """The stage whose adapter revises; by default the last."""
+    paths: int | None = None
+    """By default the model's own number."""
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, "auto", "fast", "slow")
         check_choice("decode", self.decode, "sample", "greedy")
         if not (isinstance(self.seed, Integral) and self.seed >= 0):
             raise InputError(f"seed must be a whole number from 0 up; got {self.seed!r}")
+        paths = self.paths
+        if paths is not None and not (isinstance(paths, Integral) and MIN_PATHS <= paths <= MAX_PATHS):
+            raise InputError(f"paths must be a whole number from {MIN_PATHS} to {MAX_PATHS:,}; got {paths!r}")
+        if paths is not None and self.greedy:
+            raise InputError("greedy decoding gives one path, so it takes no number of paths")
 
     @property
     def greedy(self) -> bool:
@@ -120,6 +127,7 @@ class Pipeline(ABC):
         decode: str = "sample",
         quantiles: Sequence[float] = DECILES,
         seed: int = 0,
+        paths: int | None = None,
         calendar: str | None = None,
         holidays: Any = None,
         jumps: str | None = None,
@@ -132,7 +140,10 @@ class Pipeline(ABC):
         shows a progress bar. The mode "auto" revises the series that have recent `news`, "slow" every series,
         and "fast" none.
         """
-        levels, request = np.unique(check_levels(horizon, quantiles)), Request(mode, decode, seed)
+        levels, request = (
+            np.unique(check_levels(horizon, quantiles)),
+            Request(mode, decode, seed, paths=paths),
+        )
         self._check(request)
         known = {"news": news, "events": events, "calendar": calendar, "holidays": holidays, "jumps": jumps}
         histories, failures, notes = self._prepare(prices, origin, known)
@@ -159,7 +170,7 @@ class Pipeline(ABC):
         return self.forecaster().predict(histories, horizon, quantiles)
 
     def forecaster(self, *, name: str | None = None, **settings: Any) -> "Configured":
-        """This model with other settings, for a backtest: `mode`, `decode`, `seed` or `adapter`."""
+        """This model with other settings, for a backtest: `mode`, `decode`, `seed`, `adapter` or `paths`."""
         request = Request(**settings)
         self._check(request)
         return self._configured(name or self.name + "-greedy" * request.greedy, request)

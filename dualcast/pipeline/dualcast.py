@@ -1,5 +1,6 @@
 """DualCast: a checkpoint on its backbone. The fast path forecasts, and the slow path may revise that."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -11,24 +12,26 @@ import numpy as np
 import torch
 
 from dualcast.config import ModelConfig
-from dualcast.data import no_news
-from dualcast.decode.runners import make_runner
-from dualcast.decode.sampler import Paths, Sample, Sampler, positions_for
-from dualcast.decode.trajectories import Decoder
+from dualcast.data import no_news, rhythm
+from dualcast.decode.sampler import Paths, Sample, Sampler
 from dualcast.display import progress_bar
 from dualcast.errors import CheckpointError, InputError
 from dualcast.forecaster import DELAYED, REMOVED, SHUFFLED, History, check_levels
-from dualcast.grammar import DECILES, PATCH, REVISED_STEPS
+from dualcast.grammar import DECILES, MAX_PATHS, PATCH, REVISED_STEPS
 from dualcast.model.adapter import Move
-from dualcast.model.backbone import Backbone, bits_of, load_backbone, start_embedding
 from dualcast.model.checkpoint import Checkpoint
+from dualcast.model.weights import Frozen
 from dualcast.ops.decoder_int8 import gains_from_int8
 from dualcast.pipeline.base import Configured, Outcome, Pipeline, Request, check_choice
 from dualcast.results.revision import Revision
 from dualcast.slow.prompt import Chat
 from dualcast.slow.reviser import Outset, Revised, SlowPath, recent_items
 
+_METHOD = 2
+"""Raise it when one checkpoint and seed come to give other forecasts, so that stored ones are made again."""
 _LARGEST_LOG_PRICE = 700.0
+_MOST_PATH_STEPS = 2**32
+"""Their tokens take 2 GB."""
 _MEDIAN = len(DECILES) // 2
 
 
@@ -46,26 +49,24 @@ class DualCast(Pipeline):
     checkpoint: Checkpoint
     config: ModelConfig
 
-    def __init__(self, checkpoint: Checkpoint, backbone: Backbone, *, int8: bool = False) -> None:
+    def __init__(self, checkpoint: Checkpoint, backbone: Frozen, *, int8: bool = False) -> None:
         self.checkpoint, self.config, self.backbone = checkpoint, checkpoint.config, backbone
-        config, start = checkpoint.config, start_embedding(backbone)
+        config, start = checkpoint.config, backbone.start
         if len(start) != checkpoint.vocabulary.width:
             raise CheckpointError(
                 f"{config.name} was trained on a backbone of width {checkpoint.vocabulary.width}, and "
                 f"{config.backbone} has width {len(start)}"
             )
-        self.precision = "int8" if int8 else f"{bits}bit" if (bits := bits_of(backbone)) else "full"
-        runner = make_runner(backbone, positions_for(config.sampling), int8)
-        decoder = Decoder(runner, checkpoint.vocabulary.to(start.device), start)
-        self.sampler = Sampler(checkpoint.tokenizer.cpu(), decoder, config.sampling)
+        self.precision = "int8" if int8 else f"{backbone.bits}bit" if backbone.bits else "full"
+        self.sampler = Sampler(checkpoint, backbone, int8)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, device: torch.device, precision: str = "auto") -> Self:
         config = checkpoint.config
         bits = {"auto": config.bits, "4bit": 4, "8bit": 8}.get(precision)
         int8 = config.int8 and gains_from_int8(device) if precision == "auto" else precision == "int8"
-        dtype = "auto" if int8 else torch.bfloat16 if device.type == "cuda" else torch.float32
-        backbone = load_backbone(replace(config, bits=bits), device, dtype)
+        dtype = None if int8 else torch.bfloat16 if device.type == "cuda" else torch.float32
+        backbone = Frozen.open(replace(config, bits=bits), device, dtype)
         if config.adapters:
             Chat.fetch(config)
         return cls(checkpoint, backbone, int8=int8)
@@ -86,24 +87,31 @@ class DualCast(Pipeline):
 
     @property
     def context(self) -> int:
-        return self.config.sampling.context_patches * PATCH + 1
+        sampling = self.config.sampling
+        return max(sampling.context_patches * PATCH + 1, rhythm.CONTEXT * sampling.rhythm)
 
     @cached_property
     def identity(self) -> str:
-        return f"{self.checkpoint.digest()} {self.sampler.decoder.runner.name} {self.precision}"
+        return f"{self.checkpoint.digest()} {self.sampler.decoder.runner.name} {self.precision} {_METHOD}"
 
     def run(
         self, histories: Sequence[History], horizon: int, levels: np.ndarray, request: Request, progress: bool
     ) -> Outcome:
+        if not request.greedy:
+            self._check_paths(request.paths or self.sampler.paths, levels, len(histories) * horizon)
         count, last = len(histories), np.array([history.close[-1] for history in histories], np.float64)
         quantiles, rise = np.empty((count, horizon, len(levels))), np.empty(count)
         paths, revisions = PricePaths(last, horizon, [], {}), {}
         wanted = np.array([self.wants_revision(history, request) for history in histories], bool)
 
         with progress_bar("forecast", count, "series", progress) as advance:
-            for rows in _in_batches(np.flatnonzero(~wanted), self.sampler.decoder.runner.series_at_once):
-                past = self.sampler.read([histories[row].close for row in rows])
-                sample = self.sampler.sample(past, horizon, levels, None if request.greedy else request.seed)
+            for rows in _in_batches(np.flatnonzero(~wanted), self.sampler.batch(horizon)):
+                past = self.sampler.read([histories[row] for row in rows], horizon)
+                sample = (
+                    self.sampler.greedy(past, horizon, levels)
+                    if request.greedy
+                    else self.sampler.sample(past, horizon, levels, request.seed, request.paths)
+                )
                 quantiles[rows], rise[rows] = _prices(last[rows], sample.quantiles), sample.rise[:, -1]
                 paths.parts.append((rows, sample.paths))
                 advance(len(rows))
@@ -135,12 +143,10 @@ class DualCast(Pipeline):
     ) -> Start:
         """One fast forecast serves both the prompt and the result."""
         sampler, steps, levels = self.sampler, max(horizon, REVISED_STEPS), np.array([*DECILES, *levels])
-        past = sampler.read([history.close for history in histories])
-        sample = sampler.sample(past, REVISED_STEPS, levels, request.seed)
-        shows_greedy = request.greedy or self.config.slow.greedy
-        greedy = sampler.sample(past, steps, levels, None) if shows_greedy else None
-        shown = greedy if greedy and request.greedy else sampler.sample(past, horizon, levels, request.seed)
-        return Start(shown, self.slow.outsets(past, sample, greedy))
+        past = sampler.read(histories, steps)
+        sample = sampler.sample(past, steps, levels, request.seed, request.paths)
+        greedy = sampler.greedy(past, steps, levels) if request.greedy or self.config.slow.greedy else None
+        return Start(greedy if greedy and request.greedy else sample, self.slow.outsets(past, sample, greedy))
 
     def _stage(self, request: Request) -> str:
         return request.adapter or self.config.adapters[-1]
@@ -152,6 +158,18 @@ class DualCast(Pipeline):
             )
         if request.adapter:
             check_choice("adapter", request.adapter, *self.config.adapters)
+
+    def _check_paths(self, paths: int, levels: np.ndarray, steps: int) -> None:
+        if len(levels) and (needed := math.ceil(1 / np.minimum(levels, 1 - levels).min() - 1e-6)) > paths:
+            remedy = (
+                f"ask for {needed:,} or more with --paths" if needed <= MAX_PATHS else "no number of them can"
+            )
+            level = levels[np.abs(levels - 0.5).argmax()]
+            raise InputError(f"{paths:,} paths cannot resolve the level {level:g}; {remedy}")
+        if paths > self.sampler.paths and paths * steps > _MOST_PATH_STEPS:
+            raise InputError(
+                f"series times steps times paths may be at most {_MOST_PATH_STEPS:,}; ask for fewer"
+            )
 
     def _configured(self, name: str, request: Request) -> Configured:
         return Studied(self, name, request)
@@ -197,7 +215,7 @@ class PricePaths:
     changes: dict[int, Change]
 
     def paths(self) -> np.ndarray:
-        prices = np.empty((len(self.last_close), self.parts[0][1].tokens.shape[1], self.horizon))
+        prices = np.empty((len(self.last_close), self.parts[0][1].tokens.shape[-1], self.horizon))
         for rows, part in self.parts:
             for at, row in enumerate(rows.tolist()):
                 returns = part.log_returns(at, self.horizon)

@@ -101,6 +101,8 @@ class TextMoE(Pipeline):
     def _check(self, request: Request) -> None:
         if request.mode == "slow" or request.greedy or request.adapter:
             raise InputError("FTS-Text-MoE has no slow path and no greedy decoding")
+        if request.paths:
+            raise InputError("FTS-Text-MoE's paths are its validation errors, so their number cannot be set")
 
     def _read(self, histories: Sequence[History], with_text: bool, progress: bool) -> _Inputs:
         config = self.config

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from dualcast.grammar import PATCH, REVISED_PATCHES, TOKENS_PER_PATCH
 from dualcast.model.adapter import Adapter
 from dualcast.model.backbone import Backbone
-from dualcast.model.fast import token_nats
 from dualcast.model.vocabulary import Vocabulary
+from dualcast.model.weights import Frozen
 from dualcast.ops import head_loss
 from dualcast.slow.prompt import Prompter, Turn, financial_ids
 from dualcast.tokenizer import Tokenizer
@@ -52,32 +52,25 @@ class Language:
     """The slow path's tokens, of both kinds, on one backbone."""
 
     def __init__(
-        self, backbone: Backbone, prompter: Prompter, vocabulary: Vocabulary, points: Tensor
+        self, backbone: Frozen, prompter: Prompter, vocabulary: Vocabulary, tokenizer: Tokenizer
     ) -> None:
-        """`points` is the tokenizer's summary codebook."""
-        self.prompter, self.vocabulary, self.text_head = prompter, vocabulary, backbone.text_head
-        self._table = backbone.get_input_embeddings()
-        self.device = self._table.weight.device
-        self.points = points.to(self.device)
+        self.backbone, self.prompter, self.vocabulary = backbone, prompter, vocabulary
+        self.device = backbone.device
+        self.points = tokenizer.summary_codebook.to(self.device)
         with torch.no_grad():
-            self._financial = vocabulary.embeddings().flatten(0, 1)
-        if prompter.config.tilt:
-            # Rows many times the size of a word's derail the text, and only the frozen heads need them so.
-            self._financial /= vocabulary.config.embedding_scale
+            # The frozen heads need the rows as they were trained.
+            rows = vocabulary.prompt_rows(tokenizer) if prompter.config.tilt else vocabulary.embeddings()
+        self._financial = rows.flatten(0, 1)
 
     def embed(self, ids: Tensor) -> Tensor:
         """Prompt ids [...] to float32 embeddings [..., width]."""
-        text, financial = self._table(ids.clamp_min(0)), self._financial[(-1 - ids).clamp_min(0)]
-        return torch.where(ids[..., None] < 0, financial, text.float())
+        text, financial = self.backbone.embed(ids.clamp_min(0)), self._financial[(-1 - ids).clamp_min(0)]
+        return torch.where(ids[..., None] < 0, financial, text)
 
     def text_bias(self, turn: Turn) -> Tensor:
         """Added to the text logits: it bars every control token but the stop, and the head's spare rows."""
-        own, chat = self.text_head.bias, self.prompter.chat
-        bias = (
-            torch.zeros(self.text_head.out_features, device=self.device)
-            if own is None
-            else own.float().clone()
-        )
+        (weight, own), chat = self.backbone.text_head, self.prompter.chat
+        bias = torch.zeros(len(weight), device=self.device) if own is None else own.float().clone()
         bias[chat.size :] = _BARRED
         bias[sorted(token for token in chat.controls - {turn.stop} if token < len(bias))] = _BARRED
         return bias
@@ -103,7 +96,7 @@ class Scorer:
         text = head_loss(text_states, *self._text, torch.zeros_like(words), words, backend=backend)
         tokens = torch.from_numpy(np.stack([reply.tokens for reply in flat])).long().to(device)
         if tilt is None:
-            return Nats(text, token_nats(language.vocabulary, states.view(*tokens.shape, -1), tokens))
+            return Nats(text, language.vocabulary.nats(states.view(*tokens.shape, -1), tokens))
         anchors = torch.stack([q.anchor for q, group in zip(questions, replies, strict=True) for _ in group])
         logits = tilt(states, anchors.to(device).float(), language.points)
         return Nats(text, -logits.log_softmax(-1).take_along_dim(tokens[..., None], -1)[..., 0])

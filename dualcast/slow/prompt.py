@@ -18,6 +18,7 @@ from dualcast.errors import CheckpointError
 from dualcast.grammar import TOKENS_PER_PATCH
 from dualcast.model.backbone import first_line
 
+_TOKENIZER_FILES = ["*token*.json", "*.model", "vocab.json", "merges.txt", "chat_template*"]
 _SLOT = "<the user's turn>"
 _THINK, _END_THINK = "<think>", "</think>"
 
@@ -62,13 +63,13 @@ class Chat:
     @classmethod
     def fetch(cls, config: ModelConfig) -> None:
         """Cache the tokenizer beside the backbone, so that a later forecast from news needs no network."""
-        from huggingface_hub import try_to_load_from_cache
+        if Path(config.backbone).is_dir():
+            return
+        from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-        if not Path(config.backbone).is_dir() and not try_to_load_from_cache(
-            config.backbone, "tokenizer_config.json", revision=config.revision
-        ):
-            with suppress(CheckpointError):  # The fast path can do without.
-                cls.load(config)
+        if not try_to_load_from_cache(config.backbone, "tokenizer_config.json", revision=config.revision):
+            with suppress(Exception):  # The fast path can do without.
+                snapshot_download(config.backbone, revision=config.revision, allow_patterns=_TOKENIZER_FILES)
 
     def encode(self, text: str) -> list[int]:
         """Text as text, whatever it spells."""

@@ -10,12 +10,13 @@ import torch
 from dualcast.config import SlowConfig
 from dualcast.data import recent_news
 from dualcast.decode.runners import make_runner, text_projection
-from dualcast.decode.sampler import Past, Sample
+from dualcast.decode.sampler import Sample
 from dualcast.forecaster import History
 from dualcast.grammar import DECILES, PATCH, REVISED_PATCHES, REVISED_STEPS, TOKENS_PER_PATCH
 from dualcast.model.adapter import Adapter, Move
-from dualcast.model.backbone import Backbone
 from dualcast.model.checkpoint import Checkpoint
+from dualcast.model.weights import Frozen
+from dualcast.model.whitening import Past
 from dualcast.slow.policy import Language, Question, Regimes
 from dualcast.slow.prompt import Chat, Digest, Prompter
 from dualcast.slow.writer import Writer, Written
@@ -46,9 +47,12 @@ class Outset(NamedTuple):
     fast: np.ndarray
     """[patch, type]: the median path, with the volatility that the fast path expects."""
     anchor: torch.Tensor
-    scale: float
+    centre: np.ndarray
+    """[step]: the log return since the origin that a plain drift or persistence gives."""
+    scale: np.ndarray
+    """[step]: the size of the series' returns, relative to those that tokens spell."""
     deciles: np.ndarray
-    """[step, decile] of the log return, at the series' own scale."""
+    """[step, decile] of the log return beyond `centre`, at the series' own scale."""
 
 
 class Signal(NamedTuple):
@@ -65,7 +69,7 @@ class Signal(NamedTuple):
 class Revised(NamedTuple):
     move: Move
     raw: np.ndarray
-    """Log returns since the origin, [step]."""
+    """Log returns since the origin, [step]. Past the reply's end the price is held."""
     rationale: str
     items: pd.DataFrame | None
 
@@ -73,14 +77,12 @@ class Revised(NamedTuple):
 class SlowPath:
     """It runs the whole backbone on runners of its own, so the fast path never meets an adapter."""
 
-    def __init__(self, checkpoint: Checkpoint, backbone: Backbone, chat: Chat, int8: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, backbone: Frozen, chat: Chat, int8: bool) -> None:
         self.config, self.tokenizer = checkpoint.config.slow, checkpoint.tokenizer
         self.prompter = Prompter(chat, self.config, self.tokenizer.config.codes)
-        self.language = Language(
-            backbone, self.prompter, checkpoint.vocabulary, self.tokenizer.summary_codebook
-        )
+        self.language = Language(backbone, self.prompter, checkpoint.vocabulary, self.tokenizer)
         self.regimes = Regimes(self.tokenizer)
-        self._runner = make_runner(backbone, slow_positions(self.config), int8)
+        self._runner = make_runner(backbone, None, slow_positions(self.config), int8)
         self._text_logits = text_projection(backbone, self._runner)
         self._trained = checkpoint.adapters
         self._writers: dict[str, Writer] = {}
@@ -100,23 +102,27 @@ class SlowPath:
 
         The prompt shows its median, or else the `greedy` path.
         """
-        outsets = []
-        for at, (history, scale) in enumerate(zip(past.tokens, past.scale.tolist(), strict=True)):
-            deciles = sample.quantiles[at, :REVISED_STEPS, : len(DECILES)]
-            shares = sample.shares[at, :REVISED_PATCHES]
+        outsets, (centres, scales) = [], past.dynamics.expected(REVISED_STEPS)
+        for at, (history, centre, scale) in enumerate(zip(past.tokens, centres, scales, strict=True)):
+            deciles = sample.quantiles[at, :REVISED_STEPS, : len(DECILES)] - centre[:, None]
+            shares = sample.shares(at)[:REVISED_PATCHES]
             if greedy is None:
-                fast = self._as_tokens(deciles[:, len(DECILES) // 2] / scale, shares[:, 0])
+                fast = self._as_tokens(
+                    np.diff(deciles[:, len(DECILES) // 2], prepend=0.0) / scale, shares[:, 0]
+                )
             else:
-                fast = greedy.paths.tokens[at, 0, :REVISED_PATCHES].astype(np.int64)
+                fast = greedy.paths.tokens[at, :REVISED_PATCHES, :, 0].astype(np.int64)
             anchor = torch.from_numpy(np.log(shares.clip(1e-30))).half()
-            outsets.append(Outset(history, fast, anchor, scale, deciles))
+            outsets.append(Outset(history, fast, anchor, centre, scale, deciles))
         return outsets
 
-    def _as_tokens(self, median: np.ndarray, summaries: np.ndarray) -> np.ndarray:
-        tokens = self.tokenizer.encode(np.diff(median, prepend=0.0).reshape(-1, PATCH))
+    def _as_tokens(self, returns: np.ndarray, summaries: np.ndarray) -> np.ndarray:
+        tokens, totals = (
+            self.tokenizer.encode(returns.reshape(-1, PATCH)),
+            returns.cumsum()[PATCH - 1 :: PATCH],
+        )
         for patch, log_volatility in enumerate(self.regimes.expect(summaries)[1]):
-            total = median[(patch + 1) * PATCH - 1]
-            tokens[patch, 0] = self.regimes.nearest(total, log_volatility, tokens[:patch, 0])
+            tokens[patch, 0] = self.regimes.nearest(totals[patch], log_volatility, tokens[:patch, 0])
         return tokens
 
     def question(self, outset: Outset, news: Digest) -> Question:
@@ -136,25 +142,29 @@ class SlowPath:
         digests = [self.prompter.digest(recent_items(history, self.config)) for history in histories]
         questions = list(map(self.question, outsets, digests))
         replies = self.answer(self._writers[stage], questions, central=not greedy)
+        held = np.minimum(np.arange(horizon), REVISED_STEPS - 1)
         return [
             Revised(
                 blend.move(*self.signal(question, written, outset.scale)),
-                self.raw_path(written.reply.tokens, outset.scale, horizon),
+                (outset.centre + self.raw_path(written.reply.tokens, outset.scale))[held],
                 self.prompter.chat.decode(written.reply.rationale) + " ..." * (not written.reply.closed),
                 digest.items,
             )
             for outset, digest, question, written in zip(outsets, digests, questions, replies, strict=True)
         ]
 
-    def signal(self, question: Question, written: Written, scale: float) -> Signal:
+    def signal(self, question: Question, written: Written, scale: np.ndarray) -> Signal:
         before = question.anchor[:, 0].double().softmax(-1).numpy()
         returns, log_volatility = np.subtract(
             self.regimes.expect(written.regimes), self.regimes.expect(before)
         )
         spread = max(self.regimes.spread(before), 1e-12)
-        return Signal(float(returns.sum() / spread), float(log_volatility.mean()), spread * scale)
+        return Signal(
+            float(returns.sum() / spread),
+            float(log_volatility.mean()),
+            spread * float(np.sqrt(np.mean(scale**2))),
+        )
 
-    def raw_path(self, tokens: np.ndarray, scale: float, horizon: int) -> np.ndarray:
-        """The log returns [step] since the origin that tokens spell. Past their end the price is held."""
-        path = scale * self.tokenizer.decode(tokens).cumsum()
-        return path[np.minimum(np.arange(horizon), REVISED_STEPS - 1)]
+    def raw_path(self, tokens: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        """The log returns [REVISED_STEPS] since the origin that tokens spell."""
+        return (scale * self.tokenizer.decode(tokens).ravel()).cumsum()

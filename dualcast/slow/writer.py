@@ -14,6 +14,7 @@ from dualcast.decode.runners import Runner
 from dualcast.grammar import REVISED_PATCHES
 from dualcast.grammar import TOKENS_PER_PATCH as TYPES
 from dualcast.model.adapter import Tilt
+from dualcast.ops.backends import beside_torch
 from dualcast.slow.policy import FORECAST_TOKENS, Language, Question, Regimes, Reply
 from dualcast.slow.prompt import Turn
 
@@ -42,7 +43,7 @@ class Replies:
         self._embed = language.embed
         ids = torch.tensor([token for prompt in prompts for token in prompt], device=language.device)
         self._branches = Branches(runner, self._embed(ids), list(map(len, prompts)), count, room)
-        self.states = self._branches.last.repeat_interleave(count, 0).float()
+        self.states = self._branches.states.repeat_interleave(count, 0).float()
         """[reply, width]: after each reply's last token."""
         self._total = torch.zeros_like(self.states)
         self._lengths = ids.new_zeros(len(self.states), 1)
@@ -77,6 +78,7 @@ class Writer:
         self._lock = threading.Lock()
 
     @torch.no_grad()
+    @beside_torch()
     def texts(
         self, prompts: Sequence[list[int]], turn: Turn, most: int, uniforms: Tensor, temperature: float
     ) -> list[Text]:
@@ -87,6 +89,7 @@ class Writer:
             )
 
     @torch.no_grad()
+    @beside_torch()
     def write(
         self, questions: Sequence[Question], uniforms: Tensor | None = None, *, central: bool = False
     ) -> list[Written]:

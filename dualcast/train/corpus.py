@@ -1,28 +1,33 @@
 """Price series split by time, and the windows drawn from each side of the split."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from dualcast.data import as_prices
+from dualcast.config import SamplingConfig
+from dualcast.data import Historian, as_prices
 from dualcast.data.checks import Fault, Track, findings, stretches
 from dualcast.data.histories import tracks_of
+from dualcast.data.rhythm import CONTEXT, bar_scales, series_scales
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
-from dualcast.forecaster import Provenance
+from dualcast.forecaster import History, Provenance
 from dualcast.grammar import PATCH
-from dualcast.train.recipe import DataConfig
+from dualcast.model.whitening import Bars, bars_of, whiten
+from dualcast.train.recipe import DataConfig, chunks
 from dualcast.train.simulate import simulate
 
 VALIDATION_PATCHES = 4
 VALIDATION_HORIZON = VALIDATION_PATCHES * PATCH
 MIN_TRAINING_PRICES = 2 * PATCH + 1
 _LONGEST_STRIDE = 5
+_WINDOW_PATCHES = 32
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class Stretch:
     """Up to the end of validation. Later prices are never held."""
     log_close: np.ndarray
     training_bars: int
+    historian: Historian
+    """With its set's events."""
 
     @property
     def item_id(self) -> str:
@@ -42,12 +49,36 @@ class Stretch:
     def stamps(self) -> pd.Index:
         return self.track.axis()
 
+    def history(self, origin: int, context: int) -> History:
+        (entry,) = self.historian.entries([self.track.take(slice(origin + 1))], context)
+        assert entry.history is not None
+        return entry.history
+
+
+class Trial(NamedTuple):
+    """A validation window."""
+
+    history: History
+    actual: np.ndarray
+    """The VALIDATION_HORIZON prices after it."""
+
+
+Pick = tuple[Stretch, int]
+
 
 class Corpus:
     """Named sets of series. Training windows end by `train_end`; validation targets follow it."""
 
-    def __init__(self, frames: Mapping[str, pd.DataFrame], config: DataConfig) -> None:
-        self.config = config
+    def __init__(
+        self,
+        frames: Mapping[str, pd.DataFrame],
+        config: DataConfig,
+        sampling: SamplingConfig | None = None,
+        events: Mapping[str, pd.DataFrame] | None = None,
+    ) -> None:
+        """`sampling` says how the model whitens its windows, and `events` holds those of some sets."""
+        self.config, self.sampling, self.events = config, sampling or SamplingConfig(), events or {}
+        self._bars: dict[int, tuple[Bars, Bars]] = {}
         frames = _without({name: as_prices(frame) for name, frame in frames.items()}, config.exclude)
         days = {name: _days(frame["timestamp"]) for name, frame in frames.items()}
         known = np.unique(np.concatenate(list(days.values())))
@@ -61,7 +92,8 @@ class Corpus:
         """Each series' closes before any mending, which identify the data."""
         self.notes: list[str] = []
         for name, frame in frames.items():
-            self.sets[name] = list(self._split(frame, days[name], cut, last))
+            historian = Historian(events=self.events.get(name), calendar=config.calendar, mended=True)
+            self.sets[name] = list(self._split(frame, days[name], cut, last, historian))
         if self.notes:
             logging.getLogger("dualcast").warning(
                 "training mends or steps around %d faults, which `dualcast inspect` lists. The first: %s",
@@ -77,7 +109,12 @@ class Corpus:
         self._cumulative = np.cumsum(weights) / weights.sum()
 
     def _split(
-        self, frame: pd.DataFrame, days: np.ndarray, cut: np.datetime64, last: np.datetime64
+        self,
+        frame: pd.DataFrame,
+        days: np.ndarray,
+        cut: np.datetime64,
+        last: np.datetime64,
+        historian: Historian,
     ) -> Iterator[Stretch]:
         start = 0
         for whole in tracks_of(frame) if len(frame) else ():
@@ -98,7 +135,7 @@ class Corpus:
             self.notes += [f"{terminal_text(track.item_id)}: {finding.text}" for finding in found]
             for piece in stretches(track, found, self.config.jumps):
                 bars = piece.stamps.searchsorted(track.stamps[training - 1], side="right") if training else 0
-                yield Stretch(piece, np.log(piece.close), int(bars))
+                yield Stretch(piece, np.log(piece.close), int(bars), historian)
 
     def _check(self, cut: str, last: str) -> None:
         everything = [series for members in self.sets.values() for series in members]
@@ -115,37 +152,77 @@ class Corpus:
                 f"the longest has {longest}: give more data or an earlier --train-end"
             )
 
-    def training_window(self, random: np.random.Generator, patches: int) -> np.ndarray:
-        """Augmented log returns [up to `patches`, PATCH] from the training dates, or simulated."""
+    def training_window(self, random: np.random.Generator, patches: int) -> Bars:
+        """Up to `patches` of augmented returns from the training dates, or simulated."""
         config = self.config
         if random.random() < config.simulated:
             low, high = np.log(config.simulated_volatility)
-            returns = simulate(random, patches * PATCH) * np.exp(random.uniform(low, high))
+            bars = Bars(simulate(random, patches * PATCH) * np.exp(random.uniform(low, high)))
         else:
             series = self._series[int(np.searchsorted(self._cumulative, random.random(), side="right"))]
             stride = int(random.integers(2, _LONGEST_STRIDE + 1)) if random.random() < config.resampled else 1
             stride = min(stride, max(1, (series.training_bars - 1) // (patches * PATCH)))
             span = min(patches, (series.training_bars - 1) // PATCH) * PATCH * stride
             start = random.integers(series.training_bars - span)
-            returns = np.diff(series.log_close[start : start + span + 1 : stride]) / np.sqrt(stride)
+            bars = self._withholding(random, series).cut(slice(start, start + span))
+            bars = bars if stride == 1 else Bars(bars.returns.reshape(-1, stride).sum(1) / np.sqrt(stride))
         sign = -1.0 if random.random() < config.flipped else 1.0
-        return (returns * sign * np.exp(config.rescale * random.standard_normal())).reshape(-1, PATCH)
+        factor = np.exp(config.rescale * random.standard_normal())
+        ranges = None if bars.ranges is None else bars.ranges * factor**2
+        return bars._replace(returns=bars.returns * sign * factor, ranges=ranges)
+
+    def _withholding(self, random: np.random.Generator, series: Stretch) -> Bars:
+        """Its training dates, at times without events, ranges or volumes, since many files have none."""
+        whole, uneventful = self._training_bars(series)
+        if not self.config.withheld:
+            return whole
+        events, ranges, volumes = random.random(3) >= self.config.withheld
+        bars = whole if events else uneventful
+        return bars._replace(
+            ranges=bars.ranges if ranges else None, volumes=bars.volumes if ranges and volumes else None
+        )
+
+    def _training_bars(self, series: Stretch) -> tuple[Bars, Bars]:
+        """With its events, and without."""
+        if id(series) not in self._bars:
+            history = series.history(series.training_bars - 1, series.training_bars)
+            bars = bars_of(history, series.training_bars - 1, None)
+            whole = uneventful = bars._replace(
+                returns=bars.returns - bars.returns.mean() * self.config.centred
+            )
+            if self.sampling.rhythm:
+                whole = uneventful = whole._replace(scales=series_scales(history))
+                if history.events is not None:
+                    uneventful = whole._replace(scales=series_scales(replace(history, events=None)))
+            self._bars[id(series)] = whole, uneventful
+        return self._bars[id(series)]
+
+    def _patches(self, windows: Sequence[Bars]) -> np.ndarray:
+        longest = max(len(bars.returns) for bars in windows) // PATCH
+        patches = whiten(windows, self.sampling, longest, to_forecast=False)
+        return patches.values[patches.is_real]
 
     def training_patches(self, count: int, seed: int) -> Iterator[np.ndarray]:
-        """A stream of `count` patches or a few more, from many windows."""
-        random = np.random.default_rng(seed)
+        """A stream of `count` whitened patches or a few more, from many windows."""
+        random, windows = np.random.default_rng(seed), []
         while count > 0:
-            window = self.training_window(random, 32)
-            count -= len(window)
-            yield window
+            windows.append(self.training_window(random, _WINDOW_PATCHES))
+            count -= len(windows[-1].returns) // PATCH
+            if count <= 0 or len(windows) == 64:
+                yield self._patches(windows)
+                windows = []
 
     def plain_patches(self, name: str) -> np.ndarray:
-        """One set's training dates as they are, cut into patches."""
-        spans = [np.diff(series.log_close[: series.training_bars]) for series in self.sets[name]]
-        return np.concatenate([span[len(span) % PATCH :] for span in spans]).reshape(-1, PATCH)
+        """One set's training dates with no augmentation, as whitened patches."""
+        windows = []
+        for series in self.sets[name]:
+            bars = self._training_bars(series)[0] if series.training_bars > PATCH else Bars(np.empty(0))
+            starts = range(len(bars.returns) % PATCH, len(bars.returns), _WINDOW_PATCHES * PATCH)
+            windows += [bars.cut(slice(start, start + _WINDOW_PATCHES * PATCH)) for start in starts]
+        return np.concatenate([np.empty((0, PATCH)), *map(self._patches, chunks(windows, 256))])
 
     def validation_patches(self, most: int = 1_000_000, seed: int = 0) -> np.ndarray:
-        """Up to `most` distinct patches, at any offset, that end in the validation dates."""
+        """Up to `most` distinct patches of plain returns, at any offset, that end in the validation dates."""
         spans = [np.diff(s.log_close[max(0, s.training_bars - PATCH) :]) for s in self._series]
         views = [np.lib.stride_tricks.sliding_window_view(s, PATCH) for s in spans if len(s) >= PATCH]
         keep = most / sum(map(len, views))
@@ -158,7 +235,7 @@ class Corpus:
         training = sum(count - min(patches, (count - 1) // PATCH) * PATCH for count in bars)
         return training, sum(len(_origins(series)) for series in self.sets[name])
 
-    def validation_origins(self, name: str, count: int, seed: int = 0) -> list[tuple[Stretch, int]]:
+    def validation_origins(self, name: str, count: int, seed: int = 0) -> list[Pick]:
         """Up to `count` distinct origins of one set."""
         members = self.sets[name]
         origins = [_origins(series) for series in members]
@@ -168,17 +245,32 @@ class Corpus:
         owners = ends.searchsorted(picks, side="right")
         return [(members[at], origins[at][pick - ends[at]]) for pick, at in zip(picks, owners, strict=True)]
 
-    def validation_windows(self, name: str, count: int, context: int, seed: int = 0) -> list[np.ndarray]:
-        """Their price windows: at most `context` patches, the origin, then the targets."""
+    def mixed_origins(self, count: int) -> list[Pick]:
+        """Up to `count` validation origins, in equal shares from the sets that have any."""
+        picks = [pick for name in self.sets for pick in self.validation_origins(name, count)]
+        return [picks[at] for at in np.random.default_rng(0).permutation(len(picks))[:count]]
+
+    def trials(self, picks: Sequence[Pick], context: int) -> list[Trial]:
         return [
-            np.exp(series.log_close[max(0, origin - context * PATCH) : origin + VALIDATION_HORIZON + 1])
-            for series, origin in self.validation_origins(name, count, seed)
+            Trial(series.history(origin, context), series.track.close[origin + 1 :][:VALIDATION_HORIZON])
+            for series, origin in picks
         ]
 
-    def mixed_validation_windows(self, count: int, context: int) -> list[np.ndarray]:
-        """Up to `count` such windows, in equal shares from the sets that have any."""
-        windows = [window for name in self.sets for window in self.validation_windows(name, count, context)]
-        return [windows[i] for i in np.random.default_rng(0).permutation(len(windows))[:count]]
+    def validation_bars(self, picks: Sequence[Pick]) -> list[Bars]:
+        """For each origin, the model's context and then VALIDATION_PATCHES, at the scales known at the origin."""
+        windows, context = [], self.sampling.context_patches * PATCH
+        for series, origin in picks:
+            count, scales = min(origin - origin % PATCH, context), None
+            if self.sampling.rhythm:
+                (past,), (coming,) = bar_scales([series.history(origin, CONTEXT)], count, VALIDATION_HORIZON)
+                scales = np.r_[past, coming]
+            count += VALIDATION_HORIZON
+            windows.append(bars_of(series.history(origin + VALIDATION_HORIZON, count + 1), count, scales))
+        return windows
+
+    def held_out(self, count: int) -> list[Bars]:
+        """The windows that are checked while training."""
+        return self.validation_bars(self.mixed_origins(count))
 
 
 def _origins(series: Stretch) -> range:

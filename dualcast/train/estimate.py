@@ -11,7 +11,8 @@ from dualcast.errors import CheckpointError
 from dualcast.grammar import REVISED_PATCHES, TOKENS_PER_PATCH
 from dualcast.model.adapter import Adapter
 from dualcast.model.backbone import first_line, without_text_head
-from dualcast.model.vocabulary import FEATURES, Vocabulary
+from dualcast.model.patchwise import vocabulary_class
+from dualcast.model.vocabulary import FEATURES
 from dualcast.train.corpus import Corpus
 from dualcast.train.plan import Plan
 from dualcast.train.recipe import Recipe, ScheduleConfig
@@ -58,7 +59,9 @@ def count_parameters(recipe: Recipe) -> Counts:
     with torch.device("meta"):
         whole = AutoModelForCausalLM.from_config(settings)
         features = torch.empty(TOKENS_PER_PATCH, recipe.tokenizer.codes, FEATURES)
-        vocabulary = Vocabulary(recipe.model.vocabulary, features, settings.hidden_size, 1.0)
+        vocabulary = vocabulary_class(recipe.model.vocabulary)(
+            recipe.model.vocabulary, features, settings.hidden_size, 1.0
+        )
         body = without_text_head(whole)
         adapter = Adapter.new(body, recipe.model.slow) if recipe.sft else torch.nn.Module()
     sizes = [sum(p.numel() for p in module.parameters()) for module in (whole, body, vocabulary, adapter)]
@@ -85,17 +88,17 @@ def estimate_memory(recipe: Recipe, counts: Counts, number_bytes: int, processes
         )
         return schedule.at_once(processes) * tokens * kept
 
-    fast = recipe.fast
+    fast, positions = recipe.fast, vocabulary_class(recipe.model.vocabulary).positions
     stages = {
         "fast": weights
         + OPTIMISED_BYTES * counts.vocabulary
         + max(
-            activations(fast.embeddings, fast.window_patches * TOKENS_PER_PATCH, depth),
+            activations(fast.embeddings, fast.window_patches * positions, recipe.model.exit_layer or depth),
             bool(fast.heads)
             * fast.head_windows
             / processes
             * (fast.window_patches - 1)
-            * TOKENS_PER_PATCH
+            * positions
             * width
             * 2,
         )

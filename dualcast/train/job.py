@@ -1,7 +1,7 @@
 """What the stages of one run share, and how the backbone is set up for gradients."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,10 +9,14 @@ import torch
 from accelerate import Accelerator
 from torch.utils.checkpoint import checkpoint
 
+from dualcast.decode.runners import takes_int8
 from dualcast.distributed import Team
 from dualcast.errors import BackendError
 from dualcast.model.backbone import Backbone, require_extra
 from dualcast.model.checkpoint import Checkpoint
+from dualcast.model.weights import Frozen
+from dualcast.ops.backends import beside_torch
+from dualcast.ops.decoder_int8 import gains_from_int8
 from dualcast.pipeline.dualcast import DualCast
 from dualcast.train import loop
 from dualcast.train.corpus import Corpus
@@ -38,15 +42,25 @@ class Job:
     def device(self) -> torch.device:
         return self.accelerator.device
 
+    @cached_property
+    def frozen(self) -> Frozen:
+        return Frozen.of(self.backbone)
+
+    @property
+    def int8(self) -> bool:
+        """Whether the backbone's products are quicker in int8 here."""
+        return takes_int8(self.frozen) and gains_from_int8(self.device)
+
     def prepared(self, body: Backbone, masked: bool = False) -> Backbone:
         return prepare(body, self.recipe.compute, masked)
 
     def model(self, checkpoint: Checkpoint, precision: str = "auto") -> DualCast:
         """The checkpoint as it will forecast. A GPU has room for one backbone; a CPU needs it in float32."""
         if self.device.type == "cuda":
-            return DualCast(checkpoint, self.backbone)
+            return DualCast(checkpoint, self.frozen)
         return DualCast.from_checkpoint(checkpoint, self.device, precision)
 
+    @beside_torch()
     def run(self, stage: loop.Stage) -> None:
         loop.run(stage, self.accelerator, self.state / f"{stage.name}.safetensors", self.progress)
 

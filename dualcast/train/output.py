@@ -136,6 +136,13 @@ def _hash(settings: str, corpus: Corpus, news: Mapping[str, pd.DataFrame], dtype
     digest = hashlib.sha256(settings.encode())
     for close in corpus.given:
         digest.update(np.log(close[close > 0]).astype(dtype).tobytes())
+    if corpus.sampling.rhythm or corpus.sampling.range_share:
+        for values in (
+            own for members in corpus.sets.values() for s in members for own in s.track.fields.values()
+        ):
+            digest.update(values.tobytes())
+        for events in corpus.events.values():
+            digest.update(pd.util.hash_pandas_object(events, index=False).to_numpy().tobytes())
     for items in news.values():
         digest.update(
             pd.util.hash_pandas_object(items.filter(_NEWS_COLUMNS), index=False).to_numpy().tobytes()

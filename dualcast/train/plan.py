@@ -51,13 +51,14 @@ def make_plan(
     start: Checkpoint | None,
     asked: Sequence[str],
     began: str | None = None,
+    events: Mapping[str, pd.DataFrame] | None = None,
 ) -> Plan:
     """`began` is the first stage of an earlier call whose work this one goes on from."""
     if unknown := set(asked) - set(STAGES):
         raise InputError(f"there is no stage {unknown.pop()}; choose from {', '.join(STAGES)}")
     if start is not None:
         recipe = _continuing(recipe, start)
-    corpus = Corpus(data, recipe.data)
+    corpus = Corpus(data, recipe.data, recipe.model.sampling, events)
     windows = NewsWindows(corpus, news, recipe.model.slow.recent_bars, recipe.data.calendar) if news else None
     obstacle = _obstacle(recipe, windows)
     possible = list(STAGES[: 2 if obstacle else 4 if recipe.grpo else 3])
@@ -83,6 +84,8 @@ def make_plan(
         raise InputError(f"cannot go on with {began}: {obstacle or 'the recipe has no [grpo]'}")
 
     notes = []
+    if events and not recipe.model.sampling.rhythm:
+        notes.append("the events are not used, since the model's sampling.rhythm is off")
     if obstacle and (news or (start and start.adapters)):
         notes.append(f"the new model will have no slow path: {obstacle}")
     elif start and start.adapters and adapter is None:

@@ -52,6 +52,10 @@ class DataConfig(Validated):
     """What to do at a jump like a split. By default no window spans one."""
     flipped: Share = 0.5
     """Share of windows whose returns change sign. One half removes the drift of surviving stocks."""
+    centred: bool = False
+    """Take each series' mean return out. That too removes the survivors' drift, and keeps what falls do."""
+    withheld: Share = 0.0
+    """Share of windows that lose their events; likewise their ranges, and their volumes."""
     rescale: NonNegative = 0.25
     """Standard deviation of the log of the factor by which a window's returns are multiplied."""
     resampled: Share = 0.1
@@ -140,6 +144,8 @@ class ComputeConfig(Validated):
     attention: Literal["auto", "sdpa", "flash-attn"] = "auto"
     bfloat16: bool = True
     """Where the hardware has it."""
+    int8: bool = False
+    """On a CPU without bfloat16, the slow path's stages too take the frozen products in int8."""
 
 
 class Recipe(Validated):
@@ -164,6 +170,10 @@ class Recipe(Validated):
         if self.grpo and not self.sft:
             raise ValueError("[grpo] needs [sft], whose adapter it starts from")
         model = self.model
+        if self.sft and model.vocabulary.position == "patch" and not model.slow.tilt:
+            raise ValueError(
+                "a position for each patch needs model.slow.tilt: its heads cannot write a reply"
+            )
         if model.adapters or model.int8 or model.provenance:
             raise ValueError("model.adapters, model.int8 and model.provenance are for training to set")
 
@@ -204,4 +214,6 @@ def recipe_path(name: str) -> Path:
 
 def recipe_for(model: ModelConfig) -> str:
     """The built-in recipe whose schedules suit a checkpoint."""
-    return "qwen3-8b" if model.vocabulary.free_rows else "mini"
+    if model.vocabulary.position == "patch":
+        return "mini"
+    return "qwen3-8b" if model.vocabulary.free_rows else "mini-0.1"

@@ -14,7 +14,7 @@ from dualcast.model.backbone import load_backbone, pinned, training_dtype
 from dualcast.model.checkpoint import Checkpoint, holds_model
 from dualcast.tokenizer import Tokenizer
 from dualcast.train.card import fine_tuning_in
-from dualcast.train.fast_run import fast_checkpoint
+from dualcast.train.fast.run import fast_checkpoint
 from dualcast.train.job import Job, attention_for
 from dualcast.train.output import first_stage_in, new_accelerator, training_folder
 from dualcast.train.plan import Plan, make_plan
@@ -30,19 +30,20 @@ def train(
     output: Path,
     *,
     news: Mapping[str, pd.DataFrame] | None = None,
+    events: Mapping[str, pd.DataFrame] | None = None,
     start: Checkpoint | None = None,
     stages: Sequence[str] = (),
     resume: bool = False,
     progress: bool = True,
 ) -> None:
-    """Train on named price frames, and on the news of those sets that have any.
+    """Train on named price frames, and on the news and events of those sets that have any.
 
     The run ends after the last of `stages`, and goes on from what `output` holds. Stages before the first are
     taken from the checkpoint `start`, if there is one.
     """
     accelerator, news = new_accelerator(), news or {}
     team, device = Team.current(), accelerator.device
-    plan = make_plan(recipe, data, news, start, stages, team.first(lambda: first_stage_in(output)))
+    plan = make_plan(recipe, data, news, start, stages, team.first(lambda: first_stage_in(output)), events)
     recipe, corpus = plan.recipe, plan.corpus
     seen = corpus.provenance
     logger.info(

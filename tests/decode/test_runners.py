@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from dualcast.config import ModelConfig
 from dualcast.decode.runners import (
     Int8Runner,
     LayerRunner,
@@ -14,8 +15,8 @@ from dualcast.decode.runners import (
     make_runner,
     padded,
 )
-from dualcast.decode.weights import shared_weights
-from dualcast.errors import BackendError
+from dualcast.errors import BackendError, CheckpointError
+from dualcast.model.weights import Frozen
 from dualcast.ops import backends
 
 TRITON_DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
@@ -23,6 +24,10 @@ needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="triton is
 # (prefix start, prefix length, own start): the first history has two continuations.
 BRANCHES = [(0, 19, 32), (0, 19, 48), (64, 5, 80)]
 CELLS, NEW = 96, 3
+
+
+def shared_weights(backbone, positions):
+    return Frozen.of(backbone).weights(None, positions)
 
 
 def rows_of(prefix_start, prefix_length, own_start, positions):
@@ -116,11 +121,11 @@ def test_int8_refuses_rows_outside_its_buffers(make_backbone, row):
 @pytest.mark.parametrize(("architecture", "changes"), [("gpt2", {}), ("llama", {"attention_bias": True})])
 def test_other_backbones_decode_through_transformers(make_backbone, cells, architecture, changes):
     model = make_backbone(architecture, **changes)
-    runner = make_runner(model.base_model, 32, int8=False)
+    runner = make_runner(Frozen.of(model.base_model), None, 32, int8=False)
     assert isinstance(runner, TransformersRunner)
     assert error(model.lm_head(decode(runner, cells)), expected_logits(model, cells)) < 1e-5
     with pytest.raises(BackendError, match="int8 needs"):
-        make_runner(model.base_model, 32, int8=True)
+        make_runner(Frozen.of(model.base_model), None, 32, int8=True)
 
 
 def test_fused_weights_are_shared_with_the_loaded_model(make_backbone, cells):
@@ -144,3 +149,58 @@ def test_padding_for_a_graph_changes_nothing(make_backbone, cells):
     torch.testing.assert_close(decode(Padded(), cells), decode(runner, cells))
     assert all(count <= graph_size(count) <= 1.25 * count for count in range(1, 2000))
     assert len({graph_size(count) for count in range(1, 2049)}) <= 40
+
+
+ROTATIONS = {
+    "plain": {"rope_type": "default", "rope_theta": 500.0},
+    "linear": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0},
+    "llama3": {
+        "rope_type": "llama3",
+        "rope_theta": 500.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 64,
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "rotation", "tied"),
+    [("qwen3", "plain", False), ("llama", "linear", True), ("llama", "llama3", False)],
+)
+def test_weights_read_from_shards_are_those_of_transformers(
+    make_backbone, cells, tmp_path, architecture, rotation, tied
+):
+    model = make_backbone(architecture, rope_parameters=ROTATIONS[rotation], tie_word_embeddings=tied)
+    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    backbone = Frozen.open(ModelConfig(str(tmp_path)), torch.device("cpu"), torch.float32)
+    assert backbone.model is None
+    states = decode(make_runner(backbone, None, 32, int8=False), cells)
+    assert error(states @ backbone.text_head[0].T, expected_logits(model, cells)) < 1e-5
+
+
+@pytest.mark.parametrize(("architecture", "int8"), [("qwen3", False), ("qwen3", True), ("gpt2", False)])
+def test_an_exit_layer_gives_the_states_of_a_shallower_model(make_backbone, cells, architecture, int8):
+    deep, shallow = (make_backbone(architecture, num_hidden_layers=depth) for depth in (3, 2))
+    shallow.load_state_dict(deep.state_dict(), strict=False)
+    states = decode(make_runner(Frozen.of(deep.base_model), 2, 32, int8), cells)
+    assert error(shallow.lm_head(states), expected_logits(shallow, cells)) < (0.05 if int8 else 1e-5)
+    with pytest.raises(CheckpointError, match="only 3 layers"):
+        make_runner(Frozen.of(deep.base_model), 4, 32, int8)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_unwanted_rows_still_leave_their_keys_and_values(make_backbone, isa, depth):
+    runner, embeddings = (
+        make_runner(Frozen.of(make_backbone().model), depth, 200, int8=True),
+        torch.randn(200, 64),
+    )
+    results = []
+    for wanted in (None, torch.tensor([3, 150, 198])):
+        runner = runner.adapted(None)
+        runner.reserve(208)
+        first = runner(embeddings[:199], rows_of(0, 0, 0, range(199)), wanted)
+        results.append((first, runner(embeddings[199:], rows_of(0, 0, 0, [199]))))
+    assert torch.equal(results[0][0][wanted], results[1][0])
+    assert torch.equal(results[0][1], results[1][1])

@@ -3,20 +3,23 @@
 import os
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
 
-from dualcast.config import VocabularyConfig
-from dualcast.decode import randomness
-from dualcast.decode.paths import PathSampler
+from dualcast.config import SamplingConfig, VocabularyConfig
+from dualcast.decode.branches import stratified
+from dualcast.decode.patchwise import PatchDecoder
 from dualcast.decode.runners import make_runner
-from dualcast.decode.sampler import sorted_quantiles
-from dualcast.decode.trajectories import Decoder, correct_drafts
-from dualcast.model.backbone import start_embedding
-from dualcast.model.fast import FastModel
+from dualcast.decode.trajectories import TokenDecoder, correct_drafts
+from dualcast.forecaster import History
+from dualcast.model.patchwise import PatchVocabulary, describe, summary_traits
 from dualcast.model.vocabulary import Vocabulary, token_features
+from dualcast.model.weights import Frozen
+from dualcast.model.whitening import Past
 from dualcast.tokenizer import Tokenizer, TokenizerConfig
+from dualcast.train.fast.network import Batch, FastNetwork
 
 CODES = 8
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
@@ -37,12 +40,21 @@ def model(make_backbone, tokenizer):
     vocabulary.requires_grad_(False).head.direct.normal_(std=1.5)
     vocabulary.readout.narrow.normal_()
     vocabulary.log_frequency.normal_(std=0.3)
-    return FastModel(backbone, vocabulary, start_embedding(backbone)).to(DEVICE)
+    return FastNetwork(backbone, vocabulary, Frozen.of(backbone).start).to(DEVICE)
+
+
+def decoder_of(model, vocabulary, int8=False):
+    runner = make_runner(Frozen.of(model.backbone), None, 64, int8)
+    return TokenDecoder(runner, vocabulary, model.start, torch.zeros(CODES, 2), 4)
+
+
+def nats(model, tokens):
+    return model(Batch(tokens, torch.empty(0)))
 
 
 @pytest.fixture(scope="module")
 def decoder(model):
-    return Decoder(make_runner(model.backbone, 64, int8=DEVICE == "cpu"), model.vocabulary, model.start)
+    return decoder_of(model, model.vocabulary, int8=DEVICE == "cpu")
 
 
 HISTORIES = [torch.tensor([[1, 2, 3, 4], [5, 6, 7, 0]]), torch.tensor([[7, 7, 1, 0]])]
@@ -83,24 +95,24 @@ def test_a_large_int8_batch_skips_speculation_and_gets_the_same_tokens(decoder):
 def test_perfect_drafts_take_one_pass_a_patch(model, tokenizer):
     vocabulary = Vocabulary(VocabularyConfig(), token_features(tokenizer), 64, 1.0).requires_grad_(False)
     vocabulary.head.direct.zero_()
-    decoder = Decoder(make_runner(model.backbone, 64, int8=False), vocabulary.to(DEVICE), model.start)
+    decoder = decoder_of(model, vocabulary.to(DEVICE))
     drawn = decoder.generate(HISTORIES, 4, uniforms(2, 3, 4))
     assert (drawn.passes, drawn.acceptance) == (5, 1.0)
 
 
 def test_the_sampler_and_the_loss_agree_on_every_probability(model):
-    decoder = Decoder(make_runner(model.backbone, 64, int8=False), model.vocabulary, model.start)
+    decoder = decoder_of(model, model.vocabulary)
     drawn = decoder.generate(HISTORIES[:1], 3, uniforms(1, 4, 3))
     sequences = torch.cat([HISTORIES[0].expand(4, -1, -1).to(DEVICE), drawn.tokens[0]], 1)
     sampled = drawn.probabilities[0].take_along_dim(drawn.tokens[0, ..., None], -1)[..., 0]
-    torch.testing.assert_close(-sampled.log(), model(sequences)[:, -3:], atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(-sampled.log(), nats(model, sequences)[:, -3:], atol=1e-3, rtol=1e-3)
 
 
 def test_speculative_trajectories_have_the_models_joint_distribution(model, decoder):
     """All 8^4 first patches are scored through transformers, and two pairs of their tokens are counted."""
     patches = torch.cartesian_prod(*[torch.arange(CODES)] * 4)[:, None]
     sequences = torch.cat([HISTORIES[1].expand(len(patches), -1, -1), patches], 1).to(DEVICE)
-    joint = (-model(sequences).sum((1, 2))).exp().view([CODES] * 4).double().cpu()
+    joint = (-nats(model, sequences).sum((1, 2))).exp().view([CODES] * 4).double().cpu()
     tokens = decoder.generate(HISTORIES[1:], 1, uniforms(1, 4000, 1)).tokens[0, :, 0].cpu()
     for first, expected in ((0, joint.sum((2, 3))), (2, joint.sum((0, 1)))):
         counts = (tokens[:, first] * CODES + tokens[:, first + 1]).bincount(minlength=CODES**2)
@@ -113,30 +125,64 @@ def test_greedy_takes_the_likeliest_token_each_time(decoder):
     assert torch.equal(drawn.tokens, drawn.probabilities.argmax(-1))
 
 
-def test_redraws_keep_the_dependence_between_patches(tokenizer):
-    """In this chain a summary token repeats nine times in ten."""
-    tokens = np.zeros((CODES, 2, 4), np.int64)
-    tokens[..., 0] = np.arange(CODES)[:, None]
-    probabilities = np.full((CODES, 2, 4, CODES), 1 / CODES, np.float32)
-    probabilities[:, 1, 0] = 0.1 / 7 + (0.9 - 0.1 / 7) * np.eye(CODES)
-    draws = randomness.for_paths(np.random.default_rng(0), 2048, 2)
-    paths = PathSampler(tokenizer).redraw(tokens, probabilities, draws)[CODES:]
-    assert np.mean(paths[:, 0, 0] == paths[:, 1, 0]) == pytest.approx(0.9, abs=0.02)
-    assert np.bincount(paths[:, 0, 0]).tolist() == [256] * CODES
-
-
 def test_stratified_draws_fill_every_stratum_and_each_is_uniform():
-    draws = np.stack([randomness.stratified(np.random.default_rng(seed), 8, 2) for seed in range(500)])
-    assert (np.sort((draws * 8).astype(int), 1) == np.arange(8)[:, None, None]).all()
-    assert stats.kstest(draws[:, 3, 1, 2], "uniform").pvalue > 0.001
-    assert abs(np.corrcoef(draws[:, 3, 0, 0], draws[:, 3, 1, 0])[0, 1]) < 0.15
+    draws = np.stack([stratified(seed, 8) for seed in range(500)])
+    assert (np.sort((draws * 8).astype(int)) == np.arange(8)).all()
+    assert stats.kstest(draws[:, 1, 2, 3], "uniform").pvalue > 0.001
+    assert abs(np.corrcoef(draws[:, 0, 0, 3], draws[:, 1, 0, 3])[0, 1]) < 0.15
 
 
-def test_quantiles_are_numpys():
-    values, levels = (
-        np.sort(np.random.default_rng(0).normal(size=(3, 11))),
-        np.array([0.001, 0.3, 0.5, 0.999]),
-    )
-    np.testing.assert_allclose(
-        sorted_quantiles(values, levels), np.quantile(values, levels, 1, method="hazen").T
-    )
+class TestPatches:
+    """The decoder folds the trained layers into its own, and must still give their probabilities."""
+
+    @pytest.fixture
+    def parts(self, model, tokenizer):
+        config = VocabularyConfig(head_rank=8, position="patch")
+        vocabulary = PatchVocabulary(config, token_features(tokenizer), 64, 1.0).requires_grad_(False)
+        vocabulary.points.copy_(tokenizer.summary_codebook)
+        for parameter in (vocabulary.head.direct, vocabulary.readout.narrow, vocabulary.shapes_into_shapes):
+            parameter.normal_()
+        closes = [np.exp(np.random.default_rng(n).normal(0, 0.02, n).cumsum()) for n in (50, 33)]
+        past = Past(
+            [History("", close, pd.RangeIndex(len(close))) for close in closes],
+            3,
+            tokenizer,
+            SamplingConfig(),
+        )
+        decoder = PatchDecoder(
+            make_runner(Frozen.of(model.backbone), None, 64, False), vocabulary.to(DEVICE), 4
+        )
+        return FastNetwork(model.backbone, vocabulary, model.start), decoder, past
+
+    def logits(self, network, past, points, tokens):
+        """For the second series, continued by summaries `points`: those of the next patch's `tokens`."""
+        traits = np.concatenate(
+            [describe(past.whitened)[1, :2], summary_traits(points), summary_traits(np.zeros((1, 2)))]
+        )
+        states = network.states(Batch(torch.empty(0), torch.from_numpy(traits)[None].to(DEVICE)))[:, -1]
+        weight, bias = network.vocabulary.heads()
+        inputs = network.vocabulary.head_inputs(states, torch.tensor([tokens], device=DEVICE))
+        return (torch.einsum("tr,tkr->tk", inputs[0], weight) + bias).cpu()
+
+    def test_summaries_are_the_networks_after_each_trajectorys_nodes(self, parts):
+        network, decoder, past = parts
+        given = decoder.distributions(past, 3, 0)
+        for patch, trajectory in ((0, 0), (1, 3), (2, 1)):
+            logits = self.logits(network, past, given.nodes[1, :patch, trajectory], [0] * 4)
+            np.testing.assert_allclose(given.summaries[1, patch, trajectory], logits[0].softmax(0), atol=1e-4)
+
+    def test_l0_at_a_centre_is_the_networks_given_that_summary(self, parts):
+        network, decoder, past = parts
+        # A token too rare to move the mean is put on the centre.
+        network.vocabulary.log_frequency[0, 0] = -50
+        given = PatchDecoder(decoder.runner, network.vocabulary, 4).distributions(past, 1, 0)
+        for centre in (0, 5):
+            network.vocabulary.points[0] = torch.from_numpy(given.centres[1, 0, centre])
+            logits = self.logits(network, past, np.zeros((0, 2)), [0] * 4)
+            np.testing.assert_allclose(given.coarse[1, 0, centre], logits[1].softmax(0), atol=1e-4)
+
+    def test_greedy_takes_the_likeliest_token_given_the_earlier_ones(self, parts):
+        network, decoder, past = parts
+        tokens, points = decoder.greedy(past, 3)[1], network.vocabulary.points.cpu().numpy()
+        for patch, own in enumerate(tokens.tolist()):
+            assert self.logits(network, past, points[tokens[:patch, 0]], own).argmax(1).tolist() == own

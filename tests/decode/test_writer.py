@@ -9,19 +9,19 @@ import pytest
 import torch
 
 from dualcast.decode.runners import Int8Runner, LayerRunner, TransformersRunner, text_projection
-from dualcast.decode.weights import shared_weights
 from dualcast.model.adapter import Adapter, with_lora
 from dualcast.model.backbone import without_text_head
 from dualcast.model.checkpoint import Checkpoint
+from dualcast.model.weights import Frozen
 from dualcast.slow.policy import Language, Question, Regimes, Scorer
 from dualcast.slow.prompt import Chat, Prompter
 from dualcast.slow.writer import Writer
 
 TRITON_DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 RUNNERS = {
-    "torch": lambda backbone: LayerRunner(shared_weights(backbone, 128), "torch"),
-    "triton": lambda backbone: LayerRunner(shared_weights(backbone, 128), "triton"),
-    "int8": lambda backbone: Int8Runner(shared_weights(backbone, 128)),
+    "torch": lambda backbone: LayerRunner(Frozen.of(backbone).weights(None, 128), "torch"),
+    "triton": lambda backbone: LayerRunner(Frozen.of(backbone).weights(None, 128), "triton"),
+    "int8": lambda backbone: Int8Runner(Frozen.of(backbone).weights(None, 128)),
     "transformers": TransformersRunner,
 }
 
@@ -37,12 +37,12 @@ def build(make_backbone, text_tokenizer, tiny_checkpoint):
         prompter = Prompter(Chat(text_tokenizer), config, 32)
         backbone.text_head.bias = torch.nn.Parameter(torch.zeros(384, device=device), requires_grad=False)
         backbone.text_head.bias[prompter.turn.stop] = 3.3  # So that some rationales end early.
-        language = Language(backbone, prompter, saved.vocabulary.to(device), saved.tokenizer.summary_codebook)
+        language = Language(Frozen.of(backbone), prompter, saved.vocabulary.to(device), saved.tokenizer)
         adapter = Adapter.new(backbone, config).to(device)
         for name, parameter in adapter.named_parameters():
             parameter.data.normal_(std=0.02 if "tilt" in name else 0.2)
         base = RUNNERS[runner](backbone)
-        parts = base.adapted(adapter), text_projection(backbone, base), adapter.tilt
+        parts = base.adapted(adapter), text_projection(Frozen.of(backbone), base), adapter.tilt
         scorer = Scorer(language, with_lora(backbone, adapter), adapter, backbone.text_head.weight)
         questions = [
             Question([5, -3, 9, -40] * n, torch.randn(4, 4, 32).log_softmax(-1).half()) for n in (2, 5)

@@ -2,12 +2,13 @@ import pytest
 import torch
 
 from dualcast.config import VocabularyConfig
-from dualcast.model.backbone import start_embedding
 from dualcast.model.checkpoint import BUNDLED
-from dualcast.model.fast import FastModel, weighted_loss
+from dualcast.model.patchwise import TRAITS, vocabulary_class
 from dualcast.model.vocabulary import FEATURES, Vocabulary, rectify, token_features
+from dualcast.model.weights import Frozen
 from dualcast.ops import IGNORE
 from dualcast.tokenizer import Tokenizer
+from dualcast.train.fast.network import Batch, FastNetwork, weighted_loss
 
 
 @pytest.fixture(scope="module")
@@ -16,11 +17,20 @@ def tokenizer(tiny_checkpoint):
 
 
 def build(backbone, tokenizer, **config):
-    vocabulary = Vocabulary(VocabularyConfig(**config), token_features(tokenizer), 64, 0.1)
-    return FastModel(backbone, vocabulary, start_embedding(backbone))
+    config = VocabularyConfig(**config)
+    vocabulary = vocabulary_class(config)(config, token_features(tokenizer), 64, 0.1)
+    if config.position == "patch":
+        vocabulary.points.copy_(tokenizer.summary_codebook)
+    return FastNetwork(backbone, vocabulary, Frozen.of(backbone).start)
 
 
-@pytest.mark.parametrize("config", [{"head_rank": 16}, {"free_rows": True}])
+def batch(tokens):
+    return Batch(tokens, torch.randn(*tokens.shape[:2], TRAITS, generator=torch.Generator().manual_seed(0)))
+
+
+@pytest.mark.parametrize(
+    "config", [{"head_rank": 16}, {"free_rows": True}, {"head_rank": 16, "position": "patch"}]
+)
 @pytest.mark.parametrize("architecture", ["qwen3", "gpt2"])
 def test_training_lowers_the_loss_and_changes_no_backbone_weight(
     make_backbone, tokenizer, architecture, config
@@ -31,7 +41,7 @@ def test_training_lowers_the_loss_and_changes_no_backbone_weight(
     optimiser = torch.optim.AdamW(model.parameters(), 0.05)
     for _ in range(10):
         optimiser.zero_grad()
-        losses.append(weighted_loss(model(tokens), (1, 0.5, 0.25, 0.125), 8))
+        losses.append(weighted_loss(model(batch(tokens)), (1, 0.5, 0.25, 0.125), 8))
         losses[-1].backward()
         optimiser.step()
     changed = {name for name, value in model.state_dict().items() if not torch.equal(value, before[name])}
@@ -50,15 +60,28 @@ def test_the_loss_is_equation_4_without_the_first_patch_or_padding(make_backbone
         for i in range(4, len(window)):
             logits = heads.weight[i % 4] @ states[i] + heads.bias[i % 4]
             expected -= weights[i % 4] * logits.log_softmax(0)[window[i]] / 3
-    torch.testing.assert_close(weighted_loss(model(tokens), weights, 3), expected)
+    torch.testing.assert_close(weighted_loss(model(batch(tokens)), weights, 3), expected)
 
 
 def test_no_token_is_predicted_from_itself_or_later_ones(make_backbone, tokenizer):
     model, tokens = build(make_backbone().model, tokenizer), torch.randint(1, 32, (1, 4, 4))
     altered = tokens.clone()
     altered.view(-1)[10:] = 0
-    same = (model.states(tokens) == model.states(altered)).all(-1).flatten()
+    same = (model.states(batch(tokens)) == model.states(batch(altered))).all(-1).flatten()
     assert same.tolist() == [True] * 7 + [False] * 5
+
+
+def test_a_patchs_heads_see_only_earlier_patches_and_its_earlier_tokens(make_backbone, tokenizer):
+    model = build(make_backbone().model, tokenizer, head_rank=16, position="patch").requires_grad_(False)
+    model.vocabulary.shapes_into_shapes.normal_()
+    first = batch(torch.randint(1, 32, (1, 4, 4)))
+    for kind in range(4):
+        second = Batch(first.tokens.clone(), first.traits.clone())
+        second.tokens.view(-1)[8 + kind :], second.traits[:, 2:] = 0, 0
+        one, other = (
+            model.vocabulary.head_inputs(model.states(own)[0], own.tokens[0, 1:]) for own in (first, second)
+        )
+        assert (one == other).all(-1).flatten().tolist() == [True] * (5 + kind) + [False] * (7 - kind)
 
 
 @pytest.mark.parametrize("free_rows", [False, True])

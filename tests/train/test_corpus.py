@@ -33,9 +33,11 @@ def split(cut, last, **options):
 @given(st.integers(32, 700), st.integers(65, 199), st.integers(2, 30))
 def test_training_ends_at_the_cut_and_validation_targets_follow_it(cut, span, patches):
     corpus, random = Corpus({"set": numbered()}, split(cut, cut + span, **PLAIN)), np.random.default_rng(0)
-    assert max(bars(corpus.training_window(random, patches)).max() for _ in range(30)) <= cut
+    assert max(bars(corpus.training_window(random, patches).returns).max() for _ in range(30)) <= cut
     assert bars(corpus.plain_patches("set")).max() == cut
-    targets = np.stack([bars(np.diff(np.log(w)))[-64:] for w in corpus.validation_windows("set", 1000, 6)])
+    targets = np.stack(
+        [bars(w.returns)[-64:] for w in corpus.validation_bars(corpus.validation_origins("set", 1000))]
+    )
     assert (targets.min(), targets.max(), len(targets)) == (cut + 2, cut + span, span - 64)
     assert bars(corpus.validation_patches(1000))[:, -1].tolist() == list(range(cut + 1, cut + span + 1))
 

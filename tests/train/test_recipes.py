@@ -18,7 +18,7 @@ from dualcast.model.adapter import twin
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.train import job
 from dualcast.train.estimate import count_parameters
-from dualcast.train.gain import _verdict
+from dualcast.train.fast.validation import _verdict
 from dualcast.train.plan import make_plan
 from dualcast.train.recipe import BUILT_IN, ComputeConfig, DataConfig, Recipe, load_recipe
 from dualcast.train.run import train

@@ -8,7 +8,7 @@ import pytest
 from dualcast import DualCast
 from dualcast.cli import main
 from dualcast.errors import InputError
-from dualcast.train import fast, heads
+from dualcast.train.fast import stages
 from dualcast.train.recipe import BUILT_IN, load_recipe
 
 
@@ -50,15 +50,15 @@ def test_stages_in_turn_give_the_same_model_and_never_overwrite_it(train, tiny_c
     assert weights(tmp_path / "model") == weights(tiny_checkpoint)
 
 
-@pytest.mark.parametrize(("stage", "stop"), [(fast, 25), (heads, 60)])
+@pytest.mark.parametrize("stop", [25, 100])
 def test_a_run_stopped_by_nan_resumes_to_the_same_weights(
-    train, tiny_checkpoint, tmp_path, monkeypatch, capsys, stage, stop
+    train, tiny_checkpoint, tmp_path, monkeypatch, capsys, stop
 ):
-    factors, loss = iter([*[1.0] * stop, np.nan]), stage.weighted_loss
+    factors, loss = iter([*[1.0] * stop, np.nan]), stages.weighted_loss
     with monkeypatch.context() as patch:
-        patch.setattr(stage, "weighted_loss", lambda *arguments: loss(*arguments) * next(factors))
+        patch.setattr(stages, "weighted_loss", lambda *arguments: loss(*arguments) * next(factors))
         assert train() == 1
-    assert f"not finite at step {stop + 1}" in capsys.readouterr().err
+    assert f"not finite at step {stop + 1 - 40 * (stop > 40)}" in capsys.readouterr().err
     assert train("--resume") == 0
     assert weights(tmp_path / "model") == weights(tiny_checkpoint)
 
@@ -79,12 +79,12 @@ def test_a_folder_with_other_files_is_left_alone(train, tmp_path):
     ("old", "new", "cause"),
     [
         ("head_rank", "head_rnak", "unknown key model.vocabulary.head_rnak"),
-        ("batch = 8", "batch = 0", "fast.embeddings.batch must be greater than or equal to 1, not 0"),
-        ("batch = 8", "batch = '8'", "fast.embeddings.batch must be a valid integer, not '8'"),
-        ("head_rank = 64", "head_rank = -1", "model.vocabulary.head_rank must be greater than or equal to 0"),
-        ("int8_windows = 500", "seed = -1", "seed must be"),
-        ("embedding_scale = 200.0", "embedding_scale = nan", "embedding_scale must be"),
-        ("int8_windows = 500", "data.simulated_volatility = [0.0, 0.03]", "simulated_volatility"),
+        ("batch = 32", "batch = 0", "fast.embeddings.batch must be greater than or equal to 1, not 0"),
+        ("batch = 32", "batch = '8'", "fast.embeddings.batch must be a valid integer, not '8'"),
+        ("head_rank = 32", "head_rank = -1", "model.vocabulary.head_rank must be greater than or equal to 0"),
+        ("int8_windows = 1000", "seed = -1", "seed must be"),
+        ("embedding_scale = 2.0", "embedding_scale = nan", "embedding_scale must be"),
+        ("int8_windows = 1000", "data.simulated_volatility = [0.0, 0.03]", "simulated_volatility"),
         ("backbone =", "# backbone =", "backbone"),
         ("[fast]", "[fast", "line"),
     ],

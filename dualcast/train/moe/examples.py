@@ -95,7 +95,7 @@ class Examples:
         """A training example. One with text is left as it happened, since news cannot be mirrored."""
         context = self.recipe.moe.context
         if not (self.has_text and random.random() < self.recipe.text_share):
-            returns = self.corpus.training_window(random, patches_for(context + AHEAD)).ravel()
+            returns = self.corpus.training_window(random, patches_for(context + AHEAD)).returns
             cut = min(context, len(returns) - 1)
             return MoeExample(MoeWindow(returns[:cut]), returns[cut : cut + AHEAD])
         number, origin = random.choice(self._text_origins)

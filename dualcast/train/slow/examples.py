@@ -28,7 +28,7 @@ _PER_FILE = 256
 
 
 class Example(NamedTuple):
-    """Returns are log returns since the origin, at the series' own scale."""
+    """Returns are log returns since the origin beyond any plain trend, at the series' own scale."""
 
     prompt: np.ndarray
     anchor: np.ndarray
@@ -108,16 +108,16 @@ class Builder:
     ) -> Example | None:
         if rationale is None:
             return None
-        slow, future = self.model.slow, window.future
+        slow, future = self.model.slow, window.future - outset.centre
         past = np.diff(np.log(window.history.close))[-slow.config.history_patches * PATCH :]
         return Example(
             prompt=np.array(slow.question(outset, news).prompt),
             anchor=outset.anchor.numpy(),
             rationale=np.array(rationale, np.int64),
-            target=slow.tokenizer.encode(np.diff(future, prepend=0.0).reshape(-1, PATCH) / outset.scale),
+            target=slow.tokenizer.encode((np.diff(future, prepend=0.0) / outset.scale).reshape(-1, PATCH)),
             future=future,
             deciles=outset.deciles,
-            fast_return=np.array(slow.raw_path(outset.fast, outset.scale, len(future))[-1]),
+            fast_return=np.array(slow.raw_path(outset.fast, outset.scale)[-1]),
             volatility=np.array(past.std()),
             scale=np.array(outset.scale),
             place=np.array(place),

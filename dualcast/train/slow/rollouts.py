@@ -54,7 +54,7 @@ def rewards(
     pairs = [
         (example, written.reply) for example, group in zip(examples, groups, strict=True) for written in group
     ]
-    forecast = [slow.raw_path(reply.tokens, float(e.scale), REVISED_STEPS)[-1] for e, reply in pairs]
+    forecast = [slow.raw_path(reply.tokens, e.scale)[-1] for e, reply in pairs]
     fast, realised, volatility = np.array([(e.fast_return, e.future[-1], e.volatility) for e, _ in pairs]).T
     horizon = np.full(len(pairs), REVISED_STEPS)
     terms = np.stack(

@@ -14,7 +14,9 @@ import torch
 from dualcast.display import terminal_frame
 from dualcast.errors import InputError
 from dualcast.model.adapter import Adapter, with_lora
+from dualcast.model.backbone import Backbone, twin
 from dualcast.model.checkpoint import Checkpoint, Trained
+from dualcast.ops.decoder_int8 import in_int8
 from dualcast.pipeline.dualcast import DualCast
 from dualcast.slow.policy import Scorer
 from dualcast.train.card import with_slow_path
@@ -81,8 +83,13 @@ class SlowRun:
     def _text_weight(self) -> torch.Tensor:
         return self.job.backbone.text_head.weight.float()
 
+    @cached_property
+    def _body(self) -> Backbone:
+        job, body = self.job, twin(self.job.backbone)
+        return in_int8(body) if job.recipe.compute.int8 and job.int8 and body.dtype == torch.float32 else body
+
     def _scorer(self, adapter: Adapter, masked: bool) -> Scorer:
-        body = self.job.prepared(with_lora(self.job.backbone, adapter.to(self.job.device)), masked=masked)
+        body = self.job.prepared(with_lora(self._body, adapter.to(self.job.device)), masked=masked)
         return Scorer(self.slow.language, body, adapter, self._text_weight)
 
     def _sft(self, adapter: Adapter, is_new: bool) -> Adapter:
@@ -132,7 +139,7 @@ class SlowRun:
 
         def signals(own: Sequence[Example]) -> list[tuple[float, ...]]:
             replies = slow.answer(writer, [example.question for example in own])
-            return [slow.signal(e.question, w, float(e.scale)) for e, w in zip(own, replies, strict=True)]
+            return [slow.signal(e.question, w, e.scale) for e, w in zip(own, replies, strict=True)]
 
         columns = (np.stack([getattr(e, name) for e in examples]) for name in ("deciles", "future", "place"))
         blend, evidence, gain = fit_blend(np.array(team.map(signals, examples)), *columns)

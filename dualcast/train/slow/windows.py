@@ -36,7 +36,7 @@ class NewsWindows:
         rows = [np.empty((0, 5), np.int64)]
         for number, (name, members) in enumerate(corpus.sets.items()):
             index = NewsIndex(news[name]) if name in news else None
-            historian = Historian(news=index, calendar=calendar, mended=True)
+            historian = Historian(news=index, events=corpus.events.get(name), calendar=calendar, mended=True)
             for series in members:
                 if index is None or not index.concerns(series.item_id):
                     continue

@@ -1,0 +1,102 @@
+// From token distributions to price paths and their quantiles. dualcast/ops/paths.py holds the reference, and
+// gives each array's meaning. A series is one thread's work, so nothing depends on the batch.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "isa.h"
+
+namespace dualcast::paths {
+
+constexpr int64_t kPatch = 16, kTypes = 4;
+constexpr int64_t kColumns = 64;  // Paths spelled together, and outputs of a product computed together.
+constexpr int64_t kShapeBins = 32, kReturnBins = 1024;
+constexpr float kShapeRange = 4;  // No bar of a shape exceeds sqrt(15).
+
+struct Alphabet {
+  const float *regimes, *points;          // [codes, 2]
+  const float* codebooks;                 // [3, codes, latent], with latent a multiple of kPatch
+  const float *up, *down;                 // [hidden, latent + 1], [kPatch, latent + 1 + hidden]
+  const int32_t* order;                   // [kTypes, codes]
+  const float *first_bars, *first_lifts;  // [codes, kColumns], [2, codes]
+  int64_t codes, latent, hidden;
+};
+
+struct Echo {
+  float share, fast_rate, slow_rate, leverage;
+};
+
+// One series' Dynamics.start.
+struct Start {
+  float drift, persistence, deviation, fast, slow;
+};
+
+// One series' share of each array.
+struct Distributions {
+  const float *summaries, *nodes;  // [patch, sources, codes], [patch, sources, 2]
+  const float *coarse, *centres;   // [patch, classes, codes], [patch, classes, 2]
+  const float* fine;               // [patch, 2, codes]
+  int64_t sources, classes;
+};
+
+// The state of kColumns paths between two patches.
+struct alignas(64) Walkers {
+  float total[kColumns], deviation[kColumns], fast[kColumns], slow[kColumns];
+};
+
+struct Loops {
+  // out [rows, columns] = left [rows, inner] x right [inner, padded] + bias [padded], if that is not null.
+  // `padded` is `columns` rounded up to kColumns. Every element is summed in the same order.
+  void (*product)(const float* left, int64_t rows, int64_t inner, const float* right, const float* bias,
+                  int64_t columns, float* out);
+  // For each of `count` places [.., 2 x stride], `codes` times the index of the nearest of `targets` [n, 2].
+  void (*nearest)(const float* places, int64_t count, const float* targets, int64_t n, int32_t codes,
+                  int32_t* offsets);
+  // The first entry of cumulative [offset, offset + codes) that exceeds each uniform's share of the last.
+  void (*search)(const int32_t* cumulative, int32_t codes, const int32_t* offsets, const float* uniforms,
+                 int64_t count, int32_t* ranks);
+  // One patch of kColumns paths from tokens [kTypes, stride]. `out` is [kPatch, kColumns].
+  void (*spell)(const Alphabet& alphabet, const Echo& echo, const Start& start, const float* scales,
+                const uint16_t* tokens, int64_t stride, Walkers& walkers, float* scratch, float* out);
+  // Files such a tile as the paths from `first` on, among `count` in the order that `sort` takes.
+  void (*file)(const float* tile, int64_t first, int64_t count, float* values);
+  // Sorts each step of values [kPatch / lanes, count, lanes] over the paths. `count` is a power of two.
+  void (*sort)(float* values, int64_t count);
+  // Adds to bins [kReturnBins] a summary token's first returns, whose shapes have shares [kShapeBins].
+  void (*scatter)(float drift, float volatility, float width, float weight, const float* shares, float* bins);
+  int64_t lanes;
+};
+
+extern const Loops kPortable, kAvx2, kAvx512;
+
+struct Request {
+  const float* uniforms;  // [patch, kTypes, padded], where `padded` is `paths` rounded up to kColumns
+  const double* levels;
+  int64_t series, patches, steps, paths, level_count;
+};
+
+struct Drawn {
+  uint16_t* tokens;   // [series, patch, kTypes, paths]
+  float* first;       // [series, paths]
+  double* quantiles;  // [series, steps, levels]
+  double* rise;       // [series, steps]
+};
+
+// `scales` is [series, patches * kPatch].
+void draw(const Alphabet& alphabet, const Distributions& distributions, const Echo& echo, const Start* starts,
+          const float* scales, const Request& request, const Drawn& drawn, int threads);
+
+// tokens [series, patches, kTypes, paths] -> returns [series, patches * kPatch, paths]
+void spell(const Alphabet& alphabet, const Echo& echo, const Start* starts, const float* scales,
+           const uint16_t* tokens, int64_t series, int64_t patches, int64_t paths, float* returns,
+           int threads);
+
+// As Loops::product. Outputs from `rectified` on are made non-negative, and then `softmax` may normalise.
+void project(const float* inputs, int64_t rows, int64_t inner, const float* weight, const float* bias,
+             int64_t columns, int64_t rectified, bool softmax, float* out, int threads);
+
+}  // namespace dualcast::paths

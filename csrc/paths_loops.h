@@ -1,0 +1,269 @@
+// The bodies of paths::Loops. Each paths_<set>.cpp includes this file in its own anonymous namespace, after
+// simd_math.h and after defining root(), lesser(), greater() and gather().
+
+// A register block is kHigh rows by kWide vectors.
+constexpr int kWide = kLanes == 16 ? 4 : 2, kHigh = 4;
+
+__attribute__((noinline)) void store_part(float* target, int64_t count, Floats values) {
+  if (count > 0) store(target, count, values);
+}
+
+template <int kRows>
+inline void product_block(const float* left, int64_t inner, const float* right, const float* bias,
+                          int64_t padded, int64_t column, int64_t columns, float* out) {
+  Floats sums[kRows][kWide];
+  for (int r = 0; r < kRows; ++r) {
+    for (int v = 0; v < kWide; ++v) sums[r][v] = bias ? load(bias + column + v * kLanes) : Floats{};
+  }
+  int64_t i = 0;
+  do {
+#pragma GCC unroll 4
+    for (int r = 0; r < kRows; ++r) {
+      const Floats factor = splat(left[r * inner + i]);
+#pragma GCC unroll 4
+      for (int v = 0; v < kWide; ++v) {
+        sums[r][v] = fmadd(factor, load(right + i * padded + column + v * kLanes), sums[r][v]);
+      }
+    }
+  } while (++i < inner);
+#pragma GCC unroll 4
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kWide; ++v) {
+      const int64_t at = column + v * kLanes;
+      if (at + kLanes <= columns) {
+        store(out + r * columns + at, kLanes, sums[r][v]);
+      } else {
+        store_part(out + r * columns + at, columns - at, sums[r][v]);
+      }
+    }
+  }
+}
+
+void product(const float* left, int64_t rows, int64_t inner, const float* right, const float* bias,
+             int64_t columns, float* out) {
+  const int64_t padded = (columns + kColumns - 1) / kColumns * kColumns;
+  for (int64_t column = 0; column < columns; column += kWide * kLanes) {
+    int64_t row = 0;
+    for (; row + kHigh <= rows; row += kHigh) {
+      product_block<kHigh>(left + row * inner, inner, right, bias, padded, column, columns,
+                           out + row * columns);
+    }
+    for (; row < rows; ++row) {
+      product_block<1>(left + row * inner, inner, right, bias, padded, column, columns, out + row * columns);
+    }
+  }
+}
+
+inline Ints load_ints(const int32_t* source) {
+  Ints values;
+  std::memcpy(&values, source, sizeof values);
+  return values;
+}
+
+void nearest(const float* places, int64_t count, const float* targets, int64_t n, int32_t codes,
+             int32_t* offsets) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats x = load(places + i), y = load(places + count + i);
+    Floats least = splat(INFINITY);
+    Ints chosen = {};
+    for (int32_t target = 0; target < n; ++target) {
+      const Floats dx = x - targets[2 * target], dy = y - targets[2 * target + 1];
+      const Floats distance = dx * dx + dy * dy;
+      chosen = distance < least ? Ints{} + target * codes : chosen;
+      least = distance < least ? distance : least;
+    }
+    std::memcpy(offsets + i, &chosen, sizeof chosen);
+  }
+}
+
+void search(const int32_t* cumulative, int32_t codes, const int32_t* offsets, const float* uniforms,
+            int64_t count, int32_t* ranks) {
+  constexpr int kTogether = 4;  // Each step waits for the one before, so several searches take turns.
+  for (int64_t i = 0; i < count; i += kTogether * kLanes) {
+    Ints at[kTogether], marks[kTogether];
+    for (int v = 0; v < kTogether; ++v) {
+      at[v] = load_ints(offsets + i + v * kLanes);
+      const Ints total = gather(cumulative + codes - 1, at[v]);
+      marks[v] = __builtin_convertvector(
+          load(uniforms + i + v * kLanes) * __builtin_convertvector(total, Floats), Ints);
+      marks[v] = marks[v] < total ? marks[v] : total - 1;
+    }
+    for (int32_t step = codes / 2; step > 0; step /= 2) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kTogether; ++v) {
+        at[v] = gather(cumulative + step - 1, at[v]) <= marks[v] ? at[v] + step : at[v];
+      }
+    }
+    for (int v = 0; v < kTogether; ++v) at[v] &= codes - 1;
+    std::memcpy(ranks + i, at, sizeof at);
+  }
+}
+
+template <int kHalf, size_t... kLane>
+inline Floats interleave(Floats a, Floats b, std::index_sequence<kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...});
+#endif
+}
+
+// Interleaving the two halves of the rows, log2(kLanes) times, transposes them.
+inline void transpose(Floats (&rows)[kLanes]) {
+  constexpr auto lanes = std::make_index_sequence<kLanes>{};
+#pragma GCC unroll 4
+  for (int span = 1; span < kLanes; span *= 2) {
+    Floats mixed[kLanes];
+#pragma GCC unroll 8
+    for (int r = 0; r < kLanes / 2; ++r) {
+      mixed[2 * r] = interleave<0>(rows[r], rows[r + kLanes / 2], lanes);
+      mixed[2 * r + 1] = interleave<1>(rows[r], rows[r + kLanes / 2], lanes);
+    }
+#pragma GCC unroll 16
+    for (int r = 0; r < kLanes; ++r) rows[r] = mixed[r];
+  }
+}
+
+// Shapes [kPatch, kColumns] of zero mean, before they are scaled to unit variance.
+inline void decode(const Alphabet& a, const uint16_t* tokens, int64_t stride, float* inputs, float* shapes) {
+  for (int64_t first = 0; first < kColumns; first += kLanes) {
+    for (int64_t d = 0; d < a.latent; d += kLanes) {
+      Floats rows[kLanes];
+#pragma GCC unroll 16
+      for (int r = 0; r < kLanes; ++r) {
+        const auto word = [&](int64_t level) {
+          return load(a.codebooks + (level * a.codes + tokens[(level + 1) * stride + first + r]) * a.latent +
+                      d);
+        };
+        rows[r] = word(0) + word(1) + word(2);
+      }
+      transpose(rows);
+#pragma GCC unroll 16
+      for (int r = 0; r < kLanes; ++r) store(inputs + (d + r) * kColumns + first, kLanes, rows[r]);
+    }
+  }
+  std::fill_n(inputs + a.latent * kColumns, kColumns, 1.f);
+  float* hidden = inputs + (a.latent + 1) * kColumns;
+  product(a.up, a.hidden, a.latent + 1, inputs, nullptr, kColumns, hidden);
+  for (int64_t i = 0; i < a.hidden * kColumns; i += kLanes) {
+    store(hidden + i, kLanes, load(hidden + i) > 0 ? load(hidden + i) : Floats{});
+  }
+  product(a.down, kPatch, a.latent + 1 + a.hidden, inputs, nullptr, kColumns, shapes);
+}
+
+void spell(const Alphabet& alphabet, const Echo& echo_, const Start& start_, const float* scales,
+           const uint16_t* tokens, int64_t stride, Walkers& w, float* scratch, float* out) {
+  decode(alphabet, tokens, stride, scratch, out);
+  alignas(64) float drift[kColumns], size[kColumns];
+  for (int64_t i = 0; i < kColumns; ++i) {
+    drift[i] = alphabet.regimes[2 * tokens[i]];
+    size[i] = alphabet.regimes[2 * tokens[i] + 1];
+  }
+  for (int64_t i = 0; i < kColumns; i += kLanes) {
+    Floats squares = {};
+    for (int64_t t = 0; t < kPatch; ++t)
+      squares = fmadd(load(out + t * kColumns + i), load(out + t * kColumns + i), squares);
+    store(size + i, kLanes, load(size + i) / root(squares / kPatch + 1e-8f));
+  }
+  const Echo echo = echo_;  // Copies, which the stores below cannot alias.
+  const Start start = start_;
+  for (int64_t t = 0; t < kPatch; ++t) {
+    const float scale = scales[t];
+    for (int64_t i = 0; i < kColumns; i += kLanes) {
+      const Floats fast = load(w.fast + i), slow = load(w.slow + i);
+      const Floats spelled = fmadd(load(size + i), load(out + t * kColumns + i), load(drift + i));
+      const Floats shock = spelled * root(1 - echo.share + echo.share * fast / slow), energy = shock * shock;
+      const Floats weight = shock < 0 ? splat(1 + echo.leverage) : splat(1 - echo.leverage);
+      store(w.fast + i, kLanes, fast + echo.fast_rate * (weight * energy - fast));
+      store(w.slow + i, kLanes, slow + echo.slow_rate * (energy - slow));
+      const Floats deviation = start.persistence * load(w.deviation + i) + scale * shock;
+      const Floats total = load(w.total + i) + (start.drift + deviation);
+      store(w.deviation + i, kLanes, deviation);
+      store(w.total + i, kLanes, total);
+      store(out + t * kColumns + i, kLanes, total);
+    }
+  }
+}
+
+void file(const float* tile, int64_t first, int64_t count, float* values) {
+  for (int64_t t = 0; t < kPatch; t += kLanes) {
+    for (int64_t i = 0; i < kColumns; i += kLanes) {
+      Floats rows[kLanes];
+#pragma GCC unroll 16
+      for (int r = 0; r < kLanes; ++r) rows[r] = load(tile + (t + r) * kColumns + i);
+      transpose(rows);
+      std::memcpy(values + t * count + (first + i) * kLanes, rows, sizeof rows);
+    }
+  }
+}
+
+// A bitonic network. Each lane is a step, so it has no branch and no shuffle.
+constexpr int kInRegisters = kLanes == 16 ? 16 : 8;
+
+template <int kCount, bool kUp>
+inline void merge_registers(Floats* x) {
+  if constexpr (kCount > 1) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kCount / 2; ++i) {
+      const Floats low = lesser(x[i], x[i + kCount / 2]), high = greater(x[i], x[i + kCount / 2]);
+      x[i] = kUp ? low : high;
+      x[i + kCount / 2] = kUp ? high : low;
+    }
+    merge_registers<kCount / 2, kUp>(x);
+    merge_registers<kCount / 2, kUp>(x + kCount / 2);
+  }
+}
+
+template <int kCount, bool kUp>
+inline void sort_registers(Floats* x) {
+  if constexpr (kCount > 1) {
+    sort_registers<kCount / 2, true>(x);
+    sort_registers<kCount / 2, false>(x + kCount / 2);
+    merge_registers<kCount, kUp>(x);
+  }
+}
+
+// One pass over `count` vectors, which takes kCount of them at a time, `gap` apart, through the network.
+template <int kCount, bool kUp, bool kSort = false>
+__attribute__((flatten)) void pass(float* values, int64_t count, int64_t gap) {
+  for (float* block = values; block < values + count * kLanes; block += kCount * gap * kLanes) {
+    for (float* at = block; at < block + gap * kLanes; at += kLanes) {
+      Floats x[kCount];
+#pragma GCC unroll 16
+      for (int i = 0; i < kCount; ++i) x[i] = load(at + i * gap * kLanes);
+      kSort ? sort_registers<kCount, kUp>(x) : merge_registers<kCount, kUp>(x);
+#pragma GCC unroll 16
+      for (int i = 0; i < kCount; ++i) store(at + i * gap * kLanes, kLanes, x[i]);
+    }
+  }
+}
+
+template <bool kUp>
+void sort_run(float* values, int64_t count) {
+  if (count == kInRegisters) return pass<kInRegisters, kUp, true>(values, count, 1);
+  sort_run<true>(values, count / 2);
+  sort_run<false>(values + count / 2 * kLanes, count / 2);
+  // Vectors a multiple of 4 KB apart share a set of the cache, which holds eight.
+  int64_t span = count;
+  for (; span >= 8 * kInRegisters; span /= 8) pass<8, kUp>(values, count, span / 8);
+  if (span == 4 * kInRegisters) pass<4, kUp>(values, count, kInRegisters);
+  if (span == 2 * kInRegisters) pass<2, kUp>(values, count, kInRegisters);
+  pass<kInRegisters, kUp>(values, count, 1);
+}
+
+void sort(float* values, int64_t count) {
+  for (int64_t t = 0; t < kPatch; t += kLanes) sort_run<true>(values + t * count, count);
+}
+
+void scatter(float drift, float volatility, float width, float weight, const float* shares, float* bins) {
+  int32_t at[kShapeBins];
+  for (int32_t bin = 0; bin < kShapeBins; ++bin) {
+    const float x = drift + volatility * ((bin + 0.5f) * (2 * kShapeRange / kShapeBins) - kShapeRange);
+    const auto place = static_cast<int32_t>((x / (std::fabs(x) + width) + 1) * (kReturnBins / 2));
+    at[bin] = place < 0 ? 0 : place < kReturnBins ? place : kReturnBins - 1;
+  }
+  for (int32_t bin = 0; bin < kShapeBins; ++bin) bins[at[bin]] += weight * shares[bin];
+}
+
+constexpr Loops kLoops = {product, nearest, search, spell, file, sort, scatter, kLanes};

@@ -1,0 +1,1 @@
+"""Training the fast path: its two stages, then its validation."""

@@ -1,0 +1,123 @@
+"""What a trained fast path scores on the validation dates, and whether fine-tuning gained anything."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+
+from dualcast.display import terminal_frame, terminal_text
+from dualcast.distributed import ALONE, Team
+from dualcast.evaluate import scores
+from dualcast.evaluate.baselines import Ewma, NoChange
+from dualcast.evaluate.inference import CONFIDENCE, Verdict, compare, dates_covered
+from dualcast.forecaster import Forecaster
+from dualcast.grammar import DECILES, TOKEN_TYPES
+from dualcast.pipeline.dualcast import DualCast
+from dualcast.train.corpus import VALIDATION_HORIZON, Corpus, Trial
+from dualcast.train.fast.network import FastNetwork, log_frequencies
+from dualcast.train.fast.stages import mean_nats, read_states, unigram_nats
+
+_TAILS = (0.01, 0.025, 0.975, 0.99)
+_TUNED, _START = "fine-tuned", "starting model"
+
+
+class PriceScores(NamedTuple):
+    """For each window, in percent, over the steps up to VALIDATION_HORIZON."""
+
+    mape: np.ndarray
+    pinball: np.ndarray
+    tails: np.ndarray
+    coverage: np.ndarray
+
+    def cells(self) -> dict[str, str]:
+        means = {"MAPE %": self.mape, "pinball %": self.pinball, "tails %": self.tails}
+        return {name: f"{own.mean():.3f}" for name, own in means.items()} | {
+            "80% band covers": f"{self.coverage.mean():.1f}%"
+        }
+
+
+def price_scores(model: Forecaster, trials: Sequence[Trial], team: Team = ALONE) -> PriceScores:
+    histories, actual = [trial.history for trial in trials], np.stack([trial.actual for trial in trials])
+    levels = (*DECILES, *_TAILS)
+    quantiles = np.stack(
+        team.map(lambda own: list(model.predict(own, VALIDATION_HORIZON, levels)), histories)
+    )
+    deciles, tails = np.split(quantiles, [len(DECILES)], -1)
+    return PriceScores(
+        scores.mape(actual, deciles[..., len(DECILES) // 2]),
+        scores.pinball(actual, deciles),
+        scores.pinball(actual, tails, _TAILS),
+        scores.coverage(actual, deciles[..., 0], deciles[..., -1]),
+    )
+
+
+def token_scores(model: DualCast, corpus: Corpus, name: str, count: int) -> torch.Tensor:
+    """Mean nats [3, type] of one set's patches after the origin: the model's, then those of two unigrams.
+
+    The first was counted on all that the model trained on, and the second on that set's training dates.
+    """
+    tokenizer, vocabulary = model.checkpoint.tokenizer, model.checkpoint.vocabulary
+    windows = corpus.validation_bars(corpus.validation_origins(name, count))
+    network = FastNetwork(None, vocabulary, model.backbone.start)
+    states, targets = read_states(
+        network, model.sampler.decoder.runner.adapted(None), tokenizer, corpus, windows
+    )
+    own = log_frequencies(tokenizer.encode(corpus.plain_patches(name)), tokenizer.config.codes)
+    unigrams = [unigram_nats(table, targets) for table in (vocabulary.log_frequency, own)]
+    return torch.stack([mean_nats(vocabulary, states, targets), *unigrams])
+
+
+def validation_table(model: DualCast, corpus: Corpus, count: int, team: Team = ALONE) -> pd.DataFrame:
+    """A row for each set that has validation windows."""
+    rows = []
+    for name in corpus.sets:
+        if not (trials := corpus.trials(corpus.validation_origins(name, count), model.context)):
+            continue
+        nats = zip(TOKEN_TYPES, token_scores(model, corpus, name, count).T, strict=True)
+        ours, plain = price_scores(model, trials, team).cells(), price_scores(NoChange(), trials).cells()
+        rows.append(
+            {"set": name, "windows": f"{len(trials):,}"}
+            | {f"nats {kind}": f"{a:.3f} ({b:.3f}, {c:.3f})" for kind, (a, b, c) in nats}
+            | {score: f"{ours[score]} ({plain[score]})" for score in ours}
+        )
+    return pd.DataFrame(rows)
+
+
+def fine_tuning_report(tuned: DualCast, start: DualCast, corpus: Corpus, count: int, team: Team) -> str:
+    """A table of scores, then a verdict for each set."""
+    models: dict[str, Forecaster] = {_TUNED: tuned, _START: start, "no change": NoChange(), "EWMA": Ewma()}
+    rows, verdicts = [], []
+    for name in corpus.sets:
+        if not (picks := corpus.validation_origins(name, count)):
+            continue
+        trials = corpus.trials(picks, tuned.context)
+        scored = {label: price_scores(model, trials, team) for label, model in models.items()}
+        rows += [{"set": terminal_text(name), "model": label} | own.cells() for label, own in scored.items()]
+        origins, ends = (
+            np.array([s.track.stamps[at + ahead] for s, at in picks]) for ahead in (0, VALIDATION_HORIZON)
+        )
+        verdict = _verdict(
+            scored[_TUNED].pinball, scored[_START].pinball, origins, dates_covered(origins, ends)
+        )
+        verdicts.append(f"{terminal_text(name)}: " * (len(corpus.sets) > 1) + verdict)
+    if (seen := start.provenance) and corpus.provenance.train_end < seen.validation_end:
+        verdicts.append(
+            f"The starting model has seen dates up to {seen.validation_end}, and validation here begins "
+            "earlier, so both models' scores may be too good."
+        )
+    return "\n".join([terminal_frame(pd.DataFrame(rows)), *verdicts])
+
+
+def _verdict(tuned: np.ndarray, start: np.ndarray, origins: np.ndarray, overlap: float) -> str:
+    result = compare(tuned - start, origins, overlap, lower_is_better=True)
+    change = f"the pinball loss moved by {result.difference / max(start.mean(), 1e-12):+.2%}"
+    if result.difference >= 0:
+        return f"Nothing was gained: {change}. Keep the starting model."
+    if result.verdict is Verdict.BETTER:
+        return f"Fine-tuning gained: {change}, which is detectable at {CONFIDENCE:.0%}."
+    short = result.verdict is Verdict.TOO_LITTLE_DATA
+    return (
+        f"No gain is shown: {change}, {'on too few dates to tell from' if short else 'which may be'} chance."
+    )
