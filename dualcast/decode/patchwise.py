@@ -69,7 +69,7 @@ class PatchDecoder:
                     states = _on_host(branches.run(self._embed(traits), patch)).reshape(series, count, -1)
         before = self._shape_readout(np.stack(mean_states, 1)).reshape(series, patches, 3, -1)
         coarse = self._heads[1](self._rectified(before[:, :, :1] + self._given_centres))
-        # The features of the earlier shape tokens have a mean of zero, so leaving them out averages over them.
+        # Earlier shape tokens' features have a mean of zero, so leaving them out averages over them.
         finer = self._rectified(before[:, :, 1:] + self._given_usual)
         fine = np.stack([self._heads[2 + level](finer[:, :, level].copy()) for level in range(2)], 2)
         return Distributions(summaries, nodes, coarse, centres, fine)
@@ -111,8 +111,8 @@ class PatchDecoder:
 def _nodes(count: int) -> np.ndarray:
     """[patch, trajectory, 2]: each one's drift and log variance, in standard deviations from their means.
 
-    Trajectories come in pairs of a fall and a rise, each pair at its own level of volatility. A trajectory
-    keeps to its side, so its later steps are shorter: the trajectories then stay as far apart as the paths do.
+    Trajectories come in pairs of a fall and a rise, each pair at its own level of volatility. Each keeps to
+    its side, so its later steps are shorter: they then stay as far apart as the paths do.
     """
     levels = -(-count // 2)
     # Each level is the mean of an equal share of a normal distribution.

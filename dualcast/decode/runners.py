@@ -30,7 +30,7 @@ class Runner(Protocol):
         """Start afresh with room for `cells` tokens."""
 
     def __call__(self, embeddings: Tensor, rows: Tensor, wanted: Tensor | None = None) -> Tensor:
-        """Final states [N, width] for embeddings [N, width] and rows [N, 4], or only those numbered `wanted`."""
+        """Final states for embeddings [N, width] and rows [N, 4]: all, or those numbered `wanted`."""
 
     def adapted(self, adapter: Adapter | None) -> "Runner":
         """Another runner with its own cache, and the adapter as it is now. This one stays as it was."""

@@ -57,7 +57,7 @@ def load_backbone(config: ModelConfig, device: torch.device, dtype: torch.dtype 
 
 
 def fetch(config: ModelConfig, name: str) -> Path:
-    """One of the backbone's files: in its folder, in the Hub's cache, or downloaded. OSError if there is none."""
+    """A file of the backbone, from its folder, the Hub's cache or the Hub. OSError if there is none."""
     if (folder := Path(config.backbone)).is_dir() or folder.is_absolute():
         return (folder / name).resolve(strict=True)
     from huggingface_hub import hf_hub_download

@@ -79,7 +79,7 @@ def _known_means(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def given_summary(drift: Tensor, surprise: Tensor) -> Tensor:
-    """[..., _GIVEN]: what the shape heads see of a summary. `surprise` is in log variance, against its mean."""
+    """[..., _GIVEN]: what shape heads see of a summary. `surprise` is its log variance less the mean."""
     drift, surprise = 3 * torch.tanh(drift / 3), 4 * torch.tanh(surprise / 3)
     return torch.stack([drift, surprise, drift * surprise, drift.abs()], -1)
 
@@ -108,7 +108,7 @@ class PatchVocabulary(Vocabulary):
         return nn.ParameterDict({name: nn.Parameter(value) for name, value in parts.items()})
 
     def entry(self) -> tuple[Affine, Affine]:
-        """The two layers from traits to embeddings. The first passes the traits on, and rectifies the rest."""
+        """Two layers from traits to embeddings. The first passes the traits on, and rectifies the rest."""
         parts, passed = dict(self.embedding.named_parameters()), torch.eye(TRAITS, device=self.unit.device)
         # Dividing by the fan-in here, not in the starting values, lets one learning rate suit every weight.
         first = Affine(torch.cat([passed, parts["up"] / 4]), torch.cat([0 * passed[0], parts["offset"]]))

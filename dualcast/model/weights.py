@@ -69,7 +69,7 @@ class Frozen:
 
     @property
     def start(self) -> Tensor:
-        """The embedding [width] of the token that the settings give for a text's start, or else of token 0."""
+        """The embedding [width] of the settings' bos_token_id, or else of token 0."""
         token = self.settings.get("bos_token_id") or 0
         return self.embed(torch.tensor(token if token < len(self._table) else 0, device=self.device))
 

@@ -66,8 +66,8 @@ class Whitened(NamedTuple):
     volumes: np.ndarray | None
     """The log of the volume over its recent level. NaN where unknown."""
     echoes: np.ndarray
-    """[series, patch, 4] after each patch: the echo's factor on the variance, the slow mean of squared shocks,
-    and the slow and a quicker mean with the ranges mixed in. They move smoothly as the patches shift."""
+    """[series, patch, 4] after each patch: the echo's factor on the variance, the slow mean of squared
+    shocks, and the slow and a quicker mean with the ranges mixed in. They move smoothly as patches shift."""
     lengths: np.ndarray
     """[series], in patches."""
     scale: np.ndarray

@@ -62,7 +62,7 @@ class Distributions(NamedTuple):
 
 
 class Echo(NamedTuple):
-    """How shocks linger. A bar's variance is times 1 - share + share * fast / slow, two mean squared shocks."""
+    """How shocks linger: a bar's variance is times 1 - share + share * fast / slow, of squared shocks."""
 
     share: float = 0.0
     fast_rate: float = 0.0
@@ -85,7 +85,7 @@ class Dynamics(NamedTuple):
     echo: Echo
 
     def expected(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
-        """[series, step] twice: the path without any shock, and about what a unit shock adds to it in the end."""
+        """Two of [series, step]: the path without shocks, and about what a unit shock adds in the end."""
         drift, persistence, deviation, fast, slow = self.start.astype(np.float64).T[..., None]
         ahead, echo = np.arange(steps), self.echo
         fading = echo.share * (fast / slow - 1) * (1 - (1 - echo.share) * echo.fast_rate) ** ahead
@@ -100,8 +100,8 @@ class Drawn(NamedTuple):
     tokens: np.ndarray
     """[series, patch, type, path] in uint16."""
     first: np.ndarray
-    """[series, path]: the first step's returns in rising order. They are summed over the tokens and not drawn,
-    so they have no sampling noise, and they take the place of those that the paths spell."""
+    """[series, path]: the first step's returns in rising order. They are summed over the tokens and not
+    drawn, so they have no sampling noise, and they take the place of those that the paths spell."""
     quantiles: np.ndarray
     """[series, step, level]"""
     rise: np.ndarray

@@ -257,7 +257,7 @@ class Corpus:
         ]
 
     def validation_bars(self, picks: Sequence[Pick]) -> list[Bars]:
-        """For each origin, the model's context and then VALIDATION_PATCHES, at the scales known at the origin."""
+        """For each origin, the model's context and then the targets, at the scales known at the origin."""
         windows, context = [], self.sampling.context_patches * PATCH
         for series, origin in picks:
             count, scales = min(origin - origin % PATCH, context), None

@@ -1,4 +1,4 @@
-"""The paths operator: C++ against the reference, and the reference against the tokenizer and plain sampling."""
+"""The paths operator: C++ against the reference, and that against the tokenizer and plain sampling."""
 
 import numpy as np
 import pytest
