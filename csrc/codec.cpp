@@ -123,25 +123,40 @@ Scores::Scores(const Codebooks& books, int64_t level)
       dim(books.dim),
       blocks(ceil_div(size, kBlock)),
       words(books.word(level, 0), size, dim),
-      scaled(blocks * (dim + 1), kBlock),
-      tables(level, std::vector<Block>(size * blocks)) {
-  // A residual is seldom much over twice as long as the codewords fitted to it. One that is meets them all in
-  // float32.
-  const float radius = longest(books, level), length = 2.25f * radius;
-  float latent = length;
+      tables(level, std::vector<Block>(size * blocks)),
+      fixed(blocks * (words.columns / 2 + 1) * 4) {
+  // A residual is seldom much over twice as long as the codewords fitted to it. One that is, or any residual
+  // if integers cannot resolve this level, meets all the codewords in float32.
+  const double radius = longest(books, level), length = 2.25 * radius;
+  double latent = length;
   for (int64_t earlier = 0; earlier < level; ++earlier) latent += longest(books, earlier);
-  // Otherwise float32 could err by a tenth of a step, or leave its range.
-  if (radius > 1e-12f && latent < 1e12f && (dim + 2) * latent < 4000 * length) {
-    // Scores lie within length x radius of -radius^2 / 2. Three steps are left for rounding.
-    scale = 124 / (length * radius);
+  constexpr double kLongest = 32000, kSteps = 120;
+  const double bits = std::floor(std::log2(kLongest * kLongest * length / (kSteps * latent)));
+  // Rounding moves each of two vectors by up to sqrt(dim) / 2. The last term covers float32.
+  const double apart = 2 * (level + 1) * std::sqrt(dim) * kLongest / std::exp2(bits) + 0.05;
+  if (radius > 1e-12 && latent < 1e12 && bits >= 16 && apart < 10) {
+    // Scores lie within length x radius of -radius^2 / 2. The rest of a byte is left for rounding.
+    scale = kSteps / (length * radius);
     reach = length * length;
+    row_scale = kLongest / latent;
+    shift = bits;
+    slack = apart;
   }
+  const double step = std::exp2(shift), word_scale = reach > 0 ? scale * step / row_scale : 0;
+  const int64_t pairs = words.columns / 2;
   for (int64_t i = 0; i < blocks * kBlock; ++i) {
     // Four vectors of 32-bit lanes are packed into one of bytes, which interleaves them.
-    const int64_t row = i / kBlock * (dim + 1), column = i % 4 * kLine + i % kBlock / 4;
+    const auto lane = [&](int64_t pair) {
+      return fixed[(i / kBlock * (pairs + 1) + pair) * 4 + i % 4].bytes + i % kBlock / 4 * 4;
+    };
     const float* word = words[std::min(i, size - 1)];
-    for (int64_t d = 0; d < dim; ++d) scaled[row + d][column] = word[d] * scale;
-    scaled[row + dim][column] = 128 + (radius * radius - squared_norm(word, dim)) / 2 * scale;
+    for (int64_t d = 0; d < dim; ++d) {
+      const int16_t value = std::lrint(word[d] * word_scale);
+      std::memcpy(lane(d / 2) + d % 2 * sizeof value, &value, sizeof value);
+    }
+    const uint32_t start =
+        std::llrint((128.5 + (radius * radius - squared_norm(word, dim)) / 2 * scale) * step);
+    std::memcpy(lane(pairs), &start, sizeof start);
   }
   for (int64_t earlier = 0; earlier < level; ++earlier) {
     Plane negated(books.word(earlier, 0), size, dim);
@@ -206,7 +221,6 @@ bool Codec::encode_tile(const double* patches, int64_t rows, int64_t* tokens) co
   }
   for (int64_t k = 0; k < width; ++k) hands_[k].nearest(tile[0], rows, &codes[k * kTile]);
 
-  const Loops& loops = active_loops();
   Beam beam(kBeamPatches, width, second_);
   Plane some(kBeamPatches, dim);
   for (int64_t first = 0; first < rows; first += kBeamPatches) {
@@ -217,11 +231,7 @@ bool Codec::encode_tile(const double* patches, int64_t rows, int64_t* tokens) co
         beam.candidates[patch * width + k].codes[0] = codes[k * kTile + first + patch] * width + k;
       }
     }
-    loops.start(some, first_, beam);
-    loops.round_scores(some, round_up(beam.patches, 4), second_, true, &beam, beam.shared.data());
-    loops.extend(second_, third_, beam);
-    loops.round_scores(some, round_up(beam.patches, 4), third_, true, &beam, beam.shared.data());
-    loops.finish(third_, beam);
+    active_loops().complete(some, first_, second_, third_, beam);
     for (int64_t patch = 0; patch < beam.patches; ++patch) {
       std::copy_n(beam.candidates[patch * width].codes, kLevels, tokens + (first + patch) * kTokens + 1);
     }

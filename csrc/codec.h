@@ -83,10 +83,16 @@ struct Scores {
 
   int64_t size, dim, blocks;
   Plane words;
-  Plane scaled;  // For each block, a row for each dimension and then one of constant terms.
   std::vector<std::vector<Block>> tables;
   float scale = 0;   // Steps of a byte per unit of score.
   float reach = -1;  // The greatest squared length of a residual whose scores fit in a byte.
+
+  // The products are of 16-bit integers. For each block, `fixed` has four lines for each pair of dimensions,
+  // and four for the terms that the sums start from.
+  std::vector<Block> fixed;
+  float row_scale = 0;
+  int shift = 16;   // The bits of a sum that lie below a step.
+  float slack = 0;  // How many steps those integers can move two scores apart.
 };
 
 // One try at a patch's codes.
@@ -115,14 +121,11 @@ struct Loops {
   void (*multiply_add)(const Operand& left, const Plane& right, Plane& product);
   // Rounded scores [count, blocks] of the first `count` rows, a multiple of 4. Meanwhile it fetches the rows
   // of the latest table that `beam`, if given, is about to need.
-  void (*round_scores)(const Plane& rows, int64_t count, const Scores& scores, bool constant,
+  void (*round_scores)(const Plane& rows, int64_t count, const Scores& scores, bool with_norms,
                        const Beam* beam, Scores::Block* out);
-  // Takes each candidate's latent, less its first codeword, as its residual.
-  void (*start)(const Plane& latents, const Plane& words, Beam& beam);
-  // Gives each candidate its nearest codeword of the second level.
-  void (*extend)(const Scores& second, const Scores& third, Beam& beam);
-  // Moves each patch's closest completion to its first candidate.
-  void (*finish)(const Scores& third, Beam& beam);
+  // Completes candidates that have their first codes, and moves each patch's closest to its first place.
+  void (*complete)(const Plane& latents, const Plane& first, const Scores& second, const Scores& third,
+                   Beam& beam);
   // Gives each row zero mean and unit variance in place, and writes the factors that it was scaled by.
   void (*renormalise)(Plane& shapes, float* factors);
   // Turns renormalised shapes into the gradient of `weight` times their squared error, before renormalising.

@@ -120,44 +120,66 @@ inline void multiply_add(const Operand& left, const Plane& right, Plane& product
   }
 }
 
-inline void round_scores(const Plane& rows, int64_t count, const Scores& scores, bool constant,
+// sums + a . b, where each lane of a and b holds two 16-bit integers.
+inline Words pair_product(Words sums, Words a, Words b) {
+#if DUALCAST_VECTOR_BYTES == 64
+  return (Words)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#elif DUALCAST_VECTOR_BYTES == 32
+  return sums + (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  const auto high = [](Words x) { return (Words)((Ints)x >> 16); };
+  return sums + high(a) * high(b) + high(a << 16) * high(b << 16);
+#endif
+}
+
+inline void round_scores(const Plane& rows, int64_t count, const Scores& scores, bool with_norms,
                          const Beam* beam, Block* out) {
-  constexpr int kRows = kLanes == 16 ? 4 : 2;
-  constexpr float kRounder =
-      12582912;  // 1.5 x 2^23. A sum with it holds the nearest integer in its low bits.
-  const int64_t dim = scores.dim, blocks = scores.blocks, stride = rows.columns;
-  constexpr int kAhead = kLanes == 16 ? 2 : 1;
-  const int64_t latest = scores.tables.size() - 1;
-  int64_t fetched = 0;
+  constexpr int kRows = kLanes == 16 ? 4 : 2, kAhead = kLanes == 16 ? 2 : 1;
+  const int64_t pairs = rows.columns / 2, blocks = scores.blocks, latest = scores.tables.size() - 1;
+  const int shift = scores.shift;
+  std::vector<uint32_t> fixed(count * pairs);
+  for (int64_t i = 0; i < count * rows.columns; i += kLanes) {
+    using Shorts = int16_t __attribute__((vector_size(DUALCAST_VECTOR_BYTES / 2)));
+    // The low bits of a sum with 1.5 x 2^23 hold the nearest integer. A row that overflows is beyond reach.
+    const Shorts shorts =
+        __builtin_convertvector((Ints)(load(rows[0] + i) * scores.row_scale + 12582912.f), Shorts);
+    std::memcpy(&fixed[i / 2], &shorts, sizeof shorts);
+  }
+  const Candidate* next = beam ? beam->candidates.data() : nullptr;
+  const Candidate* const last = beam ? next + beam->patches * beam->width : nullptr;
   for (int64_t block = 0; block < blocks; ++block) {
     for (int64_t row = 0; row < count; row += kRows) {
       for (int part = 0; part < kParts; ++part) {
-        // One line at a time, for a burst of prefetches would stall the arithmetic that is to hide them.
         const Block* ahead[kAhead];
-        for (const Block*& next : ahead) {
-          const bool wanted = beam != nullptr && fetched < beam->patches * beam->width;
-          next = scores.looked_up(latest, wanted ? beam->candidates[fetched++].codes[latest] : 0);
-        }
-        const float *words = scores.scaled[block * (dim + 1)] + part * kLanes, *factors = rows[row];
-        Floats sums[kRows][4];
+        for (const Block*& table : ahead)
+          table = scores.looked_up(latest, next != last ? next++->codes[latest] : 0);
+        const Block* words = &scores.fixed[block * (pairs + 1) * 4];
+        Words sums[kRows][4];
 #pragma GCC unroll 16
         for (int i = 0; i < kRows * 4; ++i) {
-          sums[i / 4][i % 4] = constant ? load(words + dim * kBlock + i % 4 * kLine) : Floats{};
+          sums[i / 4][i % 4] =
+              with_norms ? (Words)part_of(words[pairs * 4 + i % 4], part) : Words{} + (1u << (shift - 1));
         }
-        int64_t d = 0;
+        int64_t p = 0;
         do {
-          for (const Block* next : ahead) __builtin_prefetch(next + d, 0, 2);
+          // A few lines at a time, for a burst of prefetches would stall the arithmetic that is to hide them.
+          for (const Block* table : ahead) {
+            __builtin_prefetch(table + 2 * p, 0, 2);
+            __builtin_prefetch(table + 2 * p + 1, 0, 2);
+          }
 #pragma GCC unroll 16
           for (int i = 0; i < kRows * 4; ++i) {
-            Floats& sum = sums[i / 4][i % 4];
-            sum = fmadd(splat(factors[i / 4 * stride + d]), load(words + d * kBlock + i % 4 * kLine), sum);
+            Words& sum = sums[i / 4][i % 4];
+            sum = pair_product(sum, Words{} + fixed[(row + i / 4) * pairs + p],
+                               (Words)part_of(words[p * 4 + i % 4], part));
           }
-        } while (++d < dim);
+        } while (++p < pairs);
 #pragma GCC unroll 4
         for (int r = 0; r < kRows; ++r) {
           Words packed = {};
 #pragma GCC unroll 4
-          for (int v = 0; v < 4; ++v) packed |= (Words)(sums[r][v] + kRounder) << 8 * v & 0xffu << 8 * v;
+          for (int v = 0; v < 4; ++v)
+            packed |= (v < 3 ? sums[r][v] >> (shift - 8 * v) : sums[r][v] << (24 - shift)) & 0xffu << 8 * v;
           std::memcpy(out[(row + r) * blocks + block].bytes + part * sizeof packed, &packed, sizeof packed);
         }
       }
@@ -165,115 +187,145 @@ inline void round_scores(const Plane& rows, int64_t count, const Scores& scores,
   }
 }
 
-inline void start(const Plane& latents, const Plane& words, Beam& beam) {
-  for (int64_t patch = 0, i = 0; patch < beam.patches; ++patch) {
-    for (int64_t k = 0; k < beam.width; ++k, ++i) {
-      subtract(latents[patch], words[beam.candidates[i].codes[0]], words.columns, beam.residuals[i]);
-      beam.candidates[i].error = dot(beam.residuals[i], beam.residuals[i], words.columns);
-    }
-  }
-}
+// The steps of the search, a patch at a time. With kUsual, the default sizes are known to the compiler.
+template <bool kUsual>
+class Search {
+ public:
+  Search(const Scores& scores, const Scores& third, Beam& beam)
+      : scores_(scores), third_(third), beam_(beam) {}
 
-// Adds up the rounded scores of a patch's candidates at level kLevel, and keeps the top one of each.
-template <int kLevel>
-inline void add_scores(const Scores& scores, const Scores& third, int64_t patch, Beam& beam) {
-  const int64_t blocks = scores.blocks;
-  const Block* shared = &beam.shared[patch * blocks];
-  for (int64_t k = 0; k < beam.width; ++k) {
-    const Candidate& candidate = beam.candidates[patch * beam.width + k];
-    const Block* first = scores.looked_up(0, candidate.codes[0]);
-    const Block* other = third.looked_up(kLevel - 1, candidate.codes[kLevel - 1]);
-    Block* sums = &beam.sums[k * blocks];
-    Bytes top = {};
-#pragma GCC unroll 4
-    for (int64_t block = 0; block < blocks; ++block) {
-      if (kLevel == 1) __builtin_prefetch(other + block, 0, 2);
-      for (int part = 0; part < kParts; ++part) {
-        Bytes sum = part_of(shared[block], part) + part_of(first[block], part);
-        if (kLevel == 2) sum += part_of(other[block], part);
-        std::memcpy(sums[block].bytes + part * sizeof sum, &sum, sizeof sum);
-        top = sum > top ? sum : top;
-      }
+  // A sum of n rounded terms is within n / 2 of the truth, so the best codeword's is within n of the top.
+  void extend(const float* latent, const Plane& first, int64_t patch) {
+    go_to(patch);
+    for (int64_t k = 0; k < width(); ++k) {
+      subtract(latent, first[0] + candidates_[k].codes[0] * columns(), columns(), residual(k));
+      candidates_[k].error = dot(residual(k), residual(k), columns());
     }
-    beam.tops[k] = largest(top);
+    add_scores<1>();
+    for (int64_t k = 0; k < width(); ++k) tops_[k] -= 2 + scores_.slack;
+    measure();
+    for (int64_t k = 0; k < width(); ++k) {
+      const uint32_t code = best_[k], bits = best_[k] >> 32;
+      candidates_[k].codes[1] = code;
+      std::memcpy(&candidates_[k].error, &bits, sizeof bits);
+      subtract(residual(k), words_ + code * columns(), columns(), residual(k));
+    }
   }
-}
 
-// Measures, in float32, the codewords whose sums reach their candidate's floor in `beam.tops`. `beam.best`
-// gets each candidate's least error in its high half and the code in its low half, so ties go to the first.
-inline void measure(const Scores& scores, int64_t patch, Beam& beam) {
-  const int64_t blocks = scores.blocks;
-  uint64_t* const masks = beam.masks.data();
-  for (int64_t k = 0; k < beam.width; ++k) {
-    beam.best[k] = UINT64_MAX;
-    const bool fits = beam.candidates[patch * beam.width + k].error <= scores.reach;
-    const uint8_t least = fits ? std::clamp(beam.tops[k], 0.f, 255.f) : 0;
-    const Bytes floor = Bytes{} + least;
-    const Block* sums = &beam.sums[k * blocks];
-    char* bits = reinterpret_cast<char*>(masks + k * blocks);
-#pragma GCC unroll 4
-    for (int64_t block = 0; block < blocks; ++block) {
-      for (int part = 0; part < kParts; ++part, bits += sizeof floor / 8) {
-        const uint64_t mask = at_least(part_of(sums[block], part), floor);
-        std::memcpy(bits, &mask, sizeof floor / 8);
-      }
-    }
-  }
-  const int shift = __builtin_ctzll(blocks);
-  const int64_t columns = scores.words.columns, last = scores.size - 1;
-  const float *residuals = beam.residuals[patch * beam.width], *words = scores.words[0];
-  uint64_t* const best = beam.best.data();
-  for (int64_t first = 0; first < beam.width * blocks; first += 64) {
-    for (uint64_t used = nonzero(masks + first); used != 0; used &= used - 1) {
-      const int64_t index = first + __builtin_ctzll(used), k = index >> shift;
-      uint64_t mask = masks[index];
-      do {
-        const uint64_t code = std::min((index & (blocks - 1)) * kBlock + __builtin_ctzll(mask), last);
-        const float error = squared_distance(residuals + k * columns, words + code * columns, columns);
-        uint32_t bits;
-        std::memcpy(&bits, &error, sizeof bits);
-        best[k] = std::min(best[k], uint64_t{bits} << 32 | code);
-      } while (mask &= mask - 1);
-    }
-  }
-}
-
-// A sum of n rounded terms is within n / 2 of the truth, so the best codeword's is within n of the top.
-inline void extend(const Scores& second, const Scores& third, Beam& beam) {
-  for (int64_t patch = 0; patch < beam.patches; ++patch) {
-    add_scores<1>(second, third, patch, beam);
-    for (float& top : beam.tops) top -= 2;
-    measure(second, patch, beam);
-    for (int64_t k = 0, i = patch * beam.width; k < beam.width; ++k, ++i) {
-      const uint32_t code = beam.best[k], bits = beam.best[k] >> 32;
-      beam.candidates[i].codes[1] = code;
-      std::memcpy(&beam.candidates[i].error, &bits, sizeof bits);
-      subtract(beam.residuals[i], second.words[code], second.words.columns, beam.residuals[i]);
-    }
-  }
-}
-
-// The final error is the residual's less twice the score, so all of a patch's candidates share one bar.
-inline void finish(const Scores& third, Beam& beam) {
-  const float steps = third.scale / 2;
-  for (int64_t patch = 0; patch < beam.patches; ++patch) {
-    Candidate* candidates = &beam.candidates[patch * beam.width];
-    add_scores<2>(third, third, patch, beam);
+  // The final error is the residual's less twice the score, so all of a patch's candidates share one bar.
+  void finish(int64_t patch) {
+    go_to(patch);
+    add_scores<2>();
+    const float steps = scores_.scale / 2;
     float lead = -INFINITY;
-    for (int64_t k = 0; k < beam.width; ++k) {
-      const float error = candidates[k].error;
-      lead = std::max(lead, error <= third.reach ? beam.tops[k] - error * steps : -INFINITY);
+    for (int64_t k = 0; k < width(); ++k) {
+      const float error = candidates_[k].error;
+      lead = std::max(lead, error <= scores_.reach ? tops_[k] - error * steps : -INFINITY);
     }
-    for (int64_t k = 0; k < beam.width; ++k) {
-      // The half covers float32 rounding, and the 1 makes the cast to a byte round up.
-      beam.tops[k] = lead + candidates[k].error * steps - 3.5f + 1;
-    }
-    measure(third, patch, beam);
-    int64_t best = 0;
-    for (int64_t k = 1; k < beam.width; ++k) best = beam.best[k] >> 32 < beam.best[best] >> 32 ? k : best;
-    candidates[0] = candidates[best];
-    candidates[0].codes[2] = static_cast<uint32_t>(beam.best[best]);
+    for (int64_t k = 0; k < width(); ++k)
+      tops_[k] = lead + candidates_[k].error * steps - (3 + scores_.slack);
+    measure();
+    int64_t winner = 0;
+    for (int64_t k = 1; k < width(); ++k) winner = best_[k] >> 32 < best_[winner] >> 32 ? k : winner;
+    candidates_[0] = candidates_[winner];
+    candidates_[0].codes[2] = static_cast<uint32_t>(best_[winner]);
   }
+
+ private:
+  int64_t width() const { return kUsual ? 8 : beam_.width; }
+  int64_t blocks() const { return kUsual ? 16 : scores_.blocks; }
+  int64_t columns() const { return kUsual ? kLine : scores_.words.columns; }
+  float* residual(int64_t k) const { return residuals_ + k * columns(); }
+
+  void go_to(int64_t patch) {
+    candidates_ = &beam_.candidates[patch * width()];
+    residuals_ = beam_.residuals[patch * width()];
+    shared_ = &beam_.shared[patch * blocks()];
+  }
+
+  // Adds up each candidate's rounded scores, and keeps the top one.
+  template <int kLevel>
+  void add_scores() {
+    for (int64_t k = 0, count = blocks(); k < width(); ++k) {
+      const int32_t* codes = candidates_[k].codes;
+      const Block *shared = shared_, *first = scores_.looked_up(0, codes[0]);
+      const Block* other = third_.looked_up(kLevel - 1, codes[kLevel - 1]);
+      Block* sums = sums_ + k * count;
+      Bytes top = {};
+#pragma GCC unroll 16
+      for (int64_t block = 0; block < count; ++block) {
+        if (kLevel == 1) __builtin_prefetch(other + block, 0, 2);
+        for (int part = 0; part < kParts; ++part) {
+          Bytes sum = part_of(shared[block], part) + part_of(first[block], part);
+          if (kLevel == 2) sum += part_of(other[block], part);
+          std::memcpy(sums[block].bytes + part * sizeof sum, &sum, sizeof sum);
+          top = sum > top ? sum : top;
+        }
+      }
+      tops_[k] = largest(top);
+    }
+  }
+
+  // Measures, in float32, the codewords whose sums are above their candidate's bar in tops_. best_ gets each
+  // candidate's least error in its high half and the code in its low half, so ties go to the first.
+  void measure() {
+    const int64_t count = blocks(), last = scores_.size - 1;
+    for (int64_t k = 0; k < width(); ++k) {
+      best_[k] = UINT64_MAX;
+      const uint8_t least = candidates_[k].error <= scores_.reach ? std::clamp(tops_[k] + 1, 0.f, 255.f) : 0;
+      const Bytes floor = Bytes{} + least;
+      const Block* sums = sums_ + k * count;
+      char* bits = reinterpret_cast<char*>(masks_ + k * count);
+#pragma GCC unroll 16
+      for (int64_t block = 0; block < count; ++block) {
+        for (int part = 0; part < kParts; ++part, bits += sizeof floor / 8) {
+          const uint64_t mask = at_least(part_of(sums[block], part), floor);
+          std::memcpy(bits, &mask, sizeof floor / 8);
+        }
+      }
+    }
+    for (int64_t first = 0; first < width() * count; first += 64) {
+      for (uint64_t used = nonzero(masks_ + first); used != 0; used &= used - 1) {
+        const int64_t index = first + __builtin_ctzll(used), k = index >> __builtin_ctzll(count);
+        uint64_t mask = masks_[index];
+        do {
+          const uint64_t code = std::min((index & (count - 1)) * kBlock + __builtin_ctzll(mask), last);
+          const float error = squared_distance(residual(k), words_ + code * columns(), columns());
+          uint32_t bits;
+          std::memcpy(&bits, &error, sizeof bits);
+          best_[k] = std::min(best_[k], uint64_t{bits} << 32 | code);
+        } while (mask &= mask - 1);
+      }
+    }
+  }
+
+  const Scores &scores_, &third_;
+  Beam& beam_;
+  const float* const words_ = scores_.words[0];
+  Block* const sums_ = beam_.sums.data();
+  float* const tops_ = beam_.tops.data();
+  uint64_t *const masks_ = beam_.masks.data(), *const best_ = beam_.best.data();
+  Candidate* candidates_ = nullptr;
+  float* residuals_ = nullptr;
+  const Block* shared_ = nullptr;
+};
+
+template <bool kUsual>
+inline void complete_as(const Plane& latents, const Plane& first, const Scores& second, const Scores& third,
+                        Beam& beam) {
+  const int64_t count = round_up(beam.patches, 4);
+  round_scores(latents, count, second, true, &beam, beam.shared.data());
+  Search<kUsual> middle(second, third, beam);
+  for (int64_t patch = 0; patch < beam.patches; ++patch) middle.extend(latents[patch], first, patch);
+  round_scores(latents, count, third, true, &beam, beam.shared.data());
+  Search<kUsual> end(third, third, beam);
+  for (int64_t patch = 0; patch < beam.patches; ++patch) end.finish(patch);
+}
+
+inline void complete(const Plane& latents, const Plane& first, const Scores& second, const Scores& third,
+                     Beam& beam) {
+  const bool usual = beam.width == 8 && second.blocks == 16 && latents.columns == kLine;
+  (usual ? complete_as<true> : complete_as<false>)(latents, first, second, third, beam);
 }
 
 inline void renormalise(Plane& shapes, float* factors) {
@@ -354,5 +406,5 @@ inline void relu_gradient(Plane& gradient, const Plane& hidden, Plane& sum) {
   }
 }
 
-constexpr Loops kLoops = {multiply_add, round_scores,   start,           extend, finish,
-                          renormalise,  shape_gradient, latent_gradient, relu,   relu_gradient};
+constexpr Loops kLoops = {multiply_add,   round_scores,    complete, renormalise,
+                          shape_gradient, latent_gradient, relu,     relu_gradient};
