@@ -69,8 +69,6 @@ Plane::Plane(const float* values, int64_t rows, int64_t columns) : Plane(rows, c
   read(values, rows, columns);
 }
 
-void Plane::clear() { std::memset(lines_.data(), 0, lines_.size() * sizeof(Line)); }
-
 void Plane::read(const float* values, int64_t height, int64_t width) {
   if (width == columns) {
     std::copy_n(values, height * width, (*this)[0]);
@@ -81,7 +79,11 @@ void Plane::read(const float* values, int64_t height, int64_t width) {
 }
 
 void Plane::write(float* values, int64_t height, int64_t width) const {
-  for (int64_t row = 0; row < height; ++row) std::copy_n((*this)[row], width, values + row * width);
+  if (width == columns) {
+    std::copy_n((*this)[0], height * width, values);
+  } else {
+    for (int64_t row = 0; row < height; ++row) std::copy_n((*this)[row], width, values + row * width);
+  }
 }
 
 Plane Plane::transposed() const {
@@ -100,20 +102,18 @@ Network::Network(const Arrays<const float>& weights)
 
 void Network::widen(const Plane& x, Plane& hidden) const {
   const Loops& loops = active_loops();
-  for (int64_t row = 0; row < hidden.rows; ++row) std::copy_n(bias[0], bias.columns, hidden[row]);
-  loops.multiply_add({x[0], x.columns, 1}, up, hidden);
+  loops.multiply(plain(x), up, {bias[0], 0, 1}, hidden);
   loops.relu(hidden);
 }
 
 void Network::apply(const Plane& x, Plane& hidden, Plane& y) const {
   const Loops& loops = active_loops();
   widen(x, hidden);
-  y.clear();
-  loops.multiply_add({hidden[0], hidden.columns, 1}, down, y);
-  loops.multiply_add({x[0], x.columns, 1}, direct, y);
+  loops.multiply(plain(hidden), down, kZero, y);
+  loops.multiply(plain(x), direct, plain(y), y);
 }
 
-void add_codewords(const Codebooks& books, const int64_t* codes, float* sum) {
+void add_codewords(const Codebooks& books, const int64_t* codes, float* __restrict sum) {
   const float *a = books.word(0, codes[0]), *b = books.word(1, codes[1]), *c = books.word(2, codes[2]);
   for (int64_t d = 0; d < books.dim; ++d) sum[d] = a[d] + b[d] + c[d];
 }

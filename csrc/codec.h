@@ -28,7 +28,6 @@ class Plane {
   float* operator[](int64_t row) { return reinterpret_cast<float*>(lines_.data()) + row * columns; }
   const float* operator[](int64_t row) const { return const_cast<Plane&>(*this)[row]; }
 
-  void clear();
   void read(const float* values, int64_t rows, int64_t columns);
   void write(float* values, int64_t rows, int64_t columns) const;
   Plane transposed() const;
@@ -42,11 +41,17 @@ class Plane {
   std::vector<Line> lines_;
 };
 
-// The left side of a product, read one number at a time, so that a transpose costs nothing.
+// A matrix at any strides, so that a transpose costs nothing.
 struct Operand {
   const float* values;
   int64_t row_stride, column_stride;
 };
+
+inline Operand plain(const Plane& plane) { return {plane[0], plane.columns, 1}; }
+inline Operand flipped(const Plane& plane) { return {plane[0], 1, plane.columns}; }
+
+inline constexpr float kZeroLine[kLine] = {};
+inline constexpr Operand kZero{kZeroLine, 0, 0};
 
 // The weights of y = x direct + relu(x up' + bias) down, or their gradients.
 template <typename Float>
@@ -117,8 +122,8 @@ struct Beam {
 };
 
 struct Loops {
-  // product += left right
-  void (*multiply_add)(const Operand& left, const Plane& right, Plane& product);
+  // product = base + left right. `base` is a plain matrix, which may be `product`, one row for all, or kZero.
+  void (*multiply)(const Operand& left, const Plane& right, const Operand& base, Plane& product);
   // Rounded scores [count, blocks] of the first `count` rows, a multiple of 4. Meanwhile it fetches the rows
   // of the latest table that `beam`, if given, is about to need.
   void (*round_scores)(const Plane& rows, int64_t count, const Scores& scores, bool with_norms,

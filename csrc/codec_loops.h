@@ -92,32 +92,46 @@ inline void subtract(const float* a, const float* b, int64_t size, float* out) {
   for (int64_t i = 0; i < size; i += kLanes) store(out + i, load(a + i) - load(b + i));
 }
 
-inline void multiply_add(const Operand& left, const Plane& right, Plane& product) {
-  constexpr int kRows = 8 / kParts;
-  const int64_t depth = right.rows, columns = right.columns, stride = left.row_stride;
+// kStride, unless 0, is left.row_stride. As a constant it folds into the instructions that read `left`.
+template <int64_t kStride>
+inline void multiply_at(const Operand& left, const Plane& right, const Operand& base, Plane& product) {
+  constexpr int kSums = kLanes == 16 ? 16 : 8, kRows = kSums / kParts;
+  const int64_t depth = right.rows, columns = right.columns, stride = kStride ? kStride : left.row_stride;
+  const int64_t base_stride = base.row_stride;
   for (int64_t row = 0; row < product.rows; row += kRows) {
     for (int64_t column = 0; column < columns; column += kLine) {
-      float* out = product[row] + column;
       Floats sums[kRows][kParts];
-#pragma GCC unroll 8
-      for (int i = 0; i < 8; ++i)
-        sums[i / kParts][i % kParts] = load(out + i / kParts * columns + i % kParts * kLanes);
+      const float* start = base.values + row * base_stride + column * base.column_stride;
+#pragma GCC unroll 16
+      for (int r = 0; r < kRows; ++r, start += base_stride) {
+        for (int part = 0; part < kParts; ++part) sums[r][part] = load(start + part * kLanes);
+      }
       const float *factors = left.values + row * stride, *line = right[0] + column;
       int64_t k = 0;
       do {
-#pragma GCC unroll 8
-        for (int i = 0; i < 8; ++i) {
+#pragma GCC unroll 16
+        for (int i = 0; i < kSums; ++i) {
           Floats& sum = sums[i / kParts][i % kParts];
           sum = fmadd(splat(factors[i / kParts * stride]), load(line + i % kParts * kLanes), sum);
         }
         factors += left.column_stride;
         line += columns;
       } while (++k < depth);
-#pragma GCC unroll 8
-      for (int i = 0; i < 8; ++i)
-        store(out + i / kParts * columns + i % kParts * kLanes, sums[i / kParts][i % kParts]);
+      float* out = product[row] + column;
+#pragma GCC unroll 16
+      for (int r = 0; r < kRows; ++r, out += columns) {
+        for (int part = 0; part < kParts; ++part) store(out + part * kLanes, sums[r][part]);
+      }
     }
   }
+}
+
+inline void multiply(const Operand& left, const Plane& right, const Operand& base, Plane& product) {
+  const int64_t stride = left.row_stride;
+  (stride == 1    ? multiply_at<1>
+   : stride == 16 ? multiply_at<16>
+   : stride == 64 ? multiply_at<64>
+                  : multiply_at<0>)(left, right, base, product);
 }
 
 // sums + a . b, where each lane of a and b holds two 16-bit integers.
@@ -406,5 +420,5 @@ inline void relu_gradient(Plane& gradient, const Plane& hidden, Plane& sum) {
   }
 }
 
-constexpr Loops kLoops = {multiply_add,   round_scores,    complete, renormalise,
+constexpr Loops kLoops = {multiply,       round_scores,    complete, renormalise,
                           shape_gradient, latent_gradient, relu,     relu_gradient};

@@ -52,21 +52,29 @@ std::optional<Array<Out>> convert(const Codec& codec, const Array<In>& rows, int
   return done ? std::optional(out) : std::nullopt;
 }
 
-std::optional<std::tuple<Array<float>, Array<int64_t>, Weights, Weights>> codec_step(
-    const Array<float>& shapes, const Weights& encoder, const Weights& decoder, const Array<float>& books,
-    float commitment, int threads) {
-  Array<float> latents({shapes.shape(0), books.shape(2)});
-  Array<int64_t> codes({shapes.shape(0), books.shape(0)});
+// Latents, the encoder's and the decoder's gradients, counts and sums.
+using Step = std::tuple<Array<float>, Weights, Weights, Array<float>, Array<float>>;
+
+std::optional<Step> codec_step(const Array<float>& shapes, const Weights& encoder, const Weights& decoder,
+                               const Array<float>& books, float commitment, int threads) {
+  const Model weights = model(encoder, decoder, books);
+  const int64_t rows = shapes.shape(0), size = weights.books.size, dim = weights.books.dim;
+  Array<float> latents({rows, dim}), counts({kLevels, size}), sums({kLevels, size, dim});
   Weights to_encoder = shaped_like(encoder), to_decoder = shaped_like(decoder);
+  bool finite;
   {
     const py::gil_scoped_release released;
-    if (!step(model(encoder, decoder, books), shapes.data(), shapes.shape(0), commitment,
-              latents.mutable_data(), codes.mutable_data(), writable(to_encoder), writable(to_decoder),
-              threads)) {
-      return std::nullopt;
-    }
+    const BesideTorch beside;
+    std::vector<int64_t> codes(rows * kLevels);
+    with_workers(threads, [&] {
+      finite = step(weights, shapes.data(), rows, commitment, latents.mutable_data(), codes.data(),
+                    writable(to_encoder), writable(to_decoder), threads);
+      if (!finite) return;
+      codebook_stats(latents.data(), rows, weights.books, codes.data(), counts.mutable_data(),
+                     sums.mutable_data(), threads);
+    });
   }
-  return std::tuple(latents, codes, to_encoder, to_decoder);
+  return finite ? std::optional(Step{latents, to_encoder, to_decoder, counts, sums}) : std::nullopt;
 }
 
 }  // namespace
@@ -81,7 +89,7 @@ void bind(py::module_& m) {
       }))
       .def("encode", &convert<double, int64_t, &Codec::encode, 1 + kLevels>)
       .def("decode", &convert<int64_t, double, &Codec::decode, kPatch>);
-  m.def("codec_step", &codec_step, py::call_guard<BesideTorch>());
+  m.def("codec_step", &codec_step);
 }
 
 }  // namespace dualcast::codec

@@ -10,9 +10,6 @@ constexpr int64_t kRows = 32;
 constexpr int64_t kTaskRows =
     256;  // Fixed, so that gradients are summed in one order on any number of threads.
 
-Operand plain(const Plane& plane) { return {plane[0], plane.columns, 1}; }
-Operand flipped(const Plane& plane) { return {plane[0], 1, plane.columns}; }
-
 // A network with the transposes that carry a gradient back through it.
 struct Reversible : Network {
   explicit Reversible(const Arrays<const float>& weights)
@@ -35,12 +32,11 @@ struct Gradients {
   void add(const Reversible& network, const Plane& x, const Plane& hidden, const Plane& to_y,
            Plane& to_hidden) {
     const Loops& loops = active_loops();
-    to_hidden.clear();
-    loops.multiply_add(plain(to_y), network.back_down, to_hidden);
+    loops.multiply(plain(to_y), network.back_down, kZero, to_hidden);
     loops.relu_gradient(to_hidden, hidden, bias);
-    loops.multiply_add(flipped(x), to_y, direct);
-    loops.multiply_add(flipped(to_hidden), x, up);
-    loops.multiply_add(flipped(hidden), to_y, down);
+    loops.multiply(flipped(x), to_y, plain(direct), direct);
+    loops.multiply(flipped(to_hidden), x, plain(up), up);
+    loops.multiply(flipped(hidden), to_y, plain(down), down);
   }
 
   Plane direct, up, bias, down;
@@ -108,9 +104,8 @@ bool step(const Model& model, const float* shapes, int64_t rows, float commitmen
       loops.shape_gradient(y, factors, x, 1.f / (rows * kPatch));
       decoder_parts[task].add(decoder, quantised, hidden, y, to_hidden);
 
-      to_latent.clear();
-      loops.multiply_add(plain(to_hidden), decoder.back_up, to_latent);
-      loops.multiply_add(plain(y), decoder.back_direct, to_latent);
+      loops.multiply(plain(to_hidden), decoder.back_up, kZero, to_latent);
+      loops.multiply(plain(y), decoder.back_direct, plain(to_latent), to_latent);
       loops.latent_gradient(to_latent, latent, quantised, commitment / (rows * dim));
       encoder.widen(x, hidden);
       encoder_parts[task].add(encoder, x, hidden, to_latent, to_hidden);

@@ -203,31 +203,38 @@ def codec_step(
     and gives the same bits on any number of threads.
     """
     _check_weights(weights, shapes=(shapes, "BP"))
-    if choose("codec", shapes.device, backend) == "cpp":
-        operands = buffer(dense(shapes)), *_buffers(weights), commitment
-        result = native().codec_step(*operands, torch.get_num_threads())
-        if result is None:
-            raise InputError("latents must be finite in float32")
-        latents, codes = map(torch.from_numpy, result[:2])
-        gradients = [torch.from_numpy(part) for network in result[2:] for part in network]
-    else:
+    if choose("codec", shapes.device, backend) != "cpp":
         search = search or partial(rvq_encode, backend=backend)
-        latents, codes, gradients = _step_reference(dense(shapes), weights, commitment, search)
-    stats = codebook_stats(latents, weights.codebooks, codes, backend=backend)
-    return CodecStep(latents, ProjectionWeights(*gradients[:4]), ProjectionWeights(*gradients[4:]), *stats)
+        return _step_reference(dense(shapes), weights, commitment, search, backend)
+    result = native().codec_step(
+        buffer(shapes.float()), *_buffers(weights), commitment, torch.get_num_threads()
+    )
+    if result is None:
+        raise InputError("latents must be finite in float32")
+    latents, to_encoder, to_decoder, *stats = result
+    gradients = (ProjectionWeights(*map(torch.from_numpy, parts)) for parts in (to_encoder, to_decoder))
+    return CodecStep(torch.from_numpy(latents), *gradients, *map(torch.from_numpy, stats))
 
 
 @torch.enable_grad()
 def _step_reference(
-    shapes: Tensor, weights: CodecWeights, commitment: float, search: Callable[[Tensor, Tensor], Tensor]
-) -> tuple[Tensor, Tensor, list[Tensor]]:
+    shapes: Tensor,
+    weights: CodecWeights,
+    commitment: float,
+    search: Callable[[Tensor, Tensor], Tensor],
+    backend: str | None,
+) -> CodecStep:
     leaves = [part.detach().requires_grad_() for part in (*weights.encoder, *weights.decoder)]
     latents = ProjectionWeights(*leaves[:4])(shapes)
     codes = search(latents.detach(), weights.codebooks)
     quantised = weights.codewords(codes)
     decoded = renormalise(ProjectionWeights(*leaves[4:])(rotate_to(latents, quantised)))
     loss = F.mse_loss(decoded, shapes) + commitment * F.mse_loss(latents, quantised)
-    return latents.detach(), codes, list(torch.autograd.grad(loss, leaves))
+    gradients = torch.autograd.grad(loss, leaves)
+    stats = codebook_stats(latents, weights.codebooks, codes, backend=backend)
+    return CodecStep(
+        latents.detach(), ProjectionWeights(*gradients[:4]), ProjectionWeights(*gradients[4:]), *stats
+    )
 
 
 def rotate_to(latents: Tensor, quantised: Tensor) -> Tensor:

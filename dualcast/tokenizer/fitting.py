@@ -130,7 +130,7 @@ def fit(
         remaining = max(config.steps - trainer.steps, closing)
         bar.total = trainer.steps + remaining
         for left in range(remaining, 0, -1):
-            trainer.step(reservoir.sample(config.batch)[:, :PATCH].contiguous(), min(1.0, left / closing))
+            trainer.step(reservoir.sample(config.batch)[:, :PATCH], min(1.0, left / closing))
             bar.update()
     points = reservoir.sample(SUMMARY_POINTS_PER_CODE * config.codes)[:, PATCH:]
     return _fit_summary(points, config.codes, np.random.default_rng(config.seed))

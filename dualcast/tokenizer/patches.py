@@ -56,18 +56,21 @@ class Reservoir:
     """A uniform sample of the rows added so far, whatever their order."""
 
     def __init__(self, capacity: int, width: int, seed: int, device: torch.device) -> None:
-        self._rows = torch.zeros(capacity, width, device=device)
+        self._rows = torch.empty(capacity, width, device=device)
         self._random = np.random.default_rng(seed)
         self.seen = 0
 
     def add(self, rows: Tensor) -> None:
         capacity = len(self._rows)
-        numbers = np.arange(self.seen, self.seen + len(rows))
-        slots = np.where(numbers < capacity, numbers, self._random.integers(numbers + 1))
-        # Of several rows that draw one slot the last wins, on every device.
-        slots, last = np.unique(slots[::-1], return_index=True)
-        kept = slots < capacity
-        self._rows[torch.from_numpy(slots[kept])] = rows[torch.from_numpy(len(rows) - 1 - last[kept])]
+        if self.seen + len(rows) <= capacity:
+            self._rows[self.seen : self.seen + len(rows)] = rows
+        else:
+            numbers = np.arange(self.seen, self.seen + len(rows))
+            slots = np.where(numbers < capacity, numbers, self._random.integers(numbers + 1))
+            # Of several rows that draw one slot the last wins, on every device.
+            slots, last = np.unique(slots[::-1], return_index=True)
+            kept = slots < capacity
+            self._rows[torch.from_numpy(slots[kept])] = rows[torch.from_numpy(len(rows) - 1 - last[kept])]
         self.seen += len(rows)
 
     def sample(self, count: int) -> Tensor:

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dualcast.errors import CheckpointError, InputError
-from dualcast.ops.codec import rotate_to
 from dualcast.tokenizer import Tokenizer, TokenizerConfig, to_patches
 from dualcast.tokenizer.patches import Reservoir, batches
 
@@ -87,11 +86,13 @@ def test_afe_evens_out_a_crowded_codebook():
     assert on.peak_load[1] < 0.7 * off.peak_load[1]
 
 
-def test_the_rotation_trick_turns_the_gradient_back_by_the_same_rotation():
-    latent, quantised = torch.tensor([[2.0, 0, 0]], requires_grad=True), torch.tensor([[0.0, 3, 0]])
-    jacobian = torch.autograd.functional.jacobian(lambda x: rotate_to(x, quantised), latent)[0, :, 0]
-    assert torch.equal(rotate_to(latent, quantised), quantised)
-    torch.testing.assert_close(jacobian, 1.5 * torch.tensor([[0.0, -1, 0], [1, 0, 0], [0, 0, 1]]))
+def test_new_weights_and_settings_take_effect_after_a_first_call(tokenizer):
+    patches, other = returns(300, 1), Tokenizer.fit(returns(600, 5), replace(CONFIG, steps=3))
+    assert not np.array_equal(other.encode(patches), tokenizer.encode(patches))
+    other.load_state_dict(tokenizer.state_dict())
+    assert np.array_equal(other.encode(patches), tokenizer.encode(patches))
+    other.config = replace(CONFIG, candidates=1)
+    assert not np.array_equal(other.encode(patches), tokenizer.encode(patches))
 
 
 def test_chunks_and_a_memory_map_fit_like_the_array(tmp_path):
