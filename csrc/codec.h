@@ -58,6 +58,8 @@ template <typename Float>
 struct Arrays {
   Float *direct, *up, *bias, *down;  // [inputs, outputs], [hidden, inputs], [hidden], [hidden, outputs]
   int64_t inputs, hidden, outputs;
+
+  Arrays<const float> frozen() const { return {direct, up, bias, down, inputs, hidden, outputs}; }
 };
 
 struct Network {
@@ -188,9 +190,33 @@ class Codec {
   const Scores second_, third_;
 };
 
-// shapes [rows, kPatch] -> latents [rows, dim], codes [rows, kLevels] and the gradients of the two networks.
-// False, with only the latents written, if one of them is not finite.
-bool step(const Model& model, const float* shapes, int64_t rows, float commitment, float* latents,
-          int64_t* codes, const Arrays<float>& to_encoder, const Arrays<float>& to_decoder, int threads);
+// The state of a fit. The arrays are the caller's, and every step updates them in place.
+class Fit {
+ public:
+  struct Part {
+    Arrays<float> weights, gradients;
+  };
+  struct Averages {
+    float *codebooks, *counts, *sums;  // [kLevels, size, dim], [kLevels, size], [kLevels, size, dim]
+    int64_t size;
+  };
+
+  Fit(const Part& encoder, const Part& decoder, const Averages& averages, float commitment);
+
+  // shapes [rows, kPatch] -> latents [rows, dim]. False, with nothing updated, if a latent is not finite.
+  bool step(const float* shapes, int64_t rows, double learning_rate, float weight, float* latents,
+            int threads);
+
+ private:
+  void descend(double learning_rate);
+  void average(const float* latents, int64_t rows, const int64_t* codes, float weight, int threads);
+
+  const Part encoder_, decoder_;
+  const Averages averages_;
+  const Model model_;
+  const float commitment_;
+  std::vector<float> means_, squares_;  // Adam's moments.
+  int64_t steps_ = 0;
+};
 
 }  // namespace dualcast::codec

@@ -6,7 +6,6 @@
 #include <array>
 #include <memory>
 #include <optional>
-#include <tuple>
 
 #include "codec.h"
 
@@ -28,13 +27,6 @@ Arrays<float> writable(Weights& w) {
           w[0].shape(0),       w[1].shape(0),       w[0].shape(1)};
 }
 
-Weights shaped_like(const Weights& weights) {
-  const auto like = [&](int i) {
-    return Array<float>(std::vector(weights[i].shape(), weights[i].shape() + weights[i].ndim()));
-  };
-  return {like(0), like(1), like(2), like(3)};
-}
-
 Model model(const Weights& encoder, const Weights& decoder, const Array<float>& books) {
   return {view(encoder), view(decoder), {books.data(), books.shape(0), books.shape(1), books.shape(2)}};
 }
@@ -52,29 +44,32 @@ std::optional<Array<Out>> convert(const Codec& codec, const Array<In>& rows, int
   return done ? std::optional(out) : std::nullopt;
 }
 
-// Latents, the encoder's and the decoder's gradients, counts and sums.
-using Step = std::tuple<Array<float>, Weights, Weights, Array<float>, Array<float>>;
+// Holds the arrays for as long as the fit writes to them.
+struct BoundFit {
+  std::array<Weights, 4> parts;  // The encoder, its gradients, the decoder and its gradients.
+  std::array<Array<float>, 3> averages;
+  Fit fit;
+};
 
-std::optional<Step> codec_step(const Array<float>& shapes, const Weights& encoder, const Weights& decoder,
-                               const Array<float>& books, float commitment, int threads) {
-  const Model weights = model(encoder, decoder, books);
-  const int64_t rows = shapes.shape(0), size = weights.books.size, dim = weights.books.dim;
-  Array<float> latents({rows, dim}), counts({kLevels, size}), sums({kLevels, size, dim});
-  Weights to_encoder = shaped_like(encoder), to_decoder = shaped_like(decoder);
+BoundFit new_fit(std::array<Weights, 4> parts, std::array<Array<float>, 3> averages, float commitment) {
+  auto& [books, counts, sums] = averages;
+  return {
+      parts, averages,
+      Fit({writable(parts[0]), writable(parts[1])}, {writable(parts[2]), writable(parts[3])},
+          {books.mutable_data(), counts.mutable_data(), sums.mutable_data(), books.shape(1)}, commitment)};
+}
+
+std::optional<Array<float>> step(BoundFit& bound, const Array<float>& shapes, double learning_rate,
+                                 float weight, int threads) {
+  Array<float> latents({shapes.shape(0), bound.averages[0].shape(2)});
   bool finite;
   {
     const py::gil_scoped_release released;
     const BesideTorch beside;
-    std::vector<int64_t> codes(rows * kLevels);
-    with_workers(threads, [&] {
-      finite = step(weights, shapes.data(), rows, commitment, latents.mutable_data(), codes.data(),
-                    writable(to_encoder), writable(to_decoder), threads);
-      if (!finite) return;
-      codebook_stats(latents.data(), rows, weights.books, codes.data(), counts.mutable_data(),
-                     sums.mutable_data(), threads);
-    });
+    finite = bound.fit.step(shapes.data(), shapes.shape(0), learning_rate, weight, latents.mutable_data(),
+                            threads);
   }
-  return finite ? std::optional(Step{latents, to_encoder, to_decoder, counts, sums}) : std::nullopt;
+  return finite ? std::optional(latents) : std::nullopt;
 }
 
 }  // namespace
@@ -89,7 +84,7 @@ void bind(py::module_& m) {
       }))
       .def("encode", &convert<double, int64_t, &Codec::encode, 1 + kLevels>)
       .def("decode", &convert<int64_t, double, &Codec::decode, kPatch>);
-  m.def("codec_step", &codec_step);
+  py::class_<BoundFit>(m, "Fit").def(py::init(&new_fit)).def("step", &step);
 }
 
 }  // namespace dualcast::codec

@@ -43,15 +43,12 @@ class Codec:
     def encode(self, patches: _Doubles, threads: int, /) -> _Indices | None: ...
     def decode(self, tokens: _Indices, threads: int, /) -> _Doubles | None: ...
 
-def codec_step(
-    shapes: _Floats,
-    encoder: list[_Floats],
-    decoder: list[_Floats],
-    codebooks: _Floats,
-    commitment: float,
-    threads: int,
-    /,
-) -> tuple[_Floats, list[_Floats], list[_Floats], _Floats, _Floats] | None: ...
+class Fit:
+    def __init__(self, parts: list[list[_Floats]], averages: list[_Floats], commitment: float, /) -> None: ...
+    def step(
+        self, shapes: _Floats, learning_rate: float, weight: float, threads: int, /
+    ) -> _Floats | None: ...
+
 def head_sample(
     hidden: _Floats, weight: _Floats, bias: _Floats, uniforms: _Floats | None, threads: int, /
 ) -> tuple[_Indices, _Floats]: ...

@@ -30,7 +30,7 @@ _MOST_NATIVE_CODES = 4096
 
 
 class ProjectionWeights(NamedTuple):
-    """A linear map plus a small correction, or the gradients of one."""
+    """A linear map plus a small correction."""
 
     direct: Tensor
     up: Tensor
@@ -178,63 +178,67 @@ class PatchCodec:
         return torch.addcmul(drift, volatility, self.weights.shapes(tokens[:, 1:]))
 
 
-class CodecStep(NamedTuple):
-    """What one batch gives a fit: its latents, the networks' gradients, and `codebook_stats`."""
-
-    latents: Tensor
-    to_encoder: ProjectionWeights
-    to_decoder: ProjectionWeights
-    counts: Tensor
-    sums: Tensor
-
-
-def codec_step(
-    shapes: Tensor,
-    weights: CodecWeights,
-    commitment: float,
-    *,
-    search: Callable[[Tensor, Tensor], Tensor] | None = None,
-    backend: str | None = None,
-) -> CodecStep:
-    """One batch of shapes [N, PATCH], forward and backward, with the greedy search.
+class CodecFit:
+    """Steps that fit `weights` in place: Adam for the networks, and moving averages for the codebooks.
 
     The loss is the mean squared error of the decoded shapes, plus `commitment` times that of the quantised
-    latents. `search` stands in for `rvq_encode`, so that GPUs can divide it. C++ always searches by itself,
-    and gives the same bits on any number of threads.
+    latents, under the greedy search. `search` stands in for `rvq_encode`, so that GPUs can divide it. C++
+    always searches by itself, and gives the same bits on any number of threads.
     """
-    _check_weights(weights, shapes=(shapes, "BP"))
-    if choose("codec", shapes.device, backend) != "cpp":
-        search = search or partial(rvq_encode, backend=backend)
-        return _step_reference(dense(shapes), weights, commitment, search, backend)
-    result = native().codec_step(
-        buffer(shapes.float()), *_buffers(weights), commitment, torch.get_num_threads()
-    )
-    if result is None:
-        raise InputError("latents must be finite in float32")
-    latents, to_encoder, to_decoder, *stats = result
-    gradients = (ProjectionWeights(*map(torch.from_numpy, parts)) for parts in (to_encoder, to_decoder))
-    return CodecStep(torch.from_numpy(latents), *gradients, *map(torch.from_numpy, stats))
 
+    def __init__(
+        self,
+        weights: CodecWeights,
+        commitment: float,
+        *,
+        search: Callable[[Tensor, Tensor], Tensor] | None = None,
+        backend: str | None = None,
+    ) -> None:
+        _check_weights(weights)
+        if not all(part.dtype == torch.float32 and part.is_contiguous() for part in _tensors(weights)):
+            raise InputError("weights that are fitted in place must be contiguous float32")
+        *self._parameters, codebooks = (part.detach() for part in _tensors(weights))
+        self.weights, self._commitment, self._backend = weights, commitment, backend
+        self._search = search or partial(rvq_encode, backend=backend)
+        self.ema_count, self.ema_sum = codebooks.new_zeros(codebooks.shape[:2]), torch.zeros_like(codebooks)
+        self.gradients = [torch.zeros_like(part) for part in self._parameters]
+        self._native = None
+        if choose("codec", codebooks.device, backend) == "cpp":
+            encoder, decoder, books = _buffers(weights)
+            slopes = [buffer(part) for part in self.gradients]
+            averages = [books, buffer(self.ema_count), buffer(self.ema_sum)]
+            self._native = native().Fit([encoder, slopes[:4], decoder, slopes[4:]], averages, commitment)
+        else:
+            self._optimiser = torch.optim.Adam([p.requires_grad_() for p in self._parameters], fused=True)
 
-@torch.enable_grad()
-def _step_reference(
-    shapes: Tensor,
-    weights: CodecWeights,
-    commitment: float,
-    search: Callable[[Tensor, Tensor], Tensor],
-    backend: str | None,
-) -> CodecStep:
-    leaves = [part.detach().requires_grad_() for part in (*weights.encoder, *weights.decoder)]
-    latents = ProjectionWeights(*leaves[:4])(shapes)
-    codes = search(latents.detach(), weights.codebooks)
-    quantised = weights.codewords(codes)
-    decoded = renormalise(ProjectionWeights(*leaves[4:])(rotate_to(latents, quantised)))
-    loss = F.mse_loss(decoded, shapes) + commitment * F.mse_loss(latents, quantised)
-    gradients = torch.autograd.grad(loss, leaves)
-    stats = codebook_stats(latents, weights.codebooks, codes, backend=backend)
-    return CodecStep(
-        latents.detach(), ProjectionWeights(*gradients[:4]), ProjectionWeights(*gradients[4:]), *stats
-    )
+    def step(self, shapes: Tensor, learning_rate: float, weight: float) -> Tensor:
+        """Learn from shapes [N, PATCH], which get `weight` in the averages. Returns their latents."""
+        check_shapes({"P": PATCH}, ema_sum=(self.ema_sum, "LKD"), shapes=(shapes, "BP"))
+        if self._native is None:
+            return self._reference(dense(shapes), learning_rate, weight)
+        latents = self._native.step(buffer(shapes.float()), learning_rate, weight, torch.get_num_threads())
+        if latents is None:
+            raise InputError("latents must be finite in float32")
+        return torch.from_numpy(latents)
+
+    def _reference(self, shapes: Tensor, learning_rate: float, weight: float) -> Tensor:
+        parameters, codebooks = self._parameters, self.weights.codebooks
+        with torch.enable_grad():
+            latents = ProjectionWeights(*parameters[:4])(shapes)
+            codes = self._search(latents.detach(), codebooks)
+            quantised = self.weights.codewords(codes)
+            decoded = renormalise(ProjectionWeights(*parameters[4:])(rotate_to(latents, quantised)))
+            loss = F.mse_loss(decoded, shapes) + self._commitment * F.mse_loss(latents, quantised)
+        self.gradients = list(torch.autograd.grad(loss, parameters))
+        for parameter, gradient in zip(parameters, self.gradients, strict=True):
+            parameter.grad = gradient
+        self._optimiser.param_groups[0]["lr"] = learning_rate
+        self._optimiser.step()
+
+        counts, sums = codebook_stats(latents, codebooks, codes, backend=self._backend)
+        used = self.ema_count.lerp_(counts, weight)[..., None]
+        torch.where(used > 1e-12, self.ema_sum.lerp_(sums, weight) / used, codebooks, out=codebooks)
+        return latents.detach()
 
 
 def rotate_to(latents: Tensor, quantised: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from dualcast.distributed import ALONE, Team
 from dualcast.errors import InputError
 from dualcast.grammar import PATCH
 from dualcast.ops import afe_rebalance, codebook_stats, rvq_encode
-from dualcast.ops.codec import codec_step, normalise, to_points
+from dualcast.ops.codec import CodecFit, normalise, to_points
 from dualcast.tokenizer.codec import ShapeCodec
 from dualcast.tokenizer.patches import Corpus, Reservoir, batches
 
@@ -21,7 +21,8 @@ RESERVOIR = 1 << 20
 """Patches kept for the closing steps and the summary codebook."""
 CLOSING_SHARE = 0.2
 SUMMARY_POINTS_PER_CODE = 256
-_LLOYD_STEPS = 40
+_LLOYD_SHARES = (0.25,) * 24 + (0.5,) * 8 + (1,) * 8
+"""The share of the points that each k-means step sees. The early steps move far, and need few."""
 _SEEDING_BLOCK = 256
 
 
@@ -30,12 +31,10 @@ class ShapeTrainer:
 
     def __init__(self, codec: ShapeCodec, config: TokenizerConfig, team: Team = ALONE) -> None:
         self.codec, self.config, self.team = codec, config, team
-        self.optimiser = torch.optim.Adam(codec.parameters(), config.learning_rate, fused=True)
-        self.ema_count = codec.codebooks.new_zeros(codec.codebooks.shape[:2])
-        self.ema_sum = torch.zeros_like(codec.codebooks)
+        self._fit = CodecFit(codec.weights(), config.commitment, search=self._search)
+        self.ema_count, self.ema_sum = self._fit.ema_count, self._fit.ema_sum
         self.pool: deque[Tensor] = deque(maxlen=config.afe_pool)
         self.steps = 0
-        self._weights = codec.weights()
 
     @torch.no_grad()
     def step(self, shapes: Tensor, pace: float = 1.0) -> None:
@@ -43,30 +42,17 @@ class ShapeTrainer:
         codec, config = self.codec, self.config
         if self.steps == 0:
             self._seed_codebooks(codec.encoder(shapes))
-        weights = self._weights
-        latents, to_encoder, to_decoder, counts, sums = codec_step(
-            shapes, weights, config.commitment, search=self._search
-        )
-        parameters = *weights.encoder, *weights.decoder
-        for parameter, gradient in zip(parameters, (*to_encoder, *to_decoder), strict=True):
-            parameter.grad = gradient
-        self.optimiser.param_groups[0]["lr"] = config.learning_rate * pace
-        self.optimiser.step()
-
         # Early on the average has few batches behind it and may move faster.
         weight = max((1 - config.ema_decay) * pace, 4 / (self.steps + 8) * pace)
-        self.ema_count.lerp_(counts, weight)
-        self.ema_sum.lerp_(sums, weight)
-        alive = self.ema_count[..., None] > 1e-12
-        torch.where(alive, self.ema_sum / self.ema_count[..., None], codec.codebooks, out=codec.codebooks)
-
+        latents = self._fit.step(shapes, config.learning_rate * pace, weight)
         self.steps += 1
         if config.afe:
             self.pool.append(latents)
             if self.steps % config.afe_every == 0 and pace == 1.0:
                 self._rebalance()
         # A GPU sums in no fixed order, so copies of the codec would drift apart.
-        self.team.agree(*parameters, codec.codebooks, self.ema_count, self.ema_sum)
+        if self.team.size > 1:
+            self.team.agree(*codec.parameters(), codec.codebooks, self.ema_count, self.ema_sum)
 
     def _search(self, latents: Tensor, codebooks: Tensor) -> Tensor:
         team = self.team
@@ -140,8 +126,9 @@ def _fit_summary(points: Tensor, codes: int, random: np.random.Generator) -> Ten
     """K-means codewords [codes, 2] in mirrored pairs, so that rounding to a token favours no direction."""
     folded = torch.stack([points[:, 0].abs(), points[:, 1]], -1)
     centres = _spread_out(folded[: 64 * codes], codes // 2, random)
-    for _ in range(_LLOYD_STEPS):
-        counts, sums = codebook_stats(folded, centres[None], rvq_encode(folded, centres[None]))
+    for share in _LLOYD_SHARES:
+        some = folded[: int(share * len(folded))]
+        counts, sums = codebook_stats(some, centres[None], rvq_encode(some, centres[None]))
         used = counts[0] > 0
         centres[used] = sums[0, used] / counts[0, used, None]
     return _tree_order(torch.cat([centres, centres * torch.tensor([-1.0, 1.0], device=points.device)]))

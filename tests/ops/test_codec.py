@@ -9,10 +9,10 @@ from dualcast import Tokenizer
 from dualcast.errors import InputError
 from dualcast.model.checkpoint import BUNDLED
 from dualcast.ops.codec import (
+    CodecFit,
     CodecWeights,
     PatchCodec,
     ProjectionWeights,
-    codec_step,
     normalise,
     rotate_to,
     to_points,
@@ -68,7 +68,7 @@ def assert_best(codec, patches, tokens):
 @pytest.mark.parametrize(
     ("rows", "options"),
     [
-        (67, {}),
+        (67, {"candidates": 4}),
         (21, {"codes": 4, "latent": 3, "hidden": 5, "candidates": 3}),
         (37, {"codes": 256, "latent": 21, "hidden": 70, "candidates": 1}),
         (19, {"codes": 128, "latent": 7, "candidates": 5, "sizes": (1, 0.5, 0.2)}),
@@ -140,7 +140,7 @@ def test_one_bad_row_is_refused(backend, row):
         with pytest.raises(InputError, match="finite"):
             codec.encode(patches, backend=backend)
         with pytest.raises(InputError, match="finite"):
-            codec_step(torch.from_numpy(patches), codec.weights, 0.1, backend=backend)
+            CodecFit(codec.weights, 0.1, backend=backend).step(torch.from_numpy(patches), 0.1, 0.1)
     for value in -1, 64:
         tokens = np.zeros((300, 4), int)
         tokens[row, 2] = value
@@ -157,7 +157,9 @@ def test_weights_that_do_not_fit_are_named():
     with pytest.raises(InputError, match="power of two"):
         random_codec(codes=48)
     with pytest.raises(InputError, match="shapes must have shape"):
-        codec_step(torch.randn(5, 15), weights, 0.1)
+        CodecFit(weights, 0.1).step(torch.randn(5, 15), 0.1, 0.1)
+    with pytest.raises(InputError, match="float32"):
+        CodecFit(weights._replace(codebooks=weights.codebooks.double()), 0.1)
 
 
 def test_a_codec_that_has_run_can_be_copied():
@@ -167,28 +169,34 @@ def test_a_codec_that_has_run_can_be_copied():
         assert np.array_equal(twin.encode(patches), tokens)
 
 
-def flat(step):
-    return [part.cpu() for part in (step.latents, *step.to_encoder, *step.to_decoder, step.counts, step.sums)]
+def after_two_steps(shapes, backend=None, **options):
+    """The latents, the gradients, the averages, and how far each weight has moved."""
+    torch.manual_seed(0)
+    weights = random_weights(device=shapes.device, **options)
+    parts, fit = (
+        [*weights.encoder, *weights.decoder, weights.codebooks],
+        CodecFit(weights, 0.3, backend=backend),
+    )
+    before = [part.clone() for part in parts]
+    fit.step(shapes[3:], 0.01, 0.5)
+    latents = fit.step(shapes, 0.005, 0.2)
+    moves = [part - old for part, old in zip(parts, before, strict=True)]
+    return [part.cpu() for part in (latents, *fit.gradients, fit.ema_count, fit.ema_sum, *moves)]
 
 
-@pytest.mark.parametrize(("rows", "options"), [(507, {}), (33, {"codes": 4, "latent": 21, "hidden": 5})])
-def test_a_step_agrees_with_autograd(run, rows, options):
+@pytest.mark.parametrize(("rows", "options"), [(301, {}), (33, {"codes": 4, "latent": 21, "hidden": 5})])
+def test_steps_agree_with_autograd_and_adam(run, rows, options):
     shapes = normalise(torch.from_numpy(returns(rows)))[2]
-    steps = []
-    for backend, device in (run.backend, run.device), ("torch", "cpu"):
-        torch.manual_seed(0)
-        steps.append(
-            codec_step(shapes.to(device), random_weights(device=device, **options), 0.3, backend=backend)
-        )
-    for found, expected in zip(*map(flat, steps), strict=True):
-        torch.testing.assert_close(found, expected, rtol=0, atol=2e-5 * expected.abs().max())
+    steps = after_two_steps(shapes.to(run.device), run.backend, **options)
+    for found, expected in zip(steps, after_two_steps(shapes, "torch", **options), strict=True):
+        assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
-def test_a_step_has_the_same_bits_on_any_number_of_threads(set_threads):
-    shapes, weights, steps = torch.randn(1500, 16), random_weights(), []
+def test_steps_have_the_same_bits_on_any_number_of_threads(set_threads):
+    shapes, steps = torch.randn(1500, 16), []
     for threads in 1, 3:
         set_threads(threads)
-        steps.append(flat(codec_step(shapes, weights, 0.1)))
+        steps.append(after_two_steps(shapes))
     assert all(map(torch.equal, *steps))
 
 

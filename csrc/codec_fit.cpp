@@ -58,10 +58,10 @@ void add_up(const std::vector<Gradients>& parts, const Arrays<float>& out) {
   add(&Gradients::down, out.down, out.hidden, out.outputs);
 }
 
-}  // namespace
-
-bool step(const Model& model, const float* shapes, int64_t rows, float commitment, float* latents,
-          int64_t* codes, const Arrays<float>& to_encoder, const Arrays<float>& to_decoder, int threads) {
+// Writes the latents, the codes and the gradients. False if a latent is not finite.
+bool differentiate(const Model& model, const float* shapes, int64_t rows, float commitment, float* latents,
+                   int64_t* codes, const Arrays<float>& to_encoder, const Arrays<float>& to_decoder,
+                   int threads) {
   const Loops& loops = active_loops();
   const Reversible encoder(model.encoder), decoder(model.decoder);
   const int64_t dim = model.books.dim, units = model.encoder.hidden, tasks = ceil_div(rows, kTaskRows);
@@ -114,6 +114,68 @@ bool step(const Model& model, const float* shapes, int64_t rows, float commitmen
   add_up(encoder_parts, to_encoder);
   add_up(decoder_parts, to_decoder);
   return true;
+}
+
+}  // namespace
+
+Fit::Fit(const Part& encoder, const Part& decoder, const Averages& averages, float commitment)
+    : encoder_(encoder),
+      decoder_(decoder),
+      averages_(averages),
+      model_{encoder.weights.frozen(),
+             decoder.weights.frozen(),
+             {averages.codebooks, kLevels, averages.size, encoder.weights.outputs}},
+      commitment_(commitment) {}
+
+bool Fit::step(const float* shapes, int64_t rows, double learning_rate, float weight, float* latents,
+               int threads) {
+  std::vector<int64_t> codes(rows * kLevels);
+  bool finite;
+  with_workers(threads, [&] {
+    finite = differentiate(model_, shapes, rows, commitment_, latents, codes.data(), encoder_.gradients,
+                           decoder_.gradients, threads);
+    if (finite) average(latents, rows, codes.data(), weight, threads);
+  });
+  if (finite) descend(learning_rate);
+  return finite;
+}
+
+// Adam, with torch's defaults.
+void Fit::descend(double learning_rate) {
+  ++steps_;
+  const float rate = learning_rate / (1 - std::pow(0.9, steps_)),
+              root = std::sqrt(1 - std::pow(0.999, steps_));
+  size_t at = 0;
+  const auto move = [&](float* weights, const float* gradients, int64_t size) {
+    means_.resize(std::max(means_.size(), at + size));
+    squares_.resize(means_.size());
+    for (int64_t i = 0; i < size; ++i, ++at) {
+      means_[at] += 0.1f * (gradients[i] - means_[at]);
+      squares_[at] += 0.001f * (gradients[i] * gradients[i] - squares_[at]);
+      weights[i] -= rate * means_[at] / (std::sqrt(squares_[at]) / root + 1e-8f);
+    }
+  };
+  for (const auto& [w, g] : {encoder_, decoder_}) {
+    move(w.direct, g.direct, w.inputs * w.outputs);
+    move(w.up, g.up, w.hidden * w.inputs);
+    move(w.bias, g.bias, w.hidden);
+    move(w.down, g.down, w.hidden * w.outputs);
+  }
+}
+
+void Fit::average(const float* latents, int64_t rows, const int64_t* codes, float weight, int threads) {
+  const int64_t size = averages_.size, dim = model_.books.dim;
+  std::vector<float> counts(kLevels * size), sums(kLevels * size * dim);
+  codebook_stats(latents, rows, model_.books, codes, counts.data(), sums.data(), threads);
+  parallel_for(2 * kLevels, threads, [&](int64_t task) {
+    for (int64_t code = task * size / 2; code < (task + 1) * size / 2; ++code) {
+      const float count = averages_.counts[code] += weight * (counts[code] - averages_.counts[code]);
+      float *sum = averages_.sums + code * dim, *word = averages_.codebooks + code * dim;
+      for (int64_t d = 0; d < dim; ++d) sum[d] += weight * (sums[code * dim + d] - sum[d]);
+      if (count <= 1e-12f) continue;
+      for (int64_t d = 0; d < dim; ++d) word[d] = sum[d] / count;
+    }
+  });
 }
 
 }  // namespace dualcast::codec
