@@ -150,7 +150,7 @@ def _bars_of(history: History, fewest: int) -> _Bars | None:
     evidence = evidence_in(values)
     wanted = CONTEXT if evidence > CONTEXT else evidence if history.events is None else _DAILY_CONTEXT
     count = min(max(wanted, fewest), len(history.close))
-    ticks = values[-evidence:].tobytes(), history.timestamps.asi8[-count:].tobytes()  # type: ignore[attr-defined]
+    ticks = values[-evidence:].tobytes(), history.timestamps.asi8[-count:].tobytes()
     market = history.calendar, hinted_market(history.item_id), history.holidays
     return _bars(_Axis((ticks, stamps.dtype, market), count, history))
 
