@@ -1,4 +1,4 @@
-"""Decoding: greedy tokens beside transformers' generate, and sampling with and without speculation."""
+"""Decoding at full depth: greedy tokens beside llama.cpp and transformers, and what speculation saves."""
 
 import copy
 from itertools import cycle
@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM
 
 from bench import models
 from bench.harness import OURS
-from dualcast import DualCast
-from dualcast.decode import randomness
-from dualcast.model.backbone import start_embedding
-from dualcast.model.fast import FastModel
+from dualcast.decode.trajectories import trajectory_uniforms
+from dualcast.model.backbone import load_backbone
+from dualcast.train.fast.network import Batch, FastNetwork
 
 PATCHES = 4
+GREEDY = "16 greedy tokens at full depth"
 
 
 class FinancialHead(nn.Module):
@@ -28,7 +28,7 @@ class FinancialHead(nn.Module):
 
     def forward(self, states):
         kind = next(self.kinds)
-        inputs = self.vocabulary.head_inputs(states[:, -1:].float().expand(-1, 4, -1))[:, kind]
+        inputs = self.vocabulary.head_inputs(states[:, -1:].float().expand(-1, 4, -1), None)[:, kind]
         logits = torch.full_like(self.heads.bias, -torch.inf)
         logits[kind] = self.heads.weight[kind] @ inputs[0] + self.heads.bias[kind]
         return logits.view(1, 1, -1)
@@ -56,34 +56,37 @@ class TestGreedy:
     @classmethod
     def pair(cls, settings):
         """The model as it runs by default, and in full precision."""
-        model = models.load(settings, held_acceptance=False)
-        is_mini = models.uses_mini(settings)
-        return model, DualCast.from_pretrained(device="cpu", precision="full") if is_mini else model
+        model = models.by_token(settings, held_acceptance=False)
+        if not models.uses_mini(settings):
+            return model, model, model.backbone.model
+        body = load_backbone(model.config, settings.device, torch.float32)
+        return model, models.by_token(settings, "full", held_acceptance=False), body
 
-    @pytest.mark.parametrize("contender", [OURS, "dualcast, full precision", "transformers generate"])
+    @pytest.mark.parametrize("contender", [OURS, "dualcast in float32", "transformers generate"])
     def test_greedy(self, bench, pair, contender):
-        model, full = pair
-        if contender == "dualcast, full precision" and full is model:
-            pytest.skip("that is the default here")
-        reference = FastModel(full.backbone, full.checkpoint.vocabulary, start_embedding(full.backbone))
-        history = torch.from_numpy(model.sampler.encode(models.histories(1, model.context)[0])[0])
+        model, full, body = pair
+        if contender == "dualcast in float32" and full is model:
+            pytest.skip("only a CPU has int8")
+        reference = FastNetwork(body, full.checkpoint.vocabulary, full.backbone.start)
+        (history,) = models.tokens_of(model, models.histories(1, model.context))
         timed = model if contender == OURS else full
         is_peer = contender == "transformers generate"
         tokens = bench.time(
-            "16 greedy tokens",
+            GREEDY,
             contender,
             with_generate(reference, history)
             if is_peer
             else lambda: timed.sampler.decoder.generate([history], PATCHES, None).tokens[0, 0],
-            target=4 if is_peer and models.uses_mini(bench) else None,
             bytes_moved=4 * PATCHES * models.weight_bytes(timed),
         )
-        bench.note(passes=4 * PATCHES, prompt_tokens=1 + history.numel())
+        bench.note(passes=4 * PATCHES, prompt_tokens=1 + history.numel(), precision=timed.precision)
 
         # Rounding may settle a near tie either way, so each token must be all but the likeliest.
-        states = reference.states(torch.cat([history.to(tokens.device), tokens])[None])[0, -PATCHES:]
+        states = reference.states(Batch(torch.cat([history.to(tokens.device), tokens])[None], None))[
+            0, -PATCHES:
+        ]
         weight, bias = reference.vocabulary.heads()
-        logits = torch.einsum("ptw,tkw->ptk", reference.vocabulary.head_inputs(states), weight) + bias
+        logits = torch.einsum("ptw,tkw->ptk", reference.vocabulary.head_inputs(states, tokens), weight) + bias
         shortfall = logits.amax(-1) - logits.take_along_dim(tokens[..., None], -1)[..., 0]
         assert (shortfall / (logits.amax(-1) - logits.mean(-1))).max() < 0.1
 
@@ -92,20 +95,21 @@ class TestSampling:
     @pytest.fixture(scope="class")
     @classmethod
     def model(cls, settings):
-        return models.load(settings, held_acceptance=True)
+        return models.by_token(settings, held_acceptance=True)
 
     @pytest.mark.parametrize("contender", [OURS, "without speculation"])
     def test_sampling(self, bench, model, contender):
-        sampler, count = model.sampler, bench.size(31, toy=1)
-        histories = [sampler.encode(close)[0] for close in models.histories(count, model.context)]
+        count, trajectories = bench.size(9, toy=1), model.config.sampling.trajectories
+        histories = models.tokens_of(model, models.histories(count, model.context))
 
         def draw(history, speculate):
-            return sampler.trajectories([history], PATCHES, [randomness.stream(0, history)], speculate)
+            uniforms = trajectory_uniforms(int(history[0, 1]), trajectories)[None, :, :PATCHES]
+            return model.sampler.decoder.generate([history], PATCHES, uniforms, speculate)
 
         drawn = [draw(history, contender == OURS) for history in histories]
         passes, queue = np.mean([d.passes for d in drawn]), cycle(histories)
         bench.time(
-            models.DECODING,
+            "Trajectories at full depth, horizon 64, one series",
             contender,
             lambda: draw(next(queue), contender == OURS),
             rounds=count,
@@ -113,5 +117,5 @@ class TestSampling:
         )
         bench.note(passes=float(passes))
         if contender == OURS:
-            bench.note(acceptance=float(np.mean([d.acceptance for d in drawn])), model=model.name)
+            bench.note(acceptance=float(np.mean([d.acceptance for d in drawn])))
         assert torch.equal(drawn[0].tokens, draw(histories[0], contender != OURS).tokens)

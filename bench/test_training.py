@@ -13,10 +13,12 @@ from bench.harness import OURS
 from dualcast.data import as_news
 from dualcast.distributed import ALONE, new_accelerator
 from dualcast.grammar import TOKENS_PER_PATCH
-from dualcast.model.adapter import twin, with_lora
+from dualcast.model.adapter import with_lora
+from dualcast.model.backbone import twin
 from dualcast.slow.policy import FORECAST_TOKENS, Scorer
-from dualcast.train import fast, job, loop
+from dualcast.train import job, loop
 from dualcast.train.corpus import Corpus
+from dualcast.train.fast.stages import embeddings_stage, new_network
 from dualcast.train.recipe import load_recipe
 from dualcast.train.slow.examples import Builder
 from dualcast.train.slow.grpo import grpo_stage
@@ -68,7 +70,7 @@ def examples(model, recipe, corpus, tmp_path_factory):
 
 def scorer(model, recipe, text_weight, masked):
     adapter = copy.deepcopy(model.checkpoint.adapters["sft"].adapter).to(text_weight.device)
-    body = job.prepare(with_lora(model.backbone, adapter), recipe.compute, masked)
+    body = job.prepare(with_lora(model.backbone.model, adapter), recipe.compute, masked)
     return Scorer(model.slow.language, body, adapter, text_weight)
 
 
@@ -88,22 +90,22 @@ def time_step(bench, stage, tokens):
 
 
 def test_fast_step(bench, model, recipe, corpus):
-    tokenizer, body = model.checkpoint.tokenizer, job.prepare(twin(model.backbone), recipe.compute)
-    stage = fast.embeddings_stage(
-        recipe, corpus, tokenizer, fast.new_model(recipe, corpus, tokenizer, body), new_accelerator()
+    tokenizer, body = model.checkpoint.tokenizer, job.prepare(twin(model.backbone.model), recipe.compute)
+    stage = embeddings_stage(
+        recipe, corpus, tokenizer, new_network(recipe, corpus, tokenizer, body), new_accelerator()
     )
     time_step(bench, stage, stage.schedule.batch * recipe.fast.window_patches * TOKENS_PER_PATCH)
 
 
 def test_sft_step(bench, model, recipe, examples):
-    policy = scorer(model, recipe, model.backbone.text_head.weight.float(), masked=False)
+    policy = scorer(model, recipe, model.backbone.model.text_head.weight.float(), masked=False)
     stage = sft_stage(recipe.sft, recipe.fast.loss_weights, policy, examples, [], 0, new_accelerator())
     time_step(bench, stage, sum(len(e.prompt) + len(e.rationale) + FORECAST_TOKENS for e in examples))
 
 
 def test_grpo_step(bench, model, recipe, examples):
     """With its rollouts. Each token counts once, though it is written, scored and scored by the reference."""
-    text_weight = model.backbone.text_head.weight.float()
+    text_weight = model.backbone.model.text_head.weight.float()
     scorers = [scorer(model, recipe, text_weight, masked=True) for _ in range(2)]
     stage = grpo_stage(recipe.grpo, model.slow, *scorers, examples, [], 0, new_accelerator())
     reply = model.slow.config.rationale_tokens + FORECAST_TOKENS
@@ -112,12 +114,12 @@ def test_grpo_step(bench, model, recipe, examples):
 
 def test_flash_attn_agrees_with_sdpa(model, recipe):
     """Through one layer of the full width, forwards and backwards. Depth would only add rounding."""
-    table = model.backbone.get_input_embeddings().weight
+    table = model.backbone.model.get_input_embeddings().weight
     if job.attention_for("auto", table.device, table.dtype) != job.FLASH:
         pytest.skip("flash-attn is not installed, or cannot run here")
     inputs, results = torch.randn(2, 300, table.shape[1]).to(table).requires_grad_(), []
     for attention in ("flash-attn", "sdpa"):
-        body = twin(model.backbone)
+        body = twin(model.backbone.model)
         body.layers = body.layers[:1]
         states = job.prepare(body, replace(recipe.compute, attention=attention))(
             inputs_embeds=inputs, use_cache=False

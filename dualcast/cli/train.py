@@ -127,7 +127,7 @@ def _moe(args: argparse.Namespace, recipe: Any) -> None:
 
     if args.start or args.stage or args.backbone or args.bits or args.events:
         raise InputError(
-            "FTS-Text-MoE trains whole and in one stage: leave out --from, --stage, --backbone, --bits and --events"
+            "FTS-Text-MoE trains in one stage: leave out --from, --stage, --backbone, --bits and --events"
         )
     data, news = _read(args)
     if args.dry_run:
