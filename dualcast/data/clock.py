@@ -152,11 +152,18 @@ def known_news(news: NewsIndex | pd.DataFrame, item_id: str, moment: pd.Timestam
     return (news if isinstance(news, NewsIndex) else NewsIndex(news)).known(item_id, moment).frame()
 
 
-def news_since(history: History, moment: np.datetime64, *, all_own: bool = False) -> pd.DataFrame | None:
+def news_since(history: History, moment: np.datetime64) -> pd.DataFrame | None:
     """A history's news, at least from `moment` in UTC on, without the cost of the older shared items."""
     if not isinstance(known := history.held_news, KnownNews):
         return history.news
-    return _merged(known.own if all_own else known.own.since(moment), known.general.since(moment)).items
+    return _merged(known.own.since(moment), known.general.since(moment)).items
+
+
+def timeline_of(history: History, moment: pd.Timestamp) -> tuple[pd.DataFrame, np.ndarray]:
+    """`NewsIndex.timeline` of a history's news: all its own items, and the shared ones from `moment` on."""
+    if not isinstance(known := history.held_news, KnownNews):
+        return NewsIndex(history.news).timeline(history.item_id, moment.tzinfo)
+    return _merged(known.own, known.general.since(moment.to_datetime64()))
 
 
 def recent_news(history: History, bars: int) -> pd.DataFrame | None:

@@ -25,7 +25,7 @@ from tqdm import tqdm
 
 from dualcast.data import NewsIndex, schedule_of
 from dualcast.data.calendar.schedule import all_stamps, moments_of
-from dualcast.data.clock import news_since
+from dualcast.data.clock import timeline_of
 from dualcast.errors import CheckpointError, InputError
 from dualcast.files import cache_folder
 from dualcast.forecaster import History
@@ -153,16 +153,25 @@ def summarise(text: str, characters: int) -> str:
     return JOINT.join(parts[at] for at in sorted(kept))
 
 
-def select(
-    news: NewsIndex, item_id: str, closes: pd.DatetimeIndex, config: TextConfig, *, all_known: bool = False
-) -> pd.DataFrame:
+def select(news: NewsIndex, item_id: str, closes: pd.DatetimeIndex, config: TextConfig) -> pd.DataFrame:
     """The kept items of one series in order of bar, with the added columns bar, relevance and summary.
 
     `closes` holds the moment at which each price is known. Bar 0 is the return from the first price to the
     second, and an item belongs to the first bar that closes after it. Items that are later than the last
-    close are dropped, unless the caller vouches that they are `all_known` by then.
+    close are dropped.
     """
-    items, moments = news.timeline(item_id, closes.tz)
+    return _kept(*news.timeline(item_id, closes.tz), item_id, closes, config, all_known=False)
+
+
+def _kept(
+    items: pd.DataFrame,
+    moments: np.ndarray,
+    item_id: str,
+    closes: pd.DatetimeIndex,
+    config: TextConfig,
+    all_known: bool,
+) -> pd.DataFrame:
+    """With `all_known`, items that seem later than the last close belong to the last bar."""
     bars = closes.tz_convert(None).to_numpy("M8[us]").searchsorted(moments, side="right") - 1
     if all_known:
         bars = np.minimum(bars, len(closes) - 2)
@@ -193,8 +202,7 @@ def select_known(history: History, bars: int, config: TextConfig) -> pd.DataFram
         raise InputError("news can be matched only to prices that have dates")
     schedule = schedule_of(all_stamps(history), history.calendar, history.item_id)
     closes = moments_of(history.timestamps[-bars - 1 :], schedule)
-    news = news_since(history, closes[0].to_datetime64(), all_own=True)
-    return select(NewsIndex(news), history.item_id, closes, config, all_known=True)
+    return _kept(*timeline_of(history, closes[0]), history.item_id, closes, config, all_known=True)
 
 
 def cache_file() -> Path:
