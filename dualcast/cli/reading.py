@@ -62,16 +62,16 @@ def add_reading_arguments(parser: argparse.ArgumentParser, *, news: bool = True)
             group.add_argument(_flag(f"news_{name}"), **settings)
 
 
-def add_history_arguments(parser: argparse.ArgumentParser, *, ahead: bool = True) -> None:
-    """Add --jumps, and for a command that looks `ahead` to a schedule, --events and --holidays."""
+def add_history_arguments(parser: argparse.ArgumentParser, *, holidays: bool = True) -> None:
+    """Add --jumps and --events, and for a command that looks past the data, --holidays."""
     add = parser.add_argument_group("histories").add_argument
     add("--jumps", choices=JUMPS, help="at a jump like a split, adjust the earlier prices or keep it as real")
-    if ahead:
-        add("--events", metavar="FILE", help="earnings and other scheduled dates")
+    add("--events", metavar="FILE", help="earnings and other scheduled dates")
+    if holidays:
         add("--holidays", metavar="FILE", help="days of closure that the calendar lacks")
-        group = parser.add_argument_group("reading events")
-        for name, settings in _COMMON.items():
-            group.add_argument(_flag(f"events_{name}"), **settings)
+    group = parser.add_argument_group("reading events")
+    for name, settings in _COMMON.items():
+        group.add_argument(_flag(f"events_{name}"), **settings)
 
 
 def price_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -53,7 +53,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=STAGES,
         help="stop after the last of these, going on from what DIR holds; with --from, begin at the first",
     )
-    add("--events", metavar="FILE", help="earnings and other scheduled dates, for every set")
     add("--resume", action="store_true", help="go on with the unfinished run in DIR")
     add("--dry-run", action="store_true", help="print the windows, parameters and memory, and train nothing")
     add("--show-recipe", action="store_true", help="print the recipe's file, to copy and change")
@@ -63,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--train-end", **day, help="last training day (default: all but the last 15%% of the days)")
     add("--validation-end", **day, help="last validation day; later prices are not used")
     add("--exclude", nargs="+", default=[], metavar="ID", help="series to leave out; * matches any text")
-    add_history_arguments(parser, ahead=False)
+    add_history_arguments(parser, holidays=False)
     add_reading_arguments(parser)
     parser.set_defaults(misuse=parser.error)
 

@@ -133,7 +133,7 @@ class _Bars(NamedTuple):
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class _Axis:
+class _Stamps:
     """Series that agree in their stamps and their calendar share the work."""
 
     identity: tuple[Any, ...]
@@ -152,11 +152,11 @@ def _bars_of(history: History, fewest: int) -> _Bars | None:
     count = min(max(wanted, fewest), len(history.close))
     ticks = values[-evidence:].tobytes(), history.timestamps.asi8[-count:].tobytes()
     market = history.calendar, hinted_market(history.item_id), history.holidays
-    return _bars(_Axis((ticks, stamps.dtype, market), count, history))
+    return _bars(_Stamps((ticks, stamps.dtype, market), count, history))
 
 
 @lru_cache(maxsize=64)
-def _bars(axis: _Axis) -> _Bars:
+def _bars(axis: _Stamps) -> _Bars:
     history = axis.history
     schedule = schedule_of(pd.DatetimeIndex(all_stamps(history)), history.calendar, history.item_id)
     parts = history.timestamps[-axis.count :], joined_future([history], MAX_HORIZON)

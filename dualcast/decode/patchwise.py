@@ -16,7 +16,7 @@ from dualcast.decode.runners import Runner
 from dualcast.grammar import MAX_HORIZON, PATCH, TOKENS_PER_PATCH
 from dualcast.model.patchwise import TRAITS, PatchVocabulary, describe, given_summary, summary_traits
 from dualcast.model.whitening import Past
-from dualcast.ops.paths import MEMORY, Distributions, Projection
+from dualcast.ops.paths import MEMORY, Dense, Distributions
 
 _CENTRES = np.array(
     [(drift, surprise) for drift in (-1.2, 0, 1.2) for surprise in (-0.5, 0.4, 1.5)], np.float32
@@ -32,13 +32,13 @@ class PatchDecoder:
         self.runner, self._vocabulary, self._device = runner, vocabulary, vocabulary.unit.device
         self.series_at_once = 1 if runner.series_at_once == 1 else 4 * runner.series_at_once
         first, second = vocabulary.entry()
-        self._entry = Projection(*first, rectified=TRAITS), Projection(*second)
+        self._entry = Dense(*first, rectified=TRAITS), Dense(*second)
         weight, bias = vocabulary.readout.folded()
         self._linear = weight.shape[1] // 4
-        self._summary_readout = Projection(weight[0], bias[0], rectified=self._linear)
-        self._shape_readout = Projection(weight[1:].flatten(0, 1), bias[1:].flatten())
-        self._heads = [Projection(*head, softmax=True) for head in zip(*vocabulary.heads(), strict=True)]
-        self._moments = Projection(torch.cat([vocabulary.points, vocabulary.points.square()], 1).T)
+        self._summary_readout = Dense(weight[0], bias[0], rectified=self._linear)
+        self._shape_readout = Dense(weight[1:].flatten(0, 1), bias[1:].flatten())
+        self._heads = [Dense(*head, softmax=True) for head in zip(*vocabulary.heads(), strict=True)]
+        self._moments = Dense(torch.cat([vocabulary.points, vocabulary.points.square()], 1).T)
         centres = torch.from_numpy(np.vstack([_CENTRES, np.float32([0.6, 0])])).to(self._device)
         given = given_summary(*centres.T)
         given[-1, 0] = 0  # The usual summary moves either way.

@@ -12,7 +12,7 @@ from dualcast.config import VocabularyConfig
 from dualcast.grammar import PATCH, SHAPE_LEVELS, TOKENS_PER_PATCH
 from dualcast.model.vocabulary import FEATURES, Affine, Vocabulary, rectify
 from dualcast.model.whitening import Whitened
-from dualcast.ops.paths import Projection
+from dualcast.ops.paths import Dense
 from dualcast.tokenizer import Tokenizer
 
 SUMMARY_TRAITS, TRAITS = 4, 43
@@ -22,9 +22,7 @@ _HIDDEN = 85
 _GIVEN = 4
 _USUAL_VOLATILITY = 0.015
 _FADING = 0.5 ** (np.arange(PATCH)[::-1] / np.array([[1.5], [3], [6]]))
-_MEANS = Projection(
-    torch.tensor(np.vstack([_FADING / _FADING.sum(1, keepdims=True), np.full(PATCH, 1 / PATCH)]))
-)
+_MEANS = Dense(torch.tensor(np.vstack([_FADING / _FADING.sum(1, keepdims=True), np.full(PATCH, 1 / PATCH)])))
 """Three means that fade at different rates, then the plain one."""
 
 

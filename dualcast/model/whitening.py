@@ -32,7 +32,7 @@ _WIDEST_RANGE = 100.0
 """A range's energy is cut to this many times that of the recent closes, as a wrong high or low has more."""
 
 
-class Bars(NamedTuple):
+class Returns(NamedTuple):
     """One series' log returns, oldest first, and what else is known of their bars."""
 
     returns: np.ndarray
@@ -86,7 +86,7 @@ def echo_of(config: SamplingConfig) -> Echo:
     return Echo(config.echo_share, fast, slow, config.leverage) if config.echo_share else Echo()
 
 
-def whiten(each: Sequence[Bars], config: SamplingConfig, patches: int, *, to_forecast: bool) -> Whitened:
+def whiten(each: Sequence[Returns], config: SamplingConfig, patches: int, *, to_forecast: bool) -> Whitened:
     """Each series has up to `patches` whole patches.
 
     Only `to_forecast` is a series taken as a whole, for its drift, its persistence and its scale. Otherwise a
@@ -165,7 +165,7 @@ class Past:
         return np.split(tokens, self.lengths.cumsum()[:-1])
 
 
-def bars_of(history: History, count: int, scales: np.ndarray | None) -> Bars:
+def bars_of(history: History, count: int, scales: np.ndarray | None) -> Returns:
     """A history's last `count` returns. `scales` ends with theirs."""
     close, ranges = np.asarray(history.close[-count - 1 :], np.float64), None
     if not (count > 0 and close.min() > 0 and close.max() < np.inf):
@@ -174,7 +174,9 @@ def bars_of(history: History, count: int, scales: np.ndarray | None) -> Bars:
         opening = None if history.open is None else history.open[-count:]
         ranges = _range_energy(close, opening, history.high[-count:], history.low[-count:])
     volumes = None if history.volume is None else history.volume[-count:]
-    return Bars(np.log(close[1:] / close[:-1]), None if scales is None else scales[-count:], ranges, volumes)
+    return Returns(
+        np.log(close[1:] / close[:-1]), None if scales is None else scales[-count:], ranges, volumes
+    )
 
 
 def _padded(rows: Sequence[np.ndarray | None], real: np.ndarray, fill: float) -> np.ndarray | None:

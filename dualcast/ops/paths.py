@@ -254,7 +254,7 @@ def _first_bar(alphabet: Alphabet, own: Distributions, count: int) -> np.ndarray
     return width * places / (1 - abs(places))
 
 
-class Projection:
+class Dense:
     """A small float32 layer on the CPU, whose rows do not affect each other even in their last bits."""
 
     def __init__(

@@ -19,7 +19,7 @@ from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import History, Provenance
 from dualcast.grammar import PATCH
-from dualcast.model.whitening import Bars, bars_of, whiten
+from dualcast.model.whitening import Returns, bars_of, whiten
 from dualcast.train.recipe import DataConfig, chunks
 from dualcast.train.simulate import simulate
 
@@ -55,7 +55,7 @@ class Stretch:
         return entry.history
 
 
-class Trial(NamedTuple):
+class Holdout(NamedTuple):
     """A validation window."""
 
     history: History
@@ -78,7 +78,7 @@ class Corpus:
     ) -> None:
         """`sampling` says how the model whitens its windows, and `events` holds those of some sets."""
         self.config, self.sampling, self.events = config, sampling or SamplingConfig(), events or {}
-        self._bars: dict[int, tuple[Bars, Bars]] = {}
+        self._bars: dict[int, tuple[Returns, Returns]] = {}
         frames = _without({name: as_prices(frame) for name, frame in frames.items()}, config.exclude)
         days = {name: _days(frame["timestamp"]) for name, frame in frames.items()}
         known = np.unique(np.concatenate(list(days.values())))
@@ -152,12 +152,12 @@ class Corpus:
                 f"the longest has {longest}: give more data or an earlier --train-end"
             )
 
-    def training_window(self, random: np.random.Generator, patches: int) -> Bars:
+    def training_window(self, random: np.random.Generator, patches: int) -> Returns:
         """Up to `patches` of augmented returns from the training dates, or simulated."""
         config = self.config
         if random.random() < config.simulated:
             low, high = np.log(config.simulated_volatility)
-            bars = Bars(simulate(random, patches * PATCH) * np.exp(random.uniform(low, high)))
+            bars = Returns(simulate(random, patches * PATCH) * np.exp(random.uniform(low, high)))
         else:
             series = self._series[int(np.searchsorted(self._cumulative, random.random(), side="right"))]
             stride = int(random.integers(2, _LONGEST_STRIDE + 1)) if random.random() < config.resampled else 1
@@ -165,13 +165,13 @@ class Corpus:
             span = min(patches, (series.training_bars - 1) // PATCH) * PATCH * stride
             start = random.integers(series.training_bars - span)
             bars = self._withholding(random, series).cut(slice(start, start + span))
-            bars = bars if stride == 1 else Bars(bars.returns.reshape(-1, stride).sum(1) / np.sqrt(stride))
+            bars = bars if stride == 1 else Returns(bars.returns.reshape(-1, stride).sum(1) / np.sqrt(stride))
         sign = -1.0 if random.random() < config.flipped else 1.0
         factor = np.exp(config.rescale * random.standard_normal())
         ranges = None if bars.ranges is None else bars.ranges * factor**2
         return bars._replace(returns=bars.returns * sign * factor, ranges=ranges)
 
-    def _withholding(self, random: np.random.Generator, series: Stretch) -> Bars:
+    def _withholding(self, random: np.random.Generator, series: Stretch) -> Returns:
         """Its training dates, at times without events, ranges or volumes, since many files have none."""
         whole, uneventful = self._training_bars(series)
         if not self.config.withheld:
@@ -182,7 +182,7 @@ class Corpus:
             ranges=bars.ranges if ranges else None, volumes=bars.volumes if ranges and volumes else None
         )
 
-    def _training_bars(self, series: Stretch) -> tuple[Bars, Bars]:
+    def _training_bars(self, series: Stretch) -> tuple[Returns, Returns]:
         """With its events, and without."""
         if id(series) not in self._bars:
             history = series.history(series.training_bars - 1, series.training_bars)
@@ -197,7 +197,7 @@ class Corpus:
             self._bars[id(series)] = whole, uneventful
         return self._bars[id(series)]
 
-    def _patches(self, windows: Sequence[Bars]) -> np.ndarray:
+    def _patches(self, windows: Sequence[Returns]) -> np.ndarray:
         longest = max(len(bars.returns) for bars in windows) // PATCH
         patches = whiten(windows, self.sampling, longest, to_forecast=False)
         return patches.values[patches.is_real]
@@ -216,7 +216,7 @@ class Corpus:
         """One set's training dates with no augmentation, as whitened patches."""
         windows = []
         for series in self.sets[name]:
-            bars = self._training_bars(series)[0] if series.training_bars > PATCH else Bars(np.empty(0))
+            bars = self._training_bars(series)[0] if series.training_bars > PATCH else Returns(np.empty(0))
             starts = range(len(bars.returns) % PATCH, len(bars.returns), _WINDOW_PATCHES * PATCH)
             windows += [bars.cut(slice(start, start + _WINDOW_PATCHES * PATCH)) for start in starts]
         return np.concatenate([np.empty((0, PATCH)), *map(self._patches, chunks(windows, 256))])
@@ -250,13 +250,13 @@ class Corpus:
         picks = [pick for name in self.sets for pick in self.validation_origins(name, count)]
         return [picks[at] for at in np.random.default_rng(0).permutation(len(picks))[:count]]
 
-    def trials(self, picks: Sequence[Pick], context: int) -> list[Trial]:
+    def trials(self, picks: Sequence[Pick], context: int) -> list[Holdout]:
         return [
-            Trial(series.history(origin, context), series.track.close[origin + 1 :][:VALIDATION_HORIZON])
+            Holdout(series.history(origin, context), series.track.close[origin + 1 :][:VALIDATION_HORIZON])
             for series, origin in picks
         ]
 
-    def validation_bars(self, picks: Sequence[Pick]) -> list[Bars]:
+    def validation_bars(self, picks: Sequence[Pick]) -> list[Returns]:
         """For each origin, the model's context and then the targets, at the scales known at the origin."""
         windows, context = [], self.sampling.context_patches * PATCH
         for series, origin in picks:
@@ -268,7 +268,7 @@ class Corpus:
             windows.append(bars_of(series.history(origin + VALIDATION_HORIZON, count + 1), count, scales))
         return windows
 
-    def held_out(self, count: int) -> list[Bars]:
+    def held_out(self, count: int) -> list[Returns]:
         """The windows that are checked while training."""
         return self.validation_bars(self.mixed_origins(count))
 

@@ -8,7 +8,7 @@ from scipy.signal import lfilter
 
 from dualcast.config import SamplingConfig
 from dualcast.model.patchwise import describe
-from dualcast.model.whitening import Bars, echo_of, whiten
+from dualcast.model.whitening import Returns, echo_of, whiten
 from dualcast.ops.paths import Alphabet, Dynamics, spell_paths
 
 CONFIG = SamplingConfig(follows_trends=True, echo_share=0.4, leverage=0.3, range_share=0.7)
@@ -18,7 +18,7 @@ def noisy_bars(seed, count):
     random = np.random.default_rng(seed)
     returns, unknown = 0.02 * random.standard_t(4, count), np.where(random.random(count) < 0.1, np.nan, 1)
     ranges = unknown * (returns**2 + random.exponential(2e-4, count))
-    return Bars(returns, random.uniform(0.5, 3, count), ranges, unknown * random.lognormal(10, 1, count))
+    return Returns(returns, random.uniform(0.5, 3, count), ranges, unknown * random.lognormal(10, 1, count))
 
 
 def test_the_paths_undo_the_echo_and_the_scales():
@@ -38,7 +38,9 @@ def test_the_paths_undo_the_echo_and_the_scales():
 @given(st.integers(0, 999), st.integers(1, 5))
 def test_in_training_nothing_depends_on_later_patches(seed, known):
     first, other = noisy_bars(seed, 96), noisy_bars(seed + 1, 96)
-    second = Bars(*(np.r_[a[: 16 * known], 9 * b[16 * known :]] for a, b in zip(first, other, strict=True)))
+    second = Returns(
+        *(np.r_[a[: 16 * known], 9 * b[16 * known :]] for a, b in zip(first, other, strict=True))
+    )
     one, two = (whiten([bars], CONFIG, 6, to_forecast=False) for bars in (first, second))
     assert np.array_equal(one.values[:, :known], two.values[:, :known])
     assert np.array_equal(describe(one)[:, :known], describe(two)[:, :known])
@@ -47,14 +49,14 @@ def test_in_training_nothing_depends_on_later_patches(seed, known):
 @given(st.integers(0, 999), st.integers(1, 6), st.booleans())
 def test_a_series_has_the_same_bits_beside_one_with_other_fields(seed, patches, bare):
     own, other = noisy_bars(seed, 16 * patches), noisy_bars(seed + 1, 96)
-    own, other = (Bars(own.returns), other) if bare else (own, Bars(other.returns))
+    own, other = (Returns(own.returns), other) if bare else (own, Returns(other.returns))
     alone, together = (whiten(each, CONFIG, 6, to_forecast=True) for each in ([own], [other, own]))
     assert np.array_equal(describe(alone)[0, :patches], describe(together)[1, :patches])
     assert np.array_equal(alone.start[0], together.start[1])
 
 
 def starts(returns):
-    return whiten(list(map(Bars, returns)), CONFIG, 16, to_forecast=True).start
+    return whiten(list(map(Returns, returns)), CONFIG, 16, to_forecast=True).start
 
 
 def test_a_plain_drift_or_persistence_is_found_and_none_in_a_random_walk():
@@ -70,9 +72,9 @@ def test_a_plain_drift_or_persistence_is_found_and_none_in_a_random_walk():
 def test_a_fall_echoes_more_than_a_rise_and_a_wide_range_more_than_a_narrow_one():
     calm = np.resize([0.01, -0.01], 255)
     fall, rise = whiten(
-        [Bars(np.r_[calm, last]) for last in (-0.05, 0.05)], CONFIG, 16, to_forecast=False
+        [Returns(np.r_[calm, last]) for last in (-0.05, 0.05)], CONFIG, 16, to_forecast=False
     ).start[:, 3]
     assert fall > 1.3 * rise
-    ranged = [Bars(np.r_[calm, 0], ranges=np.r_[calm**2, last]) for last in (0.05**2, 0.01**2)]
+    ranged = [Returns(np.r_[calm, 0], ranges=np.r_[calm**2, last]) for last in (0.05**2, 0.01**2)]
     wide, narrow = whiten(ranged, CONFIG, 16, to_forecast=False).start[:, 3]
     assert wide > 2 * narrow

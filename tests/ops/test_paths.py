@@ -11,10 +11,10 @@ from dualcast.errors import InputError
 from dualcast.model.checkpoint import BUNDLED
 from dualcast.ops import backends
 from dualcast.ops.paths import (
+    Dense,
     Distributions,
     Dynamics,
     Echo,
-    Projection,
     draw_paths,
     sorted_quantiles,
     spell_paths,
@@ -163,7 +163,7 @@ def test_a_projection_is_a_layer_whose_rows_are_independent(isa, backend, output
     expected = inputs @ weight.T + bias
     expected[..., 2:].relu_()
     for softmax in (False, True):
-        layer = Projection(weight, bias, rectified=2, softmax=softmax)
+        layer = Dense(weight, bias, rectified=2, softmax=softmax)
         together = layer(inputs.numpy(), backend=backend)
         np.testing.assert_allclose(together, expected.softmax(-1) if softmax else expected, atol=2e-5)
         assert np.array_equal(layer(inputs[1, 2:3].numpy(), backend=backend), together[1, 2:3])

@@ -14,7 +14,7 @@ from dualcast.grammar import PATCH, TOKENS_PER_PATCH
 from dualcast.model.backbone import Backbone
 from dualcast.model.patchwise import SUMMARY_TRAITS, describe
 from dualcast.model.vocabulary import Vocabulary
-from dualcast.model.whitening import Bars, whiten
+from dualcast.model.whitening import Returns, whiten
 from dualcast.ops import IGNORE
 from dualcast.tokenizer import Tokenizer
 
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(
-        cls, windows: Sequence[Bars], tokenizer: Tokenizer, config: SamplingConfig, device: torch.device
+        cls, windows: Sequence[Returns], tokenizer: Tokenizer, config: SamplingConfig, device: torch.device
     ) -> Self:
         patches = whiten(
             windows, config, max(len(own.returns) for own in windows) // PATCH, to_forecast=False

@@ -21,7 +21,7 @@ from dualcast.model.backbone import Backbone
 from dualcast.model.patchwise import PatchVocabulary, vocabulary_class
 from dualcast.model.vocabulary import Vocabulary, token_features
 from dualcast.model.weights import Frozen
-from dualcast.model.whitening import Bars
+from dualcast.model.whitening import Returns
 from dualcast.tokenizer import Tokenizer
 from dualcast.train.corpus import VALIDATION_PATCHES, Corpus
 from dualcast.train.fast.network import Batch, FastNetwork, log_frequencies, weighted_loss
@@ -83,7 +83,7 @@ def read_states(
     runner: Runner | None,
     tokenizer: Tokenizer,
     corpus: Corpus,
-    windows: Sequence[Bars],
+    windows: Sequence[Returns],
     draws: np.ndarray | None = None,
     progress: bool = False,
 ) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from dualcast.evaluate.inference import CONFIDENCE, Verdict, compare, dates_cove
 from dualcast.forecaster import Forecaster
 from dualcast.grammar import DECILES, TOKEN_TYPES
 from dualcast.pipeline.dualcast import DualCast
-from dualcast.train.corpus import VALIDATION_HORIZON, Corpus, Trial
+from dualcast.train.corpus import VALIDATION_HORIZON, Corpus, Holdout
 from dualcast.train.fast.network import FastNetwork, log_frequencies
 from dualcast.train.fast.stages import mean_nats, read_states, unigram_nats
 
@@ -38,7 +38,7 @@ class PriceScores(NamedTuple):
         }
 
 
-def price_scores(model: Forecaster, trials: Sequence[Trial], team: Team = ALONE) -> PriceScores:
+def price_scores(model: Forecaster, trials: Sequence[Holdout], team: Team = ALONE) -> PriceScores:
     histories, actual = [trial.history for trial in trials], np.stack([trial.actual for trial in trials])
     levels = (*DECILES, *_TAILS)
     quantiles = np.stack(
