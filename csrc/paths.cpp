@@ -9,7 +9,7 @@ namespace dualcast::paths {
 namespace {
 
 // As in dualcast/ops/paths.py.
-constexpr float kMemory = 0.6f, kDriftAxis = 0.4f, kWhole = 1 << 30, kNegligible = 1e-8f;
+constexpr float kMemory = 0.6f, kDriftAxis = 0.4f, kNegligible = 1e-7f;
 
 const Loops& loops() {
 #ifdef DUALCAST_X86
@@ -116,11 +116,7 @@ class Lottery {
     const int64_t codes = a_.codes;
     const int32_t* order = a_.order + type * codes;
     for (int64_t row = 0; row < rows; ++row) {
-      uint32_t sum = 0;
-      for (int64_t k = 0; k < codes; ++k) {
-        sum += static_cast<int32_t>(probabilities[row * codes + order[k]] * kWhole);
-        cumulative_[row * codes + k] = sum;
-      }
+      loops().accumulate(probabilities + row * codes, order, codes, cumulative_ + row * codes);
     }
     loops().search(cumulative_, codes, offsets_, uniforms + type * count_, count_, ranks_);
     for (int64_t i = 0; i < count_; ++i) tokens[type * count_ + i] = order[ranks_[i]];
@@ -250,7 +246,7 @@ void spell(const Alphabet& alphabet, const Echo& echo, const Start* starts, cons
 
 void project(const float* inputs, int64_t rows, int64_t inner, const float* weight, const float* bias,
              int64_t columns, int64_t rectified, bool softmax, float* out, int threads) {
-  constexpr int64_t kRows = 16;
+  constexpr int64_t kRows = 32;
   parallel_for(ceil_div(rows, kRows), threads, [&](int64_t task) {
     const int64_t first = task * kRows, count = std::min(kRows, rows - first);
     loops().product(inputs + first * inner, count, inner, weight, bias, columns, out + first * columns);

@@ -15,6 +15,7 @@ namespace dualcast::paths {
 constexpr int64_t kPatch = 16, kTypes = 4;
 constexpr int64_t kColumns = 64;  // Paths spelled together, and outputs of a product computed together.
 constexpr int64_t kShapeBins = 32, kReturnBins = 1024;
+constexpr float kWhole = 1 << 30;
 constexpr float kShapeRange = 4;  // No bar of a shape exceeds sqrt(15).
 
 struct Alphabet {
@@ -49,13 +50,15 @@ struct alignas(64) Walkers {
 };
 
 struct Loops {
-  // out [rows, columns] = left [rows, inner] x right [inner, padded] + bias [padded], if that is not null.
-  // `padded` is `columns` rounded up to kColumns. Every element is summed in the same order.
+  // out [rows, columns] = left [rows, inner] x right [panel, inner, kColumns] + bias [panel * kColumns], if
+  // that is not null. Every element is summed in the same order.
   void (*product)(const float* left, int64_t rows, int64_t inner, const float* right, const float* bias,
                   int64_t columns, float* out);
-  // For each of `count` places [.., 2 x stride], `codes` times the index of the nearest of `targets` [n, 2].
+  // For each of places [2, count], `codes` times the index of the nearest of `targets` [n, 2].
   void (*nearest)(const float* places, int64_t count, const float* targets, int64_t n, int32_t codes,
                   int32_t* offsets);
+  // Running sums of probabilities [codes] in the given order, as integers, which sum the same in any order.
+  void (*accumulate)(const float* probabilities, const int32_t* order, int64_t codes, int32_t* cumulative);
   // The first entry of cumulative [offset, offset + codes) that exceeds each uniform's share of the last.
   void (*search)(const int32_t* cumulative, int32_t codes, const int32_t* offsets, const float* uniforms,
                  int64_t count, int32_t* ranks);

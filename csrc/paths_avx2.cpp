@@ -8,7 +8,7 @@ DUALCAST_BEGIN_TARGET(DUALCAST_AVX2)
 #define DUALCAST_VECTOR_BYTES 32
 #include "simd_math.h"
 
-inline Floats root(Floats x) { return _mm256_sqrt_ps(x); }
+inline Floats rough_inverse_root(Floats x) { return _mm256_rsqrt_ps(x); }
 inline Floats lesser(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 inline Floats greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Ints gather(const int32_t* table, Ints at) {

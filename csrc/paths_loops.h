@@ -1,5 +1,17 @@
 // The bodies of paths::Loops. Each paths_<set>.cpp includes this file in its own anonymous namespace, after
-// simd_math.h and after defining root(), lesser(), greater() and gather().
+// simd_math.h and after defining rough_inverse_root(), lesser(), greater() and gather().
+
+#ifdef __clang__
+#define DUALCAST_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define DUALCAST_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
+#endif
+
+// One step of Newton's method on the processor's estimate takes a fifth of the time of a root and a division.
+inline Floats inverse_root(Floats x) {
+  const Floats y = rough_inverse_root(x);
+  return y * (1.5f - 0.5f * x * y * y);
+}
 
 // A register block is kHigh rows by kWide vectors.
 constexpr int kWide = kLanes == 16 ? 4 : 2, kHigh = 4;
@@ -8,50 +20,54 @@ __attribute__((noinline)) void store_part(float* target, int64_t count, Floats v
   if (count > 0) store(target, count, values);
 }
 
-template <int kRows>
+// kRows rows by kVectors vectors. `right`, `bias` and `out` point at the first of `left_over` columns.
+template <int kRows, int kVectors>
 inline void product_block(const float* left, int64_t inner, const float* right, const float* bias,
-                          int64_t padded, int64_t column, int64_t columns, float* out) {
-  Floats sums[kRows][kWide];
+                          int64_t left_over, int64_t columns, float* out) {
+  Floats sums[kRows][kVectors];
   for (int r = 0; r < kRows; ++r) {
-    for (int v = 0; v < kWide; ++v) sums[r][v] = bias ? load(bias + column + v * kLanes) : Floats{};
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = bias ? load(bias + v * kLanes) : Floats{};
   }
   int64_t i = 0;
   do {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
       const Floats factor = splat(left[r * inner + i]);
 #pragma GCC unroll 4
-      for (int v = 0; v < kWide; ++v) {
-        sums[r][v] = fmadd(factor, load(right + i * padded + column + v * kLanes), sums[r][v]);
+      for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = fmadd(factor, load(right + i * kColumns + v * kLanes), sums[r][v]);
       }
     }
   } while (++i < inner);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
-    for (int v = 0; v < kWide; ++v) {
-      const int64_t at = column + v * kLanes;
-      if (at + kLanes <= columns) {
-        store(out + r * columns + at, kLanes, sums[r][v]);
+    for (int v = 0; v < kVectors; ++v) {
+      if ((v + 1) * kLanes <= left_over) {
+        store(out + r * columns + v * kLanes, kLanes, sums[r][v]);
       } else {
-        store_part(out + r * columns + at, columns - at, sums[r][v]);
+        store_part(out + r * columns + v * kLanes, left_over - v * kLanes, sums[r][v]);
       }
     }
   }
 }
 
+template <int kRows, int kVectors>
+inline void product_rows(const float* left, int64_t rows, int64_t inner, const float* right,
+                         const float* bias, int64_t left_over, int64_t columns, float* out) {
+  for (; rows >= kRows; rows -= kRows, left += kRows * inner, out += kRows * columns) {
+    product_block<kRows, kVectors>(left, inner, right, bias, left_over, columns, out);
+  }
+  if constexpr (kRows > 1)
+    product_rows<kRows / 2, kVectors>(left, rows, inner, right, bias, left_over, columns, out);
+}
+
 void product(const float* left, int64_t rows, int64_t inner, const float* right, const float* bias,
              int64_t columns, float* out) {
-  const int64_t padded = (columns + kColumns - 1) / kColumns * kColumns;
-  for (int64_t column = 0; column < columns; column += kWide * kLanes) {
-    int64_t row = 0;
-    for (; row + kHigh <= rows; row += kHigh) {
-      product_block<kHigh>(left + row * inner, inner, right, bias, padded, column, columns,
-                           out + row * columns);
-    }
-    for (; row < rows; ++row) {
-      product_block<1>(left + row * inner, inner, right, bias, padded, column, columns, out + row * columns);
-    }
+  const auto run = columns <= kLanes ? product_rows<8, 1> : product_rows<kHigh, kWide>;
+  for (int64_t at = 0; at < columns; at += kWide * kLanes) {
+    const float* panel = right + at / kColumns * kColumns * inner + at % kColumns;
+    run(left, rows, inner, panel, bias ? bias + at : nullptr, columns - at, columns, out + at);
   }
 }
 
@@ -75,6 +91,35 @@ void nearest(const float* places, int64_t count, const float* targets, int64_t n
     }
     std::memcpy(offsets + i, &chosen, sizeof chosen);
   }
+}
+
+template <int kShift, size_t... kLane>
+inline Ints shifted(Ints values, std::index_sequence<kLane...>) {
+  return DUALCAST_SHUFFLE(values, Ints{}, (kLane < kShift ? kLanes : kLane - kShift)...);
+}
+
+template <int kShift = 1>
+inline Ints running_sums(Ints values) {
+  if constexpr (kShift == kLanes) {
+    return values;
+  } else {
+    return running_sums<2 * kShift>(values + shifted<kShift>(values, std::make_index_sequence<kLanes>{}));
+  }
+}
+
+void accumulate(const float* probabilities, const int32_t* order, int64_t codes, int32_t* cumulative) {
+  int32_t sum = 0;
+  int64_t k = 0;
+  for (; k + kLanes <= codes; k += kLanes) {
+    // Rows follow one another, and the processor cannot foresee reads in this order.
+    __builtin_prefetch(probabilities + codes + k);
+    const Ints bits = gather(reinterpret_cast<const int32_t*>(probabilities), load_ints(order + k));
+    const Ints own = running_sums(__builtin_convertvector(reinterpret_cast<Floats>(bits) * kWhole, Ints));
+    const Ints sums = own + sum;
+    std::memcpy(cumulative + k, &sums, sizeof sums);
+    sum += own[kLanes - 1];
+  }
+  for (; k < codes; ++k) cumulative[k] = sum += static_cast<int32_t>(probabilities[order[k]] * kWhole);
 }
 
 void search(const int32_t* cumulative, int32_t codes, const int32_t* offsets, const float* uniforms,
@@ -102,11 +147,7 @@ void search(const int32_t* cumulative, int32_t codes, const int32_t* offsets, co
 
 template <int kHalf, size_t... kLane>
 inline Floats interleave(Floats a, Floats b, std::index_sequence<kLane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...);
-#else
-  return __builtin_shuffle(a, b, Ints{(kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...});
-#endif
+  return DUALCAST_SHUFFLE(a, b, (kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...);
 }
 
 // Interleaving the two halves of the rows, log2(kLanes) times, transposes them.
@@ -164,7 +205,7 @@ void spell(const Alphabet& alphabet, const Echo& echo_, const Start& start_, con
     Floats squares = {};
     for (int64_t t = 0; t < kPatch; ++t)
       squares = fmadd(load(out + t * kColumns + i), load(out + t * kColumns + i), squares);
-    store(size + i, kLanes, load(size + i) / root(squares / kPatch + 1e-8f));
+    store(size + i, kLanes, load(size + i) * inverse_root(squares / kPatch + 1e-8f));
   }
   const Echo echo = echo_;  // Copies, which the stores below cannot alias.
   const Start start = start_;
@@ -173,7 +214,8 @@ void spell(const Alphabet& alphabet, const Echo& echo_, const Start& start_, con
     for (int64_t i = 0; i < kColumns; i += kLanes) {
       const Floats fast = load(w.fast + i), slow = load(w.slow + i);
       const Floats spelled = fmadd(load(size + i), load(out + t * kColumns + i), load(drift + i));
-      const Floats shock = spelled * root(1 - echo.share + echo.share * fast / slow), energy = shock * shock;
+      const Floats mixed = slow + echo.share * (fast - slow);
+      const Floats shock = spelled * mixed * inverse_root(mixed * slow), energy = shock * shock;
       const Floats weight = shock < 0 ? splat(1 + echo.leverage) : splat(1 - echo.leverage);
       store(w.fast + i, kLanes, fast + echo.fast_rate * (weight * energy - fast));
       store(w.slow + i, kLanes, slow + echo.slow_rate * (energy - slow));
@@ -266,4 +308,4 @@ void scatter(float drift, float volatility, float width, float weight, const flo
   for (int32_t bin = 0; bin < kShapeBins; ++bin) bins[at[bin]] += weight * shares[bin];
 }
 
-constexpr Loops kLoops = {product, nearest, search, spell, file, sort, scatter, kLanes};
+constexpr Loops kLoops = {product, nearest, accumulate, search, spell, file, sort, scatter, kLanes};

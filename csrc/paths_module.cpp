@@ -69,7 +69,7 @@ Floats spell(const Tables& tables, const Array<uint16_t>& tokens, const Dynamics
 
 Floats project(const Floats& inputs, const Floats& weight, const Floats& bias, int64_t columns,
                int64_t rectified, bool softmax, int threads) {
-  const int64_t inner = weight.shape(0);
+  const int64_t inner = weight.shape(1);
   if (inputs.ndim() < 1 || inputs.shape(inputs.ndim() - 1) != inner)
     throw py::value_error("the rows do not fit");
   std::vector<py::ssize_t> shape(inputs.shape(), inputs.shape() + inputs.ndim());

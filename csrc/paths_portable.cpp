@@ -6,8 +6,8 @@ namespace {
 #define DUALCAST_VECTOR_BYTES 16
 #include "simd_math.h"
 
-inline Floats root(Floats x) {
-  return Floats{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
+inline Floats rough_inverse_root(Floats x) {
+  return 1 / Floats{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
 }
 inline Floats lesser(Floats a, Floats b) { return a < b ? a : b; }
 inline Floats greater(Floats a, Floats b) { return a < b ? b : a; }

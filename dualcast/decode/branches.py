@@ -1,7 +1,7 @@
 """What every decoder does with a runner: lay prompts out in its cache, continue them, and draw tokens."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 import torch
@@ -82,6 +82,11 @@ def inverse_cdf(weights: Tensor, uniforms: Tensor) -> Tensor:
     cumulative = (weights * 2.0**40).long().cumsum(-1)
     marks = (uniforms.double() * cumulative[..., -1:]).long()
     return torch.searchsorted(cumulative, marks, right=True).clamp_max(weights.shape[-1] - 1)
+
+
+def over_trajectories(values: np.ndarray) -> np.ndarray:
+    """The mean over the second axis of [series, trajectory, ...], summed in one order whatever the batch."""
+    return reduce(np.add, values.swapaxes(0, 1)) / np.float32(values.shape[1])
 
 
 def stratified(seed: int, count: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from statistics import NormalDist
 import numpy as np
 import torch
 
-from dualcast.decode.branches import Branches
+from dualcast.decode.branches import Branches, over_trajectories
 from dualcast.decode.runners import Runner
 from dualcast.grammar import MAX_HORIZON, PATCH, TOKENS_PER_PATCH
 from dualcast.model.patchwise import TRAITS, PatchVocabulary, describe, given_summary, summary_traits
@@ -39,11 +39,11 @@ class PatchDecoder:
         self._shape_readout = Dense(weight[1:].flatten(0, 1), bias[1:].flatten())
         self._heads = [Dense(*head, softmax=True) for head in zip(*vocabulary.heads(), strict=True)]
         self._moments = Dense(torch.cat([vocabulary.points, vocabulary.points.square()], 1).T)
-        centres = torch.from_numpy(np.vstack([_CENTRES, np.float32([0.6, 0])])).to(self._device)
+        centres = torch.from_numpy(np.vstack([_CENTRES, np.array([0.6, 0], np.float32)])).to(self._device)
         given = given_summary(*centres.T)
         given[-1, 0] = 0  # The usual summary moves either way.
-        given = (given @ vocabulary.summary_into_shapes).cpu().numpy()
-        self._given_centres, self._given_usual = given[0, :-1], given[1:, -1]
+        offsets = (given @ vocabulary.summary_into_shapes).cpu().numpy()
+        self._given_centres, self._given_usual = offsets[0, :-1], offsets[1:, -1]
         self._nodes = _nodes(trajectories)
         self._lock = threading.Lock()
 
@@ -62,8 +62,8 @@ class PatchDecoder:
                 means = moments[..., :2]
                 spreads = np.sqrt(np.maximum(moments[..., 2:] - means * means, 0))
                 nodes[:, patch] = means + spreads * self._nodes[patch]
-                centres[:, patch, :, 1] += _mean(means)[:, 1:]
-                mean_states.append(_mean(states))
+                centres[:, patch, :, 1] += over_trajectories(means)[:, 1:]
+                mean_states.append(over_trajectories(states))
                 if patch + 1 < patches:
                     traits = summary_traits(nodes[:, patch]).reshape(-1, 1, TRAITS)
                     states = _on_host(branches.run(self._embed(traits), patch)).reshape(series, count, -1)
@@ -126,8 +126,3 @@ def _nodes(count: int) -> np.ndarray:
 
 def _on_host(states: torch.Tensor) -> np.ndarray:
     return states.float().cpu().numpy()
-
-
-def _mean(values: np.ndarray) -> np.ndarray:
-    """Over the trajectories of [series, trajectory, n], in one order whatever the batch."""
-    return sum(values.swapaxes(0, 1)) / np.float32(values.shape[1])

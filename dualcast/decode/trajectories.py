@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dualcast.decode.branches import Branches, Heads, inverse_cdf, stratified
+from dualcast.decode.branches import Branches, Heads, inverse_cdf, over_trajectories, stratified
 from dualcast.decode.runners import Runner
 from dualcast.grammar import TOKENS_PER_PATCH as TYPES
 from dualcast.model.vocabulary import Vocabulary
@@ -91,7 +91,7 @@ class TokenDecoder:
         drawn = self.generate(list(map(torch.from_numpy, past.tokens)), patches, uniforms)
         shares = drawn.probabilities.transpose(1, 2).cpu().numpy()
         nodes = self._points[drawn.tokens[..., 0].transpose(1, 2).cpu().numpy()]
-        fine = sum(shares[:, :, own, 2:] for own in range(self._count)) / np.float32(self._count)
+        fine = over_trajectories(shares[..., 2:, :].swapaxes(1, 2))
         return Distributions(shares[..., 0, :], nodes, shares[..., 1, :], nodes, fine)
 
     def greedy(self, past: Past, patches: int) -> np.ndarray:

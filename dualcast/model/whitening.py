@@ -7,7 +7,7 @@ it. `dualcast.ops.paths.Dynamics` is the inverse. A series' numbers depend on no
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,8 +41,8 @@ class Returns(NamedTuple):
     """Each bar's variance as its range suggests. NaN where unknown, as in `volumes`."""
     volumes: np.ndarray | None = None
 
-    def cut(self, rows: slice) -> Self:
-        return self._make(None if values is None else values[rows] for values in self)
+    def cut(self, rows: slice) -> "Returns":
+        return Returns(self.returns[rows], *(None if own is None else own[rows] for own in self[1:]))
 
 
 def _range_energy(

@@ -267,10 +267,11 @@ class Dense:
     ) -> None:
         """`weight` is [out, in]. The outputs from `rectified` on pass a ReLU; a `softmax` comes last."""
         outputs, inputs = weight.shape
-        self._weight = np.zeros((inputs, outputs + -outputs % COLUMNS), np.float32)
-        self._bias = np.zeros(self._weight.shape[1], np.float32)
-        self._weight[:, :outputs] = weight.detach().cpu().numpy().T
-        self._bias[:outputs] = 0 if bias is None else bias.detach().cpu().numpy()
+        whole = np.zeros((outputs + -outputs % COLUMNS, inputs + 1), np.float32)
+        whole[:outputs, :-1] = weight.detach().cpu().numpy()
+        whole[:outputs, -1] = 0 if bias is None else bias.detach().cpu().numpy()
+        self._weight = whole[:, :-1].reshape(-1, COLUMNS, inputs).swapaxes(1, 2).copy()
+        self._bias = whole[:, -1].copy()
         self._settings = outputs, outputs if rectified is None else rectified, softmax
 
     def __call__(self, inputs: np.ndarray, *, backend: str | None = None) -> np.ndarray:
@@ -281,7 +282,8 @@ class Dense:
             )
         outputs, rectified, softmax = self._settings
         # einsum without optimisation sums in one order; a matrix product's depends on the number of rows.
-        values = (np.einsum("...i,io->...o", inputs, self._weight) + self._bias)[..., :outputs].copy()
+        values = np.einsum("...i,pio->...po", inputs, self._weight).reshape(*inputs.shape[:-1], -1)
+        values = (values + self._bias)[..., :outputs].copy()
         values[..., rectified:] = values[..., rectified:].clip(0)
         if softmax:
             values = np.exp(values - values.max(-1, keepdims=True))
