@@ -103,7 +103,7 @@ class TestSampling:
         histories = models.tokens_of(model, models.histories(count, model.context))
 
         def draw(history, speculate):
-            uniforms = trajectory_uniforms(int(history[0, 1]), trajectories)[None, :, :PATCHES]
+            uniforms = trajectory_uniforms(0, history.numpy(), trajectories, PATCHES)[None]
             return model.sampler.decoder.generate([history], PATCHES, uniforms, speculate)
 
         drawn = [draw(history, contender == OURS) for history in histories]

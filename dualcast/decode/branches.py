@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from dualcast.decode.runners import Runner
-from dualcast.grammar import MAX_HORIZON, PATCH, TOKENS_PER_PATCH
 from dualcast.model.vocabulary import Vocabulary, rectify
 from dualcast.ops import head_sample
 from dualcast.ops.decoder import SEGMENT, project
@@ -89,23 +88,14 @@ def over_trajectories(values: np.ndarray) -> np.ndarray:
     return reduce(np.add, values.swapaxes(0, 1)) / np.float32(values.shape[1])
 
 
-def stratified(seed: int, count: int) -> np.ndarray:
-    """Uniforms [patch, type, count] for the longest horizon, which spread evenly over `count`.
+@lru_cache(maxsize=8)
+def sobol(count: int, dimensions: int) -> np.ndarray:
+    """Points [count, dimension] as integers of UNIFORM_BITS. The first dimensions are the most even."""
+    points = torch.quasirandom.SobolEngine(dimensions, scramble=True, seed=0).draw(count, dtype=torch.float64)
+    return (points.numpy() * 2**UNIFORM_BITS).astype(np.int32)
 
-    A random digital shift of Sobol points makes each of the `count`, taken alone, independent and uniform.
-    """
-    points = _sobol(count)
-    shift = np.random.default_rng(seed).integers(2**UNIFORM_BITS, size=(*points.shape[:2], 1), dtype=np.int32)
+
+def shifted(points: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Sobol points [count, ...] as uniforms. A random digital shift makes each, taken alone, a fair draw."""
+    shift = random.integers(2**UNIFORM_BITS, size=points.shape[1:], dtype=np.int32)
     return ((points ^ shift) / 2**UNIFORM_BITS).astype(np.float32)
-
-
-@lru_cache(maxsize=4)
-def _sobol(count: int) -> np.ndarray:
-    """The first dimensions are the most even, so they go to early patches and coarse tokens."""
-    patch, kind = np.indices((MAX_HORIZON // PATCH, TOKENS_PER_PATCH))
-    dimensions = (
-        (patch + np.array([0, 0.5, 4, 6])[kind] * (1 + 2 * patch)).argsort(None, kind="stable").argsort()
-    )
-    engine = torch.quasirandom.SobolEngine(patch.size, scramble=True, seed=0)
-    points = engine.draw(count, dtype=torch.float64).numpy().T[dimensions]
-    return (points * 2**UNIFORM_BITS).astype(np.int32).reshape(*patch.shape, count)

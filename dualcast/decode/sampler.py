@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dualcast.decode.branches import UNIFORM_BITS, stratified
+from dualcast.decode.branches import UNIFORM_BITS, shifted, sobol
 from dualcast.decode.patchwise import PatchDecoder
 from dualcast.decode.runners import make_runner
 from dualcast.decode.trajectories import TokenDecoder
 from dualcast.errors import CheckpointError
 from dualcast.forecaster import History
-from dualcast.grammar import MAX_HORIZON, MIN_PATHS, PATCH, patches_for
+from dualcast.grammar import MAX_HORIZON, MIN_PATHS, PATCH, TOKENS_PER_PATCH, patches_for
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.model.patchwise import PatchVocabulary
 from dualcast.model.weights import Frozen
@@ -116,7 +116,13 @@ def path_uniforms(seed: int, count: int) -> np.ndarray:
     They depend on the seed and the patch alone. So a shorter forecast is the start of a longer one, and a
     series' forecast does not jump from one day to the next.
     """
-    half = stratified(seed, -(-count // 2))
+    # Early patches and coarse tokens get the most even dimensions.
+    patch, kind = np.indices((patches_for(MAX_HORIZON), TOKENS_PER_PATCH))
+    dimensions = (
+        (patch + np.array([0, 0.5, 4, 6])[kind] * (1 + 2 * patch)).argsort(None, kind="stable").argsort()
+    )
+    points = sobol(-(-count // 2), patch.size)[:, dimensions.reshape(patch.shape)]
+    half = shifted(points, np.random.default_rng(seed)).transpose(1, 2, 0)
     pairs = np.stack([half, 1 - np.float32(2.0**-UNIFORM_BITS) - half], -1)
     return np.ascontiguousarray(pairs.reshape(*half.shape[:2], -1)[..., :count])
 

@@ -10,14 +10,13 @@ Decoding one token a pass evaluates the same function, and gives the same tokens
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dualcast.decode.branches import Branches, Heads, inverse_cdf, over_trajectories, stratified
+from dualcast.decode.branches import Branches, Heads, inverse_cdf, over_trajectories, shifted, sobol
 from dualcast.decode.runners import Runner
 from dualcast.grammar import TOKENS_PER_PATCH as TYPES
 from dualcast.model.vocabulary import Vocabulary
@@ -25,6 +24,7 @@ from dualcast.model.whitening import Past
 from dualcast.ops.backends import beside_torch
 from dualcast.ops.paths import Distributions
 
+_BLOCK = 4
 PICK, ACCEPT, REPLACE = range(3)
 """The three uniform numbers of each token. A summary token uses only the first."""
 
@@ -40,12 +40,18 @@ class Trajectories(NamedTuple):
     """The share of drafts that were kept; None for greedy decoding."""
 
 
-@lru_cache(maxsize=16)
-def trajectory_uniforms(seed: int, count: int) -> Tensor:
-    """[count, patch, type, 3] for the longest horizon. The picks spread evenly over the trajectories."""
-    picks = stratified(seed, count).transpose(2, 0, 1)[..., None]
-    others = np.random.default_rng([seed, 1]).random((*picks.shape[:-1], 2), np.float32)
-    return torch.from_numpy(np.concatenate([picks, others], -1))
+def trajectory_uniforms(seed: int, history: np.ndarray, count: int, patches: int) -> Tensor:
+    """[count, patch, type, 3], whose picks spread evenly over the trajectories.
+
+    So few trajectories err, and numbers from a series' own tokens keep one series' error from being all
+    series'. They come in blocks of patches, so that those of a shorter horizon begin those of a longer one.
+    """
+    random, blocks = np.random.default_rng([int(seed), *history.ravel().tolist()]), []
+    points = sobol(count, TYPES * _BLOCK).reshape(count, TYPES, _BLOCK).swapaxes(1, 2)
+    for _ in range(0, patches, _BLOCK):
+        others = random.random((count, _BLOCK, TYPES, 2), np.float32)
+        blocks.append(np.concatenate([shifted(points, random)[..., None], others], -1))
+    return torch.from_numpy(np.concatenate(blocks, 1)[:, :patches])
 
 
 def correct_drafts(model: Tensor, draft: Tensor, drafts: Tensor, uniforms: Tensor) -> Tensor:
@@ -85,9 +91,7 @@ class TokenDecoder:
         self._lock = threading.Lock()
 
     def distributions(self, past: Past, patches: int, seed: int) -> Distributions:
-        uniforms = trajectory_uniforms(seed, self._count)[:, :patches].expand(
-            len(past.lengths), -1, -1, -1, -1
-        )
+        uniforms = torch.stack([trajectory_uniforms(seed, own, self._count, patches) for own in past.tokens])
         drawn = self.generate(list(map(torch.from_numpy, past.tokens)), patches, uniforms)
         shares = drawn.probabilities.transpose(1, 2).cpu().numpy()
         nodes = self._points[drawn.tokens[..., 0].transpose(1, 2).cpu().numpy()]

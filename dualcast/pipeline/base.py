@@ -231,7 +231,10 @@ class Configured:
 
     def predict(self, histories: Sequence[History], horizon: int, quantiles: Sequence[float]) -> np.ndarray:
         levels = check_levels(horizon, quantiles)
-        return self.model.run(histories, horizon, levels, self.request, False).quantiles
+        return self.model.run(histories, horizon, levels, self.request_for(levels), False).quantiles
+
+    def request_for(self, levels: np.ndarray) -> Request:
+        return self.request
 
 
 def check_choice(name: str, value: str, *choices: str) -> None:

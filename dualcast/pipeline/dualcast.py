@@ -160,7 +160,7 @@ class DualCast(Pipeline):
             check_choice("adapter", request.adapter, *self.config.adapters)
 
     def _check_paths(self, paths: int, levels: np.ndarray, steps: int) -> None:
-        if len(levels) and (needed := math.ceil(1 / np.minimum(levels, 1 - levels).min() - 1e-6)) > paths:
+        if (needed := paths_for(levels)) > paths:
             remedy = (
                 f"ask for {needed:,} or more with --paths" if needed <= MAX_PATHS else "no number of them can"
             )
@@ -182,6 +182,11 @@ class DualCast(Pipeline):
             return [f"{self.name} reads prices only, so the {known} known news items are not used"]
         bars = self.config.slow.recent_bars
         return [f"no series is revised: none has news from the {bars} bars up to its origin"]
+
+
+def paths_for(levels: np.ndarray) -> int:
+    """The fewest paths that put one beyond every level."""
+    return math.ceil(1 / np.minimum(levels, 1 - levels).min(initial=0.5) - 1e-6)
 
 
 class Change(NamedTuple):
@@ -231,6 +236,12 @@ class Studied(Configured):
     model: DualCast
     independent = True
 
+    def request_for(self, levels: np.ndarray) -> Request:
+        """A Forecaster's caller cannot ask for more paths, so it gets those that its levels need."""
+        needed = min(paths_for(levels), MAX_PATHS)
+        enough = self.request.paths or self.request.greedy or needed <= self.model.sampler.paths
+        return self.request if enough else replace(self.request, paths=needed)
+
     @property
     def revises(self) -> bool:
         return self.request.mode != "fast" and bool(self.model.config.adapters) and not self.request.greedy
@@ -252,7 +263,8 @@ class Studied(Configured):
         quantiles: Sequence[float],
     ) -> dict[str, np.ndarray]:
         """Every variant starts from the same fast paths. With news removed, the slow path still runs."""
-        model, request, levels = self.model, self.request, np.array([*check_levels(horizon, quantiles), 0.5])
+        model, levels = self.model, np.array([*check_levels(horizon, quantiles), 0.5])
+        request = self.request_for(levels)
         wanted = np.array([model.wants_revision(history, request) for history in histories], bool)
         plain = [history for history, revised in zip(histories, wanted, strict=True) if not revised]
         results = {name: np.empty((len(histories), horizon, len(levels))) for name in self.variants}

@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 
 from dualcast.config import SamplingConfig, VocabularyConfig
-from dualcast.decode.branches import stratified
+from dualcast.decode.branches import shifted, sobol
 from dualcast.decode.patchwise import PatchDecoder
 from dualcast.decode.runners import make_runner
 from dualcast.decode.trajectories import TokenDecoder, correct_drafts
@@ -126,7 +126,9 @@ def test_greedy_takes_the_likeliest_token_each_time(decoder):
 
 
 def test_stratified_draws_fill_every_stratum_and_each_is_uniform():
-    draws = np.stack([stratified(seed, 8) for seed in range(500)])
+    draws = np.stack(
+        [shifted(sobol(8, 8), np.random.default_rng(seed)).T.reshape(2, 4, 8) for seed in range(500)]
+    )
     assert (np.sort((draws * 8).astype(int)) == np.arange(8)).all()
     assert stats.kstest(draws[:, 1, 2, 3], "uniform").pvalue > 0.001
     assert abs(np.corrcoef(draws[:, 0, 0, 3], draws[:, 1, 0, 3])[0, 1]) < 0.15

@@ -36,7 +36,7 @@ def build(make_backbone, text_tokenizer, tiny_checkpoint):
         )
         prompter = Prompter(Chat(text_tokenizer), config, 32)
         backbone.text_head.bias = torch.nn.Parameter(torch.zeros(384, device=device), requires_grad=False)
-        backbone.text_head.bias[prompter.turn.stop] = 3.3  # So that some rationales end early.
+        backbone.text_head.bias[prompter.turn.stop] = 3.0  # So that some rationales end early.
         language = Language(Frozen.of(backbone), prompter, saved.vocabulary.to(device), saved.tokenizer)
         adapter = Adapter.new(backbone, config).to(device)
         for name, parameter in adapter.named_parameters():
@@ -67,7 +67,7 @@ def disagreement(scorer, questions, written):
 @pytest.mark.parametrize("runner", ["torch", "transformers", "int8"])
 def test_sampling_and_scoring_agree(build, runner, tilt):
     writer, scorer, questions = build(runner, tilt)
-    written = writer.write(questions, torch.rand(2, 16, 24))
+    written = writer.write(questions, torch.rand(2, 32, 24, generator=torch.Generator().manual_seed(0)))
     assert {w.reply.closed for w in written} == {True, False}
     errors = disagreement(scorer, questions, written)
     assert errors.mean() < 0.04 if runner == "int8" else errors.max() < 1e-3

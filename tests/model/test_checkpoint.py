@@ -77,7 +77,7 @@ def test_another_backbone_is_refused_and_a_moved_one_is_taken(
     with pytest.raises(CheckpointError, match="is not the backbone that tiny was trained on"):
         DualCast.from_pretrained(slow_checkpoint, backbone=tmp_path / "other")
     moved = shutil.copytree(tiny_recipe.parent / "backbone", tmp_path / "moved")
-    assert DualCast.from_pretrained(slow_checkpoint, backbone=moved).backbone.name_or_path == str(moved)
+    assert DualCast.from_pretrained(slow_checkpoint, backbone=moved).config.backbone == str(moved)
 
 
 def test_a_lost_adapter_is_an_error_and_not_a_quieter_model(slow_checkpoint, tmp_path):

@@ -84,7 +84,7 @@ def test_a_folder_with_other_files_is_left_alone(train, tmp_path):
         ("head_rank = 32", "head_rank = -1", "model.vocabulary.head_rank must be greater than or equal to 0"),
         ("int8_windows = 1000", "seed = -1", "seed must be"),
         ("embedding_scale = 2.0", "embedding_scale = nan", "embedding_scale must be"),
-        ("int8_windows = 1000", "data.simulated_volatility = [0.0, 0.03]", "simulated_volatility"),
+        ("centred = true", "simulated_volatility = [0.0, 0.03]", "simulated_volatility"),
         ("backbone =", "# backbone =", "backbone"),
         ("[fast]", "[fast", "line"),
     ],
