@@ -28,7 +28,7 @@ def make_forecast(ids=("A", "B"), levels=(0.1, 0.5, 0.9), horizon=4, price=100.0
         median=quantiles([0.5])[..., 0],
         rise=np.full(len(ids), 0.62),
         band=quantiles([0.1, 0.9])[:, -1],
-        source=SimpleNamespace(paths=lambda: np.ones((len(ids), 8, horizon))),
+        source=None,
     )
 
 
@@ -51,9 +51,13 @@ def test_editing_the_frame_leaves_the_forecast():
 
 def test_paths_are_made_once_and_only_when_asked_for():
     calls = []
-    forecast = replace(
-        make_forecast(), source=SimpleNamespace(paths=lambda: calls.append(1) or np.ones((2, 8, 4)))
-    )
+
+    def log_returns(steps):
+        calls.append(1)
+        yield np.arange(2), np.zeros((2, steps, 16))
+
+    source = SimpleNamespace(log_returns=log_returns, persistence=np.zeros(2), heeds_events=False)
+    forecast = replace(make_forecast(), source=source)
     forecast.to_frame(), forecast.summary(), forecast.plot()
     assert not calls
     assert forecast.paths is forecast.paths and calls == [1]

@@ -45,14 +45,14 @@ class Paths(NamedTuple):
     first: np.ndarray | None = None
     """As in `Drawn`."""
 
-    def log_returns(self, at: int, horizon: int) -> np.ndarray:
-        """One series' returns since the origin, [step, path]."""
-        own, patches = slice(at, at + 1), patches_for(horizon)
-        dynamics = self.dynamics.take(own, patches)
-        returns = spell_paths(self.alphabet, self.tokens[own, :patches], dynamics)[0, :horizon]
+    def log_returns(self, steps: int, rows: slice = slice(None)) -> np.ndarray:
+        """Some series' returns since the origin, [series, step, path] in float32."""
+        patches = patches_for(steps)
+        dynamics = self.dynamics.take(rows, patches)
+        returns = spell_paths(self.alphabet, self.tokens[rows, :patches], dynamics)[:, :steps]
         if self.first is not None:
-            returns[0, returns[0].argsort(kind="stable")] = self.first[at]
-        return returns.astype(np.float64)
+            np.put_along_axis(returns[:, 0], returns[:, 0].argsort(), self.first[rows], -1)
+        return returns
 
 
 class Sample(NamedTuple):

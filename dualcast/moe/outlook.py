@@ -1,6 +1,6 @@
 """A forecast's distribution, and what lies behind it: the effect of each item and the use of each expert."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
@@ -17,6 +17,7 @@ from dualcast.ops.paths import sorted_quantiles
 
 ITEM_COLUMNS = ["item_id", "timestamp", "bars_ago", "source", "relevance", "summary", "effect", "raw_effect"]
 _SHARED = "shared"
+_AT_ONCE = 16
 _LARGEST_MOVE = 300.0
 """Of the log price, so that no price overflows."""
 
@@ -35,6 +36,7 @@ class MoeOutlook:
     """[2, step, path]: the same, sorted."""
     has_text: np.ndarray
     """[series]: 0 or 1."""
+    heeds_events = False
 
     @classmethod
     def of(
@@ -63,11 +65,18 @@ class MoeOutlook:
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
         """[series, step, level]"""
         offsets = np.stack([sorted_quantiles(errors, levels) for errors in self.ordered])
-        return self._prices(self.centre[..., None] + offsets[self.has_text])
+        returns = self._returns(self.centre[..., None] + offsets[self.has_text])
+        return self.last_close[:, None, None] * np.exp(returns)
 
-    def paths(self) -> np.ndarray:
-        """[series, path, step]"""
-        return self._prices(self.centre[:, None] + self.strays[self.has_text])
+    @property
+    def persistence(self) -> np.ndarray:
+        return np.zeros(len(self.centre))
+
+    def log_returns(self, steps: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Some rows at a time, and their own paths [series, step, path]."""
+        strays = self.strays[..., :steps].swapaxes(1, 2).copy()
+        for rows in np.split(np.arange(len(self.centre)), range(_AT_ONCE, len(self.centre), _AT_ONCE)):
+            yield rows, self._returns(self.centre[rows, :steps, None] + strays[self.has_text[rows]], rows)
 
     def rise(self) -> np.ndarray:
         """[series]: the chance that the last step is above the last close."""
@@ -75,9 +84,8 @@ class MoeOutlook:
         paths = self.strays.shape[1]
         return (self.volatility > 0) * (paths - np.choose(self.has_text, falls)) / paths
 
-    def _prices(self, moves: np.ndarray) -> np.ndarray:
-        log_returns = (self.volatility[:, None, None] * moves).clip(-_LARGEST_MOVE, _LARGEST_MOVE)
-        return self.last_close[:, None, None] * np.exp(log_returns)
+    def _returns(self, moves: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        return (self.volatility[rows, None, None] * moves).clip(-_LARGEST_MOVE, _LARGEST_MOVE)
 
 
 @lru_cache(maxsize=4)

@@ -21,7 +21,8 @@ from dualcast.forecaster import History, Provenance, check_levels
 from dualcast.grammar import DECILES, MAX_PATHS, MIN_PATHS, PRECISIONS
 from dualcast.model.backbone import pick_device
 from dualcast.model.checkpoint import locate_kind, save_model
-from dualcast.results.forecast import Forecast, PathSource
+from dualcast.results.forecast import Forecast
+from dualcast.results.joint import PathSource
 from dualcast.results.revision import Revision
 
 logger = logging.getLogger("dualcast")
@@ -163,6 +164,7 @@ class Pipeline(ABC):
             failures=failures,
             revisions=outcome.revisions,
             notes=notes + outcome.notes,
+            seed=seed,
         )
 
     def predict(self, histories: Sequence[History], horizon: int, quantiles: Sequence[float]) -> np.ndarray:

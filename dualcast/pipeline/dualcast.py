@@ -23,13 +23,14 @@ from dualcast.model.checkpoint import Checkpoint
 from dualcast.model.weights import Frozen
 from dualcast.ops.decoder_int8 import gains_from_int8
 from dualcast.pipeline.base import Configured, Outcome, Pipeline, Request, check_choice
+from dualcast.results.joint import prices_from
 from dualcast.results.revision import Revision
 from dualcast.slow.prompt import Chat
 from dualcast.slow.reviser import Outset, Revised, SlowPath, recent_items
 
 _METHOD = 2
 """Raise it when one checkpoint and seed come to give other forecasts, so that stored ones are made again."""
-_LARGEST_LOG_PRICE = 700.0
+_SPELLED_AT_ONCE = 2**18
 _MOST_PATH_STEPS = 2**32
 """Their tokens take 2 GB."""
 _MEDIAN = len(DECILES) // 2
@@ -101,7 +102,7 @@ class DualCast(Pipeline):
             self._check_paths(request.paths or self.sampler.paths, levels, len(histories) * horizon)
         count, last = len(histories), np.array([history.close[-1] for history in histories], np.float64)
         quantiles, rise = np.empty((count, horizon, len(levels))), np.empty(count)
-        paths, revisions = PricePaths(last, horizon, [], {}), {}
+        paths, revisions = PricePaths([], {}, self.config.sampling.rhythm), {}
         wanted = np.array([self.wants_revision(history, request) for history in histories], bool)
 
         with progress_bar("forecast", count, "series", progress) as advance:
@@ -112,7 +113,7 @@ class DualCast(Pipeline):
                     if request.greedy
                     else self.sampler.sample(past, horizon, levels, request.seed, request.paths)
                 )
-                quantiles[rows], rise[rows] = _prices(last[rows], sample.quantiles), sample.rise[:, -1]
+                quantiles[rows], rise[rows] = prices_from(last[rows], sample.quantiles), sample.rise[:, -1]
                 paths.parts.append((rows, sample.paths))
                 advance(len(rows))
 
@@ -125,8 +126,9 @@ class DualCast(Pipeline):
                     before = fast.quantiles[at, :horizon]
                     change = paths.changes[row] = Change.of(revised, before[:, _MEDIAN], request.greedy)
                     after = change.apply(before)
-                    quantiles[row] = _prices(last[row], after[:, len(DECILES) :])
-                    rise[row] = np.mean(change.apply(fast.paths.log_returns(at, horizon))[-1] > 0)
+                    quantiles[row] = prices_from(last[row], after[:, len(DECILES) :])
+                    returns = fast.paths.log_returns(horizon, slice(at, at + 1))[0].astype(np.float64)
+                    rise[row] = np.mean(change.apply(returns)[-1] > 0)
                     revisions[own[at].item_id] = _revision(own[at], revised, change, after[:, _MEDIAN])
                 advance(len(rows))
 
@@ -203,30 +205,36 @@ class Change(NamedTuple):
         return cls(revised.move, median.copy(), revised.raw if greedy else None)
 
     def apply(self, values: np.ndarray) -> np.ndarray:
-        """To paths or quantiles [step, n]."""
+        """To paths or quantiles [step, n] of the first steps."""
         if self.replacement is not None:
-            return np.broadcast_to(self.replacement[:, None], values.shape)
-        return self.move.apply(values, self.median[:, None])
+            return np.broadcast_to(self.replacement[: len(values), None], values.shape)
+        return self.move.apply(values, self.median[: len(values), None])
 
 
 @dataclass(frozen=True)
 class PricePaths:
     """All that is needed to spell a forecast's paths."""
 
-    last_close: np.ndarray
-    horizon: int
     parts: list[tuple[np.ndarray, Paths]]
     """Each batch's rows and paths."""
     changes: dict[int, Change]
+    heeds_events: bool
 
-    def paths(self) -> np.ndarray:
-        prices = np.empty((len(self.last_close), self.parts[0][1].tokens.shape[-1], self.horizon))
+    @property
+    def persistence(self) -> np.ndarray:
+        rows = np.concatenate([rows for rows, _ in self.parts])
+        return np.concatenate([part.dynamics.start[:, 1] for _, part in self.parts])[rows.argsort()]
+
+    def log_returns(self, steps: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for rows, part in self.parts:
-            for at, row in enumerate(rows.tolist()):
-                returns = part.log_returns(at, self.horizon)
-                moved = self.changes[row].apply(returns) if row in self.changes else returns
-                prices[row] = _prices(self.last_close[row], moved).T
-        return prices
+            size = max(_SPELLED_AT_ONCE // (steps * part.tokens.shape[-1]), 1)
+            for some in (slice(first, first + size) for first in range(0, len(rows), size)):
+                returns = part.log_returns(steps, some)
+                if self.changes:
+                    returns = returns.astype(np.float64)
+                    for own, row in zip(returns, rows[some].tolist(), strict=True):
+                        own[:] = self.changes[row].apply(own) if row in self.changes else own
+                yield rows[some], returns
 
 
 @dataclass(frozen=True)
@@ -275,13 +283,13 @@ class Studied(Configured):
         for rows in _in_batches(np.flatnonzero(wanted), model.slow.series_at_once):
             fast, outsets = model.start([histories[row] for row in rows], horizon, levels, request)
             last, before = np.array([histories[row].close[-1] for row in rows]), fast.quantiles[:, :horizon]
-            results["fast"][rows] = _prices(last, before[..., len(DECILES) :])
+            results["fast"][rows] = prices_from(last, before[..., len(DECILES) :])
             for name in self.variants[1:]:
                 seen = [controls.get(name, histories)[row] for row in rows]
                 stage = "sft" if name == "SFT" else model._stage(request)
                 for at, revised in enumerate(model.slow.revise(seen, outsets, stage, horizon, False)):
                     moved = revised.move.apply(before[at, :, len(DECILES) : -1], before[at, :, -1:])
-                    results[name][rows[at]] = _prices(last[at], np.column_stack([moved, revised.raw]))
+                    results[name][rows[at]] = prices_from(last[at], np.column_stack([moved, revised.raw]))
         return results
 
 
@@ -289,16 +297,9 @@ def _in_batches(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
     return (rows[first : first + size] for first in range(0, len(rows), size))
 
 
-def _prices(last_close: np.ndarray, log_returns: np.ndarray) -> np.ndarray:
-    """From returns since the origin, whose leading axes are those of `last_close`."""
-    level = np.log(last_close).reshape(last_close.shape + (1,) * (log_returns.ndim - last_close.ndim))
-    log_prices = level + log_returns
-    return np.exp(log_prices.clip(-_LARGEST_LOG_PRICE, _LARGEST_LOG_PRICE, out=log_prices), out=log_prices)
-
-
 def _revision(history: History, revised: Revised, change: Change, final: np.ndarray) -> Revision:
     last = np.float64(history.close[-1])
-    fast, raw, moved = (_prices(np.asarray(last), path) for path in (change.median, revised.raw, final))
+    fast, raw, moved = (prices_from(np.asarray(last), path) for path in (change.median, revised.raw, final))
     widening = float(revised.move.widening(len(final))[-1, 0]) if change.replacement is None else 1.0
     items = no_news() if revised.items is None else revised.items
     return Revision(history.item_id, float(last), fast, raw, moved, widening, revised.rationale, items)

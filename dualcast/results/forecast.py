@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from dualcast.data import future_notes, joined_future, stamp_text
 from dualcast.display import terminal_table, terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import History
+from dualcast.results.joint import Joint, PathSource
 from dualcast.results.revision import Revision
 from dualcast.results.saving import check_output, write_table
 
@@ -23,13 +24,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_REVISIONS = 5
-
-
-class PathSource(Protocol):
-    """Plain data from which a forecast's paths can be made."""
-
-    def paths(self) -> np.ndarray:
-        """Prices [series, path, step]."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,6 +47,7 @@ class Forecast:
     """The series that took the slow path."""
     notes: list[str] = field(default_factory=list)
     """What was left out, mended or not used. Each is also logged."""
+    seed: int = 0
 
     @property
     def item_ids(self) -> list[str]:
@@ -64,8 +59,20 @@ class Forecast:
 
     @cached_property
     def paths(self) -> np.ndarray:
-        """The price paths behind the quantiles, [series, path, step]. They are made on first use."""
-        return self.source.paths()
+        """The price paths behind the quantiles, [series, path, step]. They are made on first use.
+
+        Path i of every series is one scenario.
+        """
+        return self._joint.prices()
+
+    @property
+    def unaligned(self) -> dict[str, str]:
+        """The series whose bars or origins keep them out of the others' scenarios, each with the reason."""
+        return self._joint.strays()
+
+    @cached_property
+    def _joint(self) -> Joint:
+        return Joint(self.histories, self.source, self.horizon, self.seed)
 
     @cached_property
     def _timestamps(self) -> pd.Index:

@@ -1,0 +1,121 @@
+"""Which series can share a scenario, and which of their past returns cover the same time."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from dualcast.data.calendar.markets import Market, hinted_market
+from dualcast.data.calendar.schedule import all_stamps, joined_future, schedule_of
+from dualcast.data.stamps import instants, stamp_text
+from dualcast.forecaster import History
+
+_FEWEST_SHARED = 8
+"""Returns. Series with other bar sizes, or other labels for a week, share none."""
+_MIXER = np.int64(0x2545F4914F6CDD1D)
+
+
+class Timing(NamedTuple):
+    """When the bars of some series fall. A daily or slower bar counts by its date in its own market."""
+
+    rows: list[int]
+    spans: np.ndarray
+    """For each return, oldest first, a number that stands for its start and its end together."""
+    origin: int
+    following: int
+    market: Market | None
+    by_date: bool
+
+    def is_level_with(self, other: "Timing") -> bool:
+        """Whether neither lacks a bar that the other's origin shows to be over."""
+        if not (self.by_date and other.by_date):
+            return (self.origin, self.following) == (other.origin, other.following)
+        lead = min(self.following - other.origin, other.following - self.origin)
+        # On a morning in New York, Tokyo has that date's close already.
+        return lead > 0 or (lead == 0 and self.market != other.market)
+
+    def shares_bars_with(self, other: "Timing") -> bool:
+        return len(np.intersect1d(self.spans, other.spans, assume_unique=True)) >= _FEWEST_SHARED
+
+
+class Cohort(NamedTuple):
+    """Series whose steps can be taken together."""
+
+    timings: list[Timing]
+
+    @property
+    def rows(self) -> np.ndarray:
+        return np.sort(np.concatenate([timing.rows for timing in self.timings]))
+
+
+def cohorts_of(histories: Sequence[History]) -> list[Cohort]:
+    """Every series is in one. The largest comes first."""
+    cohorts: list[Cohort] = []
+    ends: list[dict[Hashable, Timing]] = []
+    for timing in sorted(_timings(histories), key=lambda own: (-len(own.rows), -own.origin, -len(own.spans))):
+        for cohort, others in zip(cohorts, ends, strict=True):
+            if all(map(timing.is_level_with, others.values())) and timing.shares_bars_with(cohort.timings[0]):
+                break
+        else:
+            cohorts.append(cohort := Cohort([]))
+            ends.append(others := {})
+        cohort.timings.append(timing)
+        others[timing.origin, timing.following, timing.market] = timing
+    return sorted(cohorts, key=lambda cohort: -len(cohort.rows))
+
+
+def strays_of(histories: Sequence[History], cohorts: Sequence[Cohort], rows: np.ndarray) -> dict[str, str]:
+    """Those of `rows` that lie outside the cohort that holds the most of them, each with the reason."""
+    wanted = set(rows.tolist())
+    held = [[own for own in cohort.timings if wanted.intersection(own.rows)] for cohort in cohorts]
+    main = max(held, key=lambda timings: sum(len(wanted.intersection(own.rows)) for own in timings))
+
+    def last_bar(timing: Timing) -> str:
+        return str(stamp_text(histories[timing.rows[0]].timestamps[-1:])[0])
+
+    strays = {}
+    for timing in (own for timings in held if timings is not main for own in timings):
+        rival = next((other for other in main if not timing.is_level_with(other)), None)
+        if rival is None or not timing.shares_bars_with(rival):
+            reason = "its bars cover other spans of time than the others'"
+        elif timing.origin == rival.origin:
+            reason = "its next bar ends at another time than the others'"
+        else:
+            reason = f"its last bar is at {last_bar(timing)}, and the others' at {last_bar(rival)}"
+        strays |= {histories[row].item_id: reason for row in timing.rows if row in wanted}
+    return strays
+
+
+def _timings(histories: Sequence[History]) -> list[Timing]:
+    by_object: dict[Hashable, Timing] = {}
+    by_value: dict[Hashable, Timing] = {}
+    for row, history in enumerate(histories):
+        stamps, clues = history.timestamps, (history.calendar, hinted_market(history.item_id))
+        if (timing := by_object.get((id(stamps), clues))) is None:
+            key = _ticks(stamps).tobytes(), str(stamps.dtype), clues
+            timing = by_object[id(stamps), clues] = by_value[key] = by_value.get(key) or _timing(history)
+        timing.rows.append(row)
+    return list(by_value.values())
+
+
+def _timing(history: History) -> Timing:
+    stamps, known = history.timestamps.append(joined_future([history], 1)), all_stamps(history)
+    market, by_date = None, False
+    if isinstance(known, pd.DatetimeIndex):
+        schedule = schedule_of(known, history.calendar, history.item_id)
+        market, by_date = schedule.market, not schedule.intraday
+        if not by_date:
+            stamps = stamps + schedule.lag
+        elif stamps.tz or not stamps.is_normalized:
+            if stamps.tz and market and not stamps.is_normalized:
+                stamps = stamps.tz_convert(market.zone)
+            stamps = (stamps.tz_localize(None) + schedule.lag // 2).normalize()
+    ticks = _ticks(stamps)
+    return Timing([], ticks[:-2] * _MIXER + ticks[1:-1], int(ticks[-2]), int(ticks[-1]), market, by_date)
+
+
+def _ticks(stamps: pd.Index) -> np.ndarray:
+    if isinstance(stamps, pd.DatetimeIndex):
+        return instants(stamps).astype("M8[us]", copy=False).view(np.int64)
+    return stamps.to_numpy(np.int64)

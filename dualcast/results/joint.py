@@ -1,0 +1,293 @@
+"""Joint paths: each series keeps its own values at each step, in the order of a simulated market's.
+
+A model draws every series with the same random numbers, so its own paths say nothing about dependence.
+Random numbers are used step by step here, so a shorter forecast's paths are the start of a longer one's.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from itertools import count
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+
+from dualcast.data.alignment import Cohort, cohorts_of, strays_of
+from dualcast.data.rhythm import bar_scales, event_bars
+from dualcast.display import terminal_text
+from dualcast.forecaster import History
+from dualcast.results.dependence import Dependence, dependence_of
+
+_DEGREES = 5.0  # Of the Student's t whose one scale all series share, which makes them crash together.
+_REACTION, _MEMORY, _LEVERAGE = 0.08, 0.88, 0.6
+"""That scale follows a GJR-GARCH, whose clustering is about that of a model's own paths."""
+_WILDEST = 5.0  # Of its variance. A wilder path would leap from the lowest value to the highest.
+_POOL = 32
+"""Random numbers for each series and step. A series reads its own shocks from its own place among them."""
+_FEW = 32
+"""Up to so many series, their own shocks are drawn as factors are, and so freed of chance correlations."""
+_AT_ONCE = 2**17
+"""Values that are worked on together, so that they stay in the cache."""
+_MEASURED = 256  # The paths from which the size of a step is taken.
+_LARGEST_LOG_PRICE = 700.0
+_MOST_NAMED = 5
+
+
+class PathSource(Protocol):
+    """Plain data from which each series' own paths can be made."""
+
+    def log_returns(self, steps: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Some rows at a time, and their returns since the origin [series, step, path]."""
+
+    @property
+    def persistence(self) -> np.ndarray:
+        """[series]: the share of a step's return that the next repeats."""
+
+    @property
+    def heeds_events(self) -> bool: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Joint:
+    """A forecast's paths in log returns since the origin. Steps count from 1."""
+
+    histories: Sequence[History]
+    source: PathSource
+    horizon: int
+    seed: int
+
+    @cached_property
+    def last_close(self) -> np.ndarray:
+        return np.array([history.close[-1] for history in self.histories], np.float64)
+
+    @cached_property
+    def cohorts(self) -> list[Cohort]:
+        return cohorts_of(self.histories)
+
+    def strays(self, rows: np.ndarray | None = None) -> dict[str, str]:
+        """Those of some rows, or of all, that cannot be aligned with most of the others, and why."""
+        return strays_of(
+            self.histories, self.cohorts, np.arange(len(self.histories)) if rows is None else rows
+        )
+
+    @cached_property
+    def whole(self) -> np.ndarray:
+        """[series, step, path]"""
+        return self.at(range(1, self.horizon + 1))
+
+    def prices(self) -> np.ndarray:
+        """[series, path, step]"""
+        returns, last_close = self.whole, self.last_close
+        prices = np.empty(returns.shape)
+
+        def fill(block: slice) -> None:
+            prices[block] = prices_from(last_close[block], returns[block])
+
+        with _threads() as each:
+            each(fill, _blocks(returns))
+        return prices.swapaxes(1, 2)
+
+    def at(self, steps: Sequence[int], *, together: bool = True) -> np.ndarray:
+        """[series, step, path] at some rising steps. Unless `together`, the paths are in no useful order."""
+        wanted = np.asarray(steps) - 1
+        if "whole" in vars(self):
+            return self.whole[:, wanted]
+        values, sizes = self._own(wanted)
+        paths = values.shape[-1]
+        if not together or len(values) == 1 or paths == 1:
+            return values
+        for number, (cohort, dependence) in enumerate(zip(self.cohorts, self._dependences, strict=True)):
+            rows, random = cohort.rows, np.random.default_rng([self.seed, number])
+            if dependence is None:
+                values[rows] = values[rows][..., random.permutation(paths)]
+                continue
+            events = self._event_factors(rows, sizes.shape[1])
+            market = _Market(dependence, self.source.persistence[rows], paths, random)
+            with _threads() as each:
+                for step in range(sizes.shape[1]):
+                    totals = market.advance(sizes[rows, step], events[:, step])
+                    for place in np.flatnonzero(wanted == step):
+                        each(partial(_reorder, values[:, place], rows, totals), _blocks(totals))
+        return values
+
+    @cached_property
+    def _dependences(self) -> list[Dependence | None]:
+        if strays := self.strays():
+            logging.getLogger("dualcast").warning(
+                "these series cannot be aligned with the rest, so their paths are drawn apart: %s",
+                named(strays),
+            )
+        return [dependence_of(self.histories, own) if len(own.rows) > 1 else None for own in self.cohorts]
+
+    def _own(self, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The model's own paths at those steps, and the size of the shocks [series, step] up to the last."""
+        steps, persistence = wanted[-1] + 1, self.source.persistence.astype(np.float32)
+        values, sizes = None, np.empty((len(self.histories), steps), np.float32)
+        for rows, returns in self.source.log_returns(steps):
+            if values is None:
+                values = np.empty((len(sizes), len(wanted), returns.shape[-1]), returns.dtype)
+            values[rows] = returns if len(wanted) == steps else returns[:, wanted]
+            shocks = np.diff(returns[..., :_MEASURED].astype(np.float32), axis=1, prepend=np.float32(0))
+            if persistence[rows].any():
+                shocks[:, 1:] -= persistence[rows, None, None] * shocks[:, :-1]
+            shocks -= shocks.mean(-1, keepdims=True)
+            sizes[rows] = np.abs(shocks, out=shocks).mean(-1)
+        assert values is not None
+        return values, sizes.clip(1e-12)
+
+    def _event_factors(self, rows: np.ndarray, steps: int) -> np.ndarray:
+        """[series, step]: how much wider a series' own events make each bar."""
+        factors = np.ones((len(rows), steps), np.float32)
+        for own, history in zip(factors, (self.histories[row] for row in rows), strict=True):
+            if (
+                self.source.heeds_events
+                and history.events is not None
+                and event_bars(history, steps)[1].any()
+            ):
+                general = replace(history, events=history.events[history.events["item_id"].isna()])
+                full, usual = bar_scales([history, general], 1, steps)[1]
+                own[:] = np.where(event_bars(history, steps)[1], np.maximum(full / usual, 1), 1)
+        return factors
+
+
+class _Market:
+    """Simulated returns of one cohort. Only their ranks are used."""
+
+    def __init__(
+        self, dependence: Dependence, persistence: np.ndarray, paths: int, random: np.random.Generator
+    ) -> None:
+        self._paths, self._random, self._twins = paths, random, dependence.twins
+        loadings, series = dependence.loadings, len(persistence)
+        self._links = [
+            (row, int(dependence.parents[row]), dependence.links[row])
+            for row in np.flatnonzero(dependence.links).tolist()
+        ]
+        self._persistence = persistence.astype(np.float32)[:, None]
+        self._own_size: np.ndarray | None = np.sqrt((1 - np.square(loadings).sum(1)).clip(0))
+        if series <= _FEW:
+            shocks = self._linked(np.eye(series, dtype=np.float32))
+            loadings, self._own_size = np.hstack([loadings, self._own_size[:, None] * shocks]), None
+        self._totals = np.zeros((series, paths), np.float32)
+        self._moves = np.zeros_like(self._totals) if persistence.any() else None
+        hours, groups = np.unique(dependence.earliness, return_inverse=True)
+        # Each closing hour has factors of its own, in columns of its own.
+        self._loadings = np.hstack([loadings * (groups == at)[:, None] for at in range(len(hours))])
+        self._factors = _factor_shocks(loadings.shape[1], hours, paths, random)
+
+    def advance(self, sizes: np.ndarray, events: np.ndarray) -> np.ndarray:
+        """One step. It returns the sums so far, [series, path]."""
+        factors, scale = next(self._factors)
+        series = len(sizes)
+        pool = self._random.standard_normal(_POOL * series + self._paths, np.float32)
+        windows = sliding_window_view(pool, self._paths)
+        places, spare = self._random.choice(_POOL * series, (2, series), replace=False)
+        # What an event adds is the series' own news, and leaves its share of the market's as it was.
+        ordinary, rows = sizes / events, np.flatnonzero(events > 1)
+        moves = (ordinary[:, None] * self._loadings) @ factors
+        if self._own_size is not None:
+            own = self._linked(windows[places])
+            own *= (ordinary * self._own_size)[:, None]
+            moves += np.multiply(own, scale, out=own)
+        moves[rows] += np.sqrt(sizes**2 - ordinary**2)[rows, None] * windows[spare[self._twins[rows]]] * scale
+        if self._moves is not None:
+            moves = self._moves = moves + self._persistence * self._moves
+        self._totals += moves
+        return self._totals
+
+    def _linked(self, shocks: np.ndarray) -> np.ndarray:
+        for row, parent, link in self._links:
+            shocks[row] = link * shocks[parent] + np.sqrt(1 - link**2) * shocks[row]
+        return shocks
+
+
+def _factor_shocks(
+    factors: int, hours: np.ndarray, paths: int, random: np.random.Generator
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each step, the factors' shocks at each closing hour [hour * factor, path], and the scale [path]."""
+    variance, total, late = np.ones(paths), np.zeros((0, paths)), np.zeros((len(hours), factors, paths))
+    for step in count(0 if hours.any() else 1):
+        # The largest factor takes evenly spread values, and the scale is drawn given those.
+        leading = random.permutation(_student_quantiles(paths))
+        mixing = (_DEGREES + leading**2) / random.chisquare(_DEGREES + 1, paths)
+        scale = np.sqrt(variance * mixing / np.mean(variance * mixing))
+        shocks = random.standard_normal((factors, paths), np.float32) * scale
+        shocks[0] = leading * np.sqrt(variance / np.mean(variance * mixing))
+        shocks = _balanced(shocks, total)
+        energy = (shocks[0] ** 2 * (1 - _LEVERAGE * np.sign(shocks[0])) + scale**2) / 2
+        variance = np.minimum(1 - _REACTION - _MEMORY + _REACTION * energy + _MEMORY * variance, _WILDEST)
+
+        seen = shocks + late
+        if hours.any():
+            # A Brownian bridge gives the part of each shock that comes after each close.
+            widths = np.diff(hours, append=1.0)[:, None, None]
+            pieces = (random.standard_normal(late.shape) * scale).swapaxes(0, 1).reshape(-1, paths)
+            pieces = _balanced(pieces, shocks).reshape(factors, -1, paths).swapaxes(0, 1) * np.sqrt(widths)
+            pieces += widths * (shocks - pieces.sum(0))
+            late = pieces.cumsum(0) - pieces
+            seen -= late
+        if step:
+            total = total + shocks if len(total) else shocks
+            yield seen.reshape(-1, paths).astype(np.float32), scale.astype(np.float32)
+
+
+def _balanced(shocks: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Without the means and the correlations, among themselves and with `others`, that chance gave them."""
+    most = shocks.shape[1] // 8
+    stack = np.vstack([np.ones(shocks.shape[1]), others[:most], shocks[:most]])
+    inverse = np.linalg.inv(np.linalg.cholesky(stack @ stack.T / stack.shape[1]))
+    shocks[:most] = inverse[1 + len(others[:most]) :] @ stack
+    return shocks
+
+
+@lru_cache(maxsize=4)
+def _student_quantiles(paths: int) -> np.ndarray:
+    from scipy.special import stdtrit
+
+    return stdtrit(_DEGREES, (np.arange(paths) + 0.5) / paths)
+
+
+def _reorder(values: np.ndarray, rows: np.ndarray, guide: np.ndarray, block: slice) -> None:
+    """Put some `rows` of `values` in the order of the same block of `guide`."""
+    paths, ordered = guide.shape[1], values[rows[block]]
+    # With each path's number in its last bits a plain sort will do, in a quarter of argsort's time.
+    keys = guide[block].astype(np.float32 if paths <= 4096 else np.float64)
+    bits, mask = keys.view(f"i{keys.itemsize}"), 2 ** (paths - 1).bit_length() - 1
+    bits &= ~mask
+    bits |= np.arange(paths, dtype=bits.dtype)
+    keys.sort()
+    ordered.sort()
+    bits &= mask
+    ranked = np.empty_like(ordered)
+    ranked.ravel()[(bits + paths * np.arange(len(bits))[:, None]).ravel()] = ordered.ravel()
+    values[rows[block]] = ranked
+
+
+def _blocks(values: np.ndarray) -> list[slice]:
+    rows = max(_AT_ONCE // values[0].size, 1)
+    return [slice(first, first + rows) for first in range(0, len(values), rows)]
+
+
+@contextmanager
+def _threads() -> Iterator[Callable[[Callable[[slice], None], list[slice]], object]]:
+    """Yield a function that does some work on each block, on as many threads as a forecast has."""
+    threads = torch.get_num_threads()
+    with ThreadPoolExecutor(threads) as pool:
+        yield lambda work, blocks: list((pool.map if min(threads, len(blocks)) > 1 else map)(work, blocks))
+
+
+def prices_from(last_close: np.ndarray, log_returns: np.ndarray) -> np.ndarray:
+    """From returns since the origin, whose leading axes are those of `last_close`."""
+    level = np.log(last_close).reshape(last_close.shape + (1,) * (log_returns.ndim - last_close.ndim))
+    log_prices = level + log_returns
+    return np.exp(log_prices.clip(-_LARGEST_LOG_PRICE, _LARGEST_LOG_PRICE, out=log_prices), out=log_prices)
+
+
+def named(reasons: dict[str, str]) -> str:
+    """The first few series, each with its reason."""
+    shown = [f"{terminal_text(item_id)} ({why})" for item_id, why in list(reasons.items())[:_MOST_NAMED]]
+    return "; ".join(shown) + f"; and {len(reasons) - _MOST_NAMED:,} more" * (len(reasons) > _MOST_NAMED)
