@@ -29,7 +29,10 @@ from dualcast.train.recipe import BUILT_IN, DataConfig, ScheduleConfig, load_rec
             "unknown key provenance.x (known: train_",
         ),
         (lambda: parse(ModelConfig, {"backbone": "b", "bits": 5}), "bits must be 4 or 8, not 5"),
-        (lambda: parse(ModelConfig, {"backbone": "b", "sampling": {"paths": 1}}), "sampling: paths must be"),
+        (
+            lambda: parse(ModelConfig, {"backbone": "b", "vocabulary": {"position": "patch"}}),
+            "vocabulary: a position",
+        ),
         (lambda: DataConfig(simulated_volatility=[0.1]), "simulated_volatility has too few values"),
         (lambda: DataConfig(simulated_volatility=[1, 2, 3]), "simulated_volatility must have at most 2"),
         (lambda: DataConfig(simulated_volatility=[2, 1]), "simulated_volatility: the lower end must"),
