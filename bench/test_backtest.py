@@ -64,5 +64,5 @@ def test_garch_fit(bench, contender):
     returns /= np.sqrt(np.mean(returns**2, 1, keepdims=True))
     fit, other = (_fit_garch, fit_with_arch) if contender == OURS else (fit_with_arch, _fit_garch)
     work, items = "GARCH-t's fit to 500 prices", (len(returns), "fits")
-    variances = bench.time(work, contender, lambda: [fit(own)[-1] for own in returns], items=items)
-    assert np.median(np.abs(np.divide(variances, [other(own)[-1] for own in returns]) - 1)) < 1e-3
+    variances = bench.time(work, contender, lambda: [fit(own)[4] for own in returns], items=items)
+    assert np.median(np.abs(np.divide(variances, [other(own)[4] for own in returns]) - 1)) < 1e-3

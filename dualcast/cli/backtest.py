@@ -22,6 +22,10 @@ def horizons(text: str) -> list[int]:
     return [int(part) for part in text.replace(",", " ").split()]
 
 
+def quantiles(text: str) -> list[float]:
+    return [float(part) for part in text.replace(",", " ").split()]
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prices", nargs="+", metavar="PRICES", help="price files, or folders of them")
@@ -35,20 +39,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         action="append",
         metavar="SPEC",
-        help="dualcast, a checkpoint folder, garch-t, prompted, chronos-2, chronos-bolt-tiny, timesfm-2.5 "
-        "or module:attribute, with any options after commas, as in dualcast,decode=greedy,name=greedy. "
+        help="dualcast, a checkpoint folder, garch-t, garch-t-scaled, gjr-fhs, har, prompted, chronos-2, "
+        "chronos-bolt-tiny, timesfm-2.5 or module:attribute, with any options after commas, as in "
+        "dualcast,without=volume,name=plain. "
         "Repeat it for more models. no-change, drift and ewma always run "
         "(default: dualcast and garch-t)",
     )
     add("--device", help="such as cpu or cuda")
 
     add = parser.add_argument_group("windows").add_argument
-    add("--horizons", type=horizons, metavar="N,N", help="bars ahead (default: 16,32,64)")
+    add("--horizons", type=horizons, metavar="N,N", help="bars ahead (default: 1,5,16,32,64)")
+    add("--quantiles", type=quantiles, metavar="LIST", help="levels besides the deciles and the tails")
     add("--start", metavar="TIME", help="the earliest origin")
     add("--end", metavar="TIME", help="the last bar that a target may use")
     add("--windows", type=int, metavar="N", help="the most windows to forecast (default: 1000)")
     add("--min-history", type=int, metavar="N", help="prices needed up to an origin (default: 97)")
     add("--news-within", type=int, metavar="BARS", help="take only origins with news this recent")
+    add("--events-within", type=int, metavar="BARS", help="take only origins with an event this soon")
     add("--seed", type=int, help="for the choice of series and for sampling (default: 0)")
     add("--allow-in-sample", action="store_true", help="keep dates that a model learned from, and say so")
 

@@ -92,6 +92,12 @@ def event_bars(history: History, horizon: int) -> tuple[np.ndarray, np.ndarray]:
     return falls[:count], falls[count : count + horizon]
 
 
+def prices_read(stamps: np.ndarray, with_events: bool) -> int:
+    """The most prices that the factors of a series with these stamps depend on."""
+    evidence = evidence_in(stamps)
+    return CONTEXT if evidence > CONTEXT else _DAILY_CONTEXT if with_events else evidence
+
+
 def _scales(history: History, fewest: int) -> np.ndarray:
     bars = _bars_of(history, fewest)
     if bars is None:
@@ -148,8 +154,7 @@ def _bars_of(history: History, fewest: int) -> _Bars | None:
         return None
     values = instants(stamps).astype("M8[us]", copy=False)
     evidence = evidence_in(values)
-    wanted = CONTEXT if evidence > CONTEXT else evidence if history.events is None else _DAILY_CONTEXT
-    count = min(max(wanted, fewest), len(history.close))
+    count = min(max(prices_read(values, history.events is not None), fewest), len(history.close))
     ticks = values[-evidence:].tobytes(), history.timestamps.asi8[-count:].tobytes()
     market = history.calendar, hinted_market(history.item_id), history.holidays
     return _bars(_Stamps((ticks, stamps.dtype, market), count, history))

@@ -1,20 +1,28 @@
-"""The simple forecasters that any model must beat. They work on log returns, blind to the price level."""
+"""The classical forecasters that a model must beat. They work on log returns, blind to the price level."""
 
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import chebyshev
 from scipy import optimize, special
 from scipy.linalg import blas
 
+from dualcast.data import rhythm
 from dualcast.forecaster import History
+from dualcast.grammar import MAX_HORIZON
 
 SHORT_CONTEXT = 97
+PATHS = 4096
+FEWEST_MOVES = 48
+"""With fewer price changes than this, a model that is fitted gives the bands of `NoChange`."""
+_WIDEST = 20.0
+"""Times a history's own volatility: the limit on resampled shocks, and on what they raise volatility to."""
 _OPENING_BARS = 75
 """GARCH's variance before the first bar is a decaying mean of this many squared returns."""
 
@@ -34,10 +42,15 @@ class Baseline(ABC):
         levels = np.asarray(quantiles, dtype=np.float64)
         forecasts = np.empty((len(histories), horizon, len(levels)))
         for row, history in enumerate(histories):
-            close = history.close[-self.context :]
-            returns = np.log(close[1:] / close[:-1])
-            forecasts[row] = close[-1] * np.exp(self.log_quantiles(returns, horizon, levels))
+            forecasts[row] = history.close[-1] * np.exp(self._from_history(history, horizon, levels))
         return forecasts
+
+    def _from_history(self, history: History, horizon: int, levels: np.ndarray) -> np.ndarray:
+        return self.log_quantiles(_returns(history.close[-self.context :]), horizon, levels)
+
+
+def _returns(close: np.ndarray) -> np.ndarray:
+    return np.log(close[1:] / close[:-1])
 
 
 def random_walk(drift: float, volatility: float, horizon: int, levels: np.ndarray) -> np.ndarray:
@@ -75,45 +88,221 @@ class Ewma(Baseline):
         return random_walk(0.0, np.sqrt(variance), horizon, levels)
 
 
-class GarchT(Baseline):
-    """Zero-mean GARCH(1,1) with Student's t errors, refitted at every origin and simulated forward.
+class _Fitted(Baseline):
+    """A model of volatility that is refitted at every origin and simulated forward."""
 
-    A history too short or too flat to fit gets the bands of `NoChange`.
-    """
+    fingerprint = f"{PATHS} paths"
+
+    @abstractmethod
+    def _simulate(
+        self, unit: np.ndarray, horizon: int, levels: np.ndarray, **known: np.ndarray
+    ) -> np.ndarray:
+        """`log_quantiles` for returns whose mean square is 1."""
+
+    def log_quantiles(
+        self, returns: np.ndarray, horizon: int, levels: np.ndarray, **known: np.ndarray
+    ) -> np.ndarray:
+        if np.count_nonzero(returns) < FEWEST_MOVES:
+            return NoChange().log_quantiles(returns[1 - SHORT_CONTEXT :], horizon, levels)
+        scale = np.sqrt(np.mean(returns**2))
+        # Rounding keeps the last bits of the price level out of the optimiser and the seed.
+        return scale * self._simulate(np.round(returns / scale, 6) + 0.0, horizon, levels, **known)
+
+
+class GarchT(_Fitted):
+    """Zero-mean GARCH(1,1) with Student's t errors."""
 
     name = "garch-t"
     independent = True
     context = 500
-    paths = 4096
-    fewest_moves = 48
 
-    @property
-    def fingerprint(self) -> str:
-        return f"{self.paths} paths"
+    def _simulate(
+        self, unit: np.ndarray, horizon: int, levels: np.ndarray, **known: np.ndarray
+    ) -> np.ndarray:
+        fit = _fit_garch(unit)
+        shocks, rng = _student_shocks(fit.freedom), np.random.default_rng(zlib.crc32(unit.tobytes()))
+        moves = _garch_moves(fit, (rng.permutation(shocks) for _ in range(horizon)))
+        return _symmetric_quantiles(moves, levels)
 
-    def log_quantiles(self, returns: np.ndarray, horizon: int, levels: np.ndarray) -> np.ndarray:
-        if np.count_nonzero(returns) < self.fewest_moves:
-            return NoChange().log_quantiles(returns[1 - SHORT_CONTEXT :], horizon, levels)
-        scale = np.sqrt(np.mean(returns**2))
-        # Rounding keeps the last bits of the price level out of the optimiser and the seed.
-        unit = np.round(returns / scale, 6) + 0.0
-        omega, alpha, beta, freedom, variance = _fit_garch(unit)
 
-        # Each step draws every one of the same equally likely shocks once (a Latin hypercube).
-        upper = _upper_shocks(freedom, self.paths)
-        shocks, rng = np.concatenate([-upper, upper]), np.random.default_rng(zlib.crc32(unit.tobytes()))
-        variances, total = np.full(self.paths, variance), np.zeros(self.paths)
-        distances = np.empty((horizon, self.paths), dtype=np.float32)
-        for distance in distances:
-            move = np.sqrt(variances) * rng.permutation(shocks)
-            variances = omega + alpha * move**2 + beta * variances
-            total += move
-            np.abs(total, out=distance)
+class ScaledGarchT(_Fitted):
+    """GARCH-t on returns divided by dualcast's own per-bar scale, which then multiplies the paths."""
 
-        # The distribution is symmetric, so each path serves both tails and the median is exactly zero.
-        distances.sort(axis=1)
-        ranks = (np.abs(2 * levels - 1) * self.paths).astype(int)
-        return scale * np.sign(levels - 0.5) * distances[:, ranks]
+    name = "garch-t-scaled"
+    independent = True
+    context = rhythm.CONTEXT
+    fitted = 999
+
+    def context_on(self, stamps: np.ndarray, with_events: bool) -> int:
+        return max(self.fitted + 1, rhythm.prices_read(stamps, with_events))
+
+    def _from_history(self, history: History, horizon: int, levels: np.ndarray) -> np.ndarray:
+        (past,), (coming,) = rhythm.bar_scales([history], self.fitted, horizon)
+        returns = _returns(history.close[-len(past) - 1 :])
+        return self.log_quantiles(returns / past, horizon, levels, coming=coming)
+
+    def _simulate(
+        self, unit: np.ndarray, horizon: int, levels: np.ndarray, **known: np.ndarray
+    ) -> np.ndarray:
+        fit = _fit_garch(unit)
+        moves = _garch_moves(fit, _shuffled(_student_shocks(fit.freedom), horizon), _WIDEST**2)
+        moves *= known.get("coming", np.ones(horizon)).astype(np.float32)[:, None]
+        return _symmetric_quantiles(moves, levels)
+
+
+class GjrFhs(_Fitted):
+    """GJR-GARCH(1,1), in which a fall may raise variance more than a rise, driven by its own past shocks."""
+
+    name = "gjr-fhs"
+    independent = True
+    context = 1000
+
+    def _simulate(
+        self, unit: np.ndarray, horizon: int, levels: np.ndarray, **known: np.ndarray
+    ) -> np.ndarray:
+        fit, variances = _fit_gjr(unit)
+        past = np.sort((unit / np.sqrt(variances)).clip(-_WIDEST, _WIDEST))
+        shocks = np.interp(_strata(PATHS), _strata(len(past)), past)
+        moves = _garch_moves(fit, _shuffled(shocks - shocks.mean(), horizon), _WIDEST**2)
+        totals = _accumulated(moves)
+        totals.sort(axis=1)
+        return totals[:, (levels * PATHS).astype(int)]
+
+
+class Har(_Fitted):
+    """A bar's true range as a sum of its recent means, with each return in proportion to the range expected.
+
+    Paths resample past pairs of a return and a range, each divided by what was expected, with either sign.
+    """
+
+    name = "har"
+    independent = True
+    context = 1000
+    spans = (1, 5, 22, 66)
+    """Of daily bars, a day, a week, a month and a quarter."""
+
+    def _from_history(self, history: History, horizon: int, levels: np.ndarray) -> np.ndarray:
+        returns = _returns(history.close[-self.context :])
+        return self.log_quantiles(returns, horizon, levels, ranges=_true_ranges(history, returns))
+
+    def _simulate(
+        self, unit: np.ndarray, horizon: int, levels: np.ndarray, **known: np.ndarray
+    ) -> np.ndarray:
+        ranges = known.get("ranges", np.abs(unit))
+        ranges = np.round(ranges / ranges.mean(), 6)
+        weights, expected = _fit_har(ranges, self.spans)
+        sizes, surprises = np.abs(unit) / expected, ranges / expected
+        surprises = surprises.clip(0, _WIDEST)
+        drawn = sizes.argsort(kind="stable")[(_strata(PATHS // 2) * len(sizes)).astype(int)]
+        signed = np.outer([-1, 1], sizes[drawn].clip(0, _WIDEST)).ravel()
+        moves = _shuffled(signed, horizon)
+        coming = _shuffled(np.tile(surprises[drawn] / surprises[drawn].mean(), 2), horizon)
+
+        # What each past range adds to each step is the same on every path.
+        lags = weights[1:] @ [(np.arange(self.spans[-1]) < span) / span for span in self.spans]
+        recent = np.append(ranges[::-1], np.ones(len(lags)))[: len(lags)]
+        inherited = np.append(np.correlate(lags, recent, "full")[len(lags) - 1 :], np.zeros(horizon))
+        base, lags = (weights[0] + inherited).astype(np.float32), lags[::-1].astype(np.float32)
+        for step in range(horizon):
+            since = max(step - len(lags), 0)
+            level = lags[len(lags) - (step - since) :] @ coming[since:step] + base[step]
+            np.minimum(level, _WIDEST, out=level)
+            moves[step] *= level
+            coming[step] *= level
+        return _symmetric_quantiles(moves, levels)
+
+
+def _true_ranges(history: History, returns: np.ndarray) -> np.ndarray:
+    """From the lowest to the highest of a bar's prices and the close before. Without them, its move."""
+    moves, count = np.abs(returns), len(returns)
+    if history.high is None or history.low is None:
+        return moves
+    closes = history.close[-count - 1 : -1], history.close[-count:]
+    high, low = np.max([history.high[-count:], *closes], 0), np.min([history.low[-count:], *closes], 0)
+    known = (low > 0) & (high < np.inf)
+    ranges = np.log(high[known] / low[known])
+    if not moves[known].any():
+        return moves
+    filled = moves * ranges.sum() / moves[known].sum()
+    filled[known] = ranges
+    return filled
+
+
+def _fit_har(ranges: np.ndarray, spans: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The constant and each span's weight, and the range expected of each bar, for ranges whose mean is 1.
+
+    Errors grow with the level, so each bar is weighted by its own. No weight is negative.
+    """
+    sums = np.concatenate([np.arange(spans[-1] + 1), spans[-1] + ranges[:-1].cumsum()])
+    means = [(sums[spans[-1] :] - sums[spans[-1] - span : -span]) / span for span in spans]
+    inputs = np.column_stack([np.ones(len(ranges)), *means])
+    floor = 1 / _WIDEST
+    expected = inputs.mean(1)
+    for _ in range(2):
+        weights, _ = optimize.nnls(inputs / expected[:, None], ranges / expected)
+        weights[1:] /= max(weights[1:].sum(), 1)
+        expected = np.maximum(inputs @ weights, floor)
+    return weights, expected
+
+
+# Simulation. Each step draws every one of the same equally likely shocks once (a Latin hypercube).
+
+
+class _Garch(NamedTuple):
+    omega: float
+    alpha: float
+    """The weight of a squared rise."""
+    beta: float
+    freedom: float
+    variance: float
+    """The next bar's."""
+    gamma: float = 0.0
+    """What a fall adds to alpha."""
+
+
+def _garch_moves(fit: _Garch, shocks: Iterable[np.ndarray], highest: float = np.inf) -> np.ndarray:
+    """Returns, [step, path]."""
+    moves, variances = [], np.float32(fit.variance)
+    for shock in shocks:
+        moves.append(move := np.sqrt(variances) * shock)
+        variances = fit.omega + fit.alpha * move**2 + fit.beta * variances
+        if fit.gamma:
+            variances += fit.gamma * np.minimum(move, 0) ** 2
+        np.minimum(variances, highest, out=variances)
+    return np.stack(moves)
+
+
+def _accumulated(moves: np.ndarray) -> np.ndarray:
+    """In place, row by row, which is several times as fast as `cumsum` down the columns."""
+    for step in range(1, len(moves)):
+        moves[step] += moves[step - 1]
+    return moves
+
+
+def _symmetric_quantiles(moves: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Each path serves both tails, and the median is exactly zero."""
+    distances = np.abs(_accumulated(moves)).astype(np.float32, copy=False)
+    distances.sort(axis=1)
+    return np.sign(levels - 0.5) * distances[:, (np.abs(2 * levels - 1) * PATHS).astype(int)]
+
+
+def _shuffled(shocks: np.ndarray, horizon: int) -> np.ndarray:
+    """[step, path]. Every call shuffles alike, so that shocks which belong together stay together."""
+    return shocks.astype(np.float32).take(_orders()[:horizon])
+
+
+@cache
+def _orders() -> np.ndarray:
+    return np.random.default_rng(0).permuted(np.tile(np.arange(PATHS), (MAX_HORIZON, 1)), axis=1)
+
+
+def _strata(count: int) -> np.ndarray:
+    return (np.arange(count) + 0.5) / count
+
+
+def _student_shocks(freedom: float) -> np.ndarray:
+    upper = _upper_shocks(freedom, PATHS)
+    return np.concatenate([-upper, upper])
 
 
 def _upper_shocks(freedom: float, paths: int) -> np.ndarray:
@@ -135,32 +324,38 @@ def _interpolation(paths: int, nodes: int = 32) -> tuple[np.ndarray, np.ndarray]
     return special.ndtr((points + 1) / 2 * normal[-1]), wanted @ np.linalg.inv(known)
 
 
-class _GarchLikelihood:
-    """Of omega, alpha, beta and the degrees of freedom, given returns."""
+# Fitting
 
-    def __init__(self, returns: np.ndarray) -> None:
+
+class _GarchLikelihood:
+    """Of omega, alpha, beta and the degrees of freedom. If `asymmetric`, falls have a second alpha."""
+
+    def __init__(self, returns: np.ndarray, asymmetric: bool = False) -> None:
         self._returns, self.squares = returns, returns**2
         opening = self.squares[:_OPENING_BARS]
         self._before = np.average(opening, weights=Ewma.decay ** np.arange(len(opening)))
-        self._lagged = np.append(self._before, self.squares[:-1])
+        falls = np.append(0.5, returns[:-1] < 0)
+        sides = np.array([1 - falls, falls] if asymmetric else [np.ones(len(falls))])
+        self._lagged = sides * np.append(self._before, self.squares[:-1])
         self._band = np.ones((2, len(returns)), order="F")
 
-    def variances(self, omega: float, alpha: float, beta: float) -> np.ndarray:
-        pushes = omega + alpha * self._lagged
+    def variances(self, omega: float, *weights: float) -> np.ndarray:
+        *alphas, beta = weights
+        pushes = omega + np.dot(alphas, self._lagged)
         pushes[0] += beta * self._before
         return self._carried(pushes, beta)
 
     def loss(self, parameters: np.ndarray) -> tuple[float, np.ndarray]:
         """The negative log likelihood and its gradient."""
-        omega, alpha, beta, freedom = parameters.tolist()
-        count, half, variances = len(self.squares), (freedom + 1) / 2, self.variances(omega, alpha, beta)
+        *weights, freedom = parameters.tolist()
+        count, half, variances = len(self.squares), (freedom + 1) / 2, self.variances(*weights)
         ratios = self.squares / (variances * (freedom - 2))
         tails, shares = np.log1p(ratios).sum(), ratios / (1 + ratios)
         constant = math.lgamma(freedom / 2) - math.lgamma(half) + math.log(math.pi * (freedom - 2)) / 2
-        by_push = self._carried((0.5 - half * shares) / variances, beta, backwards=True)
+        by_push = self._carried((0.5 - half * shares) / variances, weights[-1], backwards=True)
         gradient = [
             by_push.sum(),
-            by_push @ self._lagged,
+            *self._lagged @ by_push,
             by_push[0] * self._before + by_push[1:] @ variances[:-1],
             count / 2 * (special.digamma(freedom / 2) - special.digamma(half) + 1 / (freedom - 2))
             + tails / 2
@@ -168,11 +363,26 @@ class _GarchLikelihood:
         ]
         return count * constant + np.log(variances).sum() / 2 + half * tails, np.array(gradient)
 
-    def start(self) -> list[float]:
+    def maximum(self) -> list[float]:
+        """The start, bounds and optimiser are the arch package's, so it nearly always finds the same one."""
+        sides = len(self._lagged)
+        slope = np.array([0.0, *[-1 / sides] * sides, -1, 0])
+        stationary = {"type": "ineq", "fun": lambda point: 1 + slope @ point, "jac": lambda _: slope}
+        bounds = [(1e-8, 10), *[(0, sides)] * sides, (0, 1), (2.05, 500)]
+        climb = partial(
+            optimize.minimize, self.loss, method="SLSQP", jac=True, bounds=bounds, constraints=stationary
+        )
+        # SLSQP stalls on one history in 200, when its curvature goes wrong. A second start forgets that.
+        first = climb(self._start())
+        found = [fit for fit in (first, climb(first.x)) if fit.success]
+        # Where the optimiser gave up may be absurd; values typical of asset returns are not.
+        return min(found, key=lambda fit: fit.fun).x.tolist() if found else [0.05, *[0.05] * sides, 0.9, 5.0]
+
+    def _start(self) -> list[float]:
         """The best of a small grid under Gaussian errors, and the freedom that its errors' kurtosis gives."""
         level = self.squares.mean()
         grid = [
-            ((1 - persistence) * level, alpha, persistence - alpha)
+            ((1 - persistence) * level, *[alpha] * len(self._lagged), persistence - alpha)
             for alpha, persistence in product((0.01, 0.05, 0.1, 0.2), (0.5, 0.7, 0.9, 0.98))
         ]
         variances = np.array([self.variances(*point) for point in grid])
@@ -188,22 +398,17 @@ class _GarchLikelihood:
         return blas.dtbsv(1, self._band, values, lower=True, trans=backwards, diag=True)
 
 
-def _fit_garch(returns: np.ndarray) -> tuple[float, float, float, float, float]:
-    """Omega, alpha, beta, the degrees of freedom and the next bar's variance, for unit-variance returns.
-
-    The start, bounds and optimiser are the arch package's, so it nearly always finds the same optimum.
-    """
+def _fit_garch(returns: np.ndarray) -> _Garch:
     likelihood = _GarchLikelihood(returns)
-    slope = np.array([0.0, -1, -1, 0])
-    stationary = {"type": "ineq", "fun": lambda parameters: 1 + slope @ parameters, "jac": lambda _: slope}
-    bounds = [(1e-8, 10), (0, 1), (0, 1), (2.05, 500)]
-    climb = partial(
-        optimize.minimize, likelihood.loss, method="SLSQP", jac=True, bounds=bounds, constraints=stationary
-    )
-    # SLSQP stalls on about one history in 200, when its curvature goes wrong. A second start forgets that.
-    first = climb(likelihood.start())
-    found = [fit for fit in (first, climb(first.x)) if fit.success]
-    # Where the optimiser gave up may be absurd; values typical of asset returns are not.
-    omega, alpha, beta, freedom = min(found, key=lambda fit: fit.fun).x if found else (0.05, 0.05, 0.9, 5.0)
+    omega, alpha, beta, freedom = likelihood.maximum()
     variance = omega + alpha * returns[-1] ** 2 + beta * likelihood.variances(omega, alpha, beta)[-1]
-    return omega, alpha, beta, freedom, variance
+    return _Garch(omega, alpha, beta, freedom, variance)
+
+
+def _fit_gjr(returns: np.ndarray) -> tuple[_Garch, np.ndarray]:
+    """With each return's variance. Student's likelihood keeps a few wild bars from deciding the fit."""
+    likelihood = _GarchLikelihood(returns, asymmetric=True)
+    omega, rise, fall, beta, freedom = likelihood.maximum()
+    variances = likelihood.variances(omega, rise, fall, beta)
+    variance = omega + (fall if returns[-1] < 0 else rise) * returns[-1] ** 2 + beta * variances[-1]
+    return _Garch(omega, rise, beta, freedom, variance, fall - rise), variances

@@ -6,6 +6,7 @@ bench/false_edge.py measures how often the verdicts are wrong; the constants her
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
 
 import numpy as np
 
@@ -67,6 +68,11 @@ def dates_covered(origins: np.ndarray, ends: np.ndarray) -> float:
     return float(np.quantile(dates.searchsorted(ends) - dates.searchsorted(origins), 0.75))
 
 
+@lru_cache(maxsize=16)
+def _resamples(count: int, blocks: int) -> np.ndarray:
+    return np.random.default_rng(0).choice(count, (blocks, RESAMPLES))
+
+
 def _margin(residuals: np.ndarray, blocks: int) -> float | None:
     """Half the width of a symmetric, studentised circular block bootstrap interval for the mean.
 
@@ -76,7 +82,7 @@ def _margin(residuals: np.ndarray, blocks: int) -> float | None:
     length = round(count / blocks)
     running = np.cumsum(np.concatenate([[0], residuals, residuals[: length - 1]]))
     block_means = (running[length:] - running[:-length]) / length
-    draws = np.random.default_rng(0).choice(block_means, (blocks, RESAMPLES))
+    draws = block_means[_resamples(count, blocks)]
     spread = draws.std(axis=0)
     if not spread.any():
         return 0.0

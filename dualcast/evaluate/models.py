@@ -7,29 +7,39 @@ import inspect
 import logging
 import pkgutil
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from dualcast.data.stamps import instants
 from dualcast.errors import InputError
 from dualcast.evaluate import peers
-from dualcast.evaluate.baselines import Drift, Ewma, GarchT, NoChange
+from dualcast.evaluate.baselines import Drift, Ewma, GarchT, GjrFhs, Har, NoChange, ScaledGarchT
 from dualcast.evaluate.controls import CONTROLS
 from dualcast.evaluate.panel import Panel
 from dualcast.evaluate.windows import Windows
-from dualcast.forecaster import Forecaster, Provenance
+from dualcast.forecaster import Forecaster, History, Provenance
 
 BUNDLED = "dualcast"
 PROMPTED = "prompted"
 REFERENCE = NoChange.name
 DEFAULT = (BUNDLED, GarchT.name)
 SIMPLE = {model.name: model for model in (NoChange, Drift, Ewma)}
-BASELINES = {**SIMPLE, GarchT.name: GarchT}
+BASELINES = {**SIMPLE, **{model.name: model for model in (GarchT, ScaledGarchT, GjrFhs, Har)}}
 PEERS = {model.name: model for model in (peers.Chronos2, peers.ChronosBolt, peers.TimesFM)}
 
-_CHECKPOINT_OPTIONS = ("mode", "decode", "adapter", "news", "precision", "backbone")
+_CHECKPOINT_OPTIONS = ("mode", "decode", "paths", "adapter", "news", "without", "precision", "backbone")
+_INPUTS = {
+    "events": ("events",),
+    "ranges": ("open", "high", "low"),
+    "volume": ("volume",),
+    "dates": ("all_timestamps", "events", "news"),
+}
+"""What `without=` can withhold, and the fields of a history that each empties."""
 _SPEC = re.compile(r"(?P<source>.*?)(?P<options>(?:,\s*\w+=[^,]*)*)", re.DOTALL)
 _IMPORT = re.compile(r"[\w.]+:[\w.]+")
 OUT_OF_SAMPLE = "out-of-sample"
@@ -69,12 +79,43 @@ def load_models(
         models[name] = model
     for name, baseline in SIMPLE.items():
         models[name] = models.pop(name, baseline())
-
-    longest = max(model.context for model in models.values())
-    for model in models.values():
-        if isinstance(model, peers.Peer):
-            model.context = longest
     return models
+
+
+def prices_read(model: Any, market: Panel, with_events: bool) -> int:
+    """Its context, or less if it says that it reads less of bars like these."""
+    if not hasattr(model, "context_on"):
+        return int(model.context)
+    return int(model.context_on(instants(market.stamps), with_events))
+
+
+def match_peers(models: Iterable[Forecaster], longest: int) -> None:
+    """Each peer reads as much as any model does, up to its own limit."""
+    for model in models:
+        if isinstance(model, peers.Peer):
+            model.context = min(longest, model.limit)
+
+
+def is_baseline(model: Forecaster) -> bool:
+    return type(model) in BASELINES.values()
+
+
+def within_reach(model: Any, levels: Sequence[float]) -> np.ndarray:
+    """Whether it can give each level."""
+    return np.minimum(levels, np.subtract(1, levels)) > getattr(model, "lowest_level", 0) - 1e-12
+
+
+def check_reach(models: Mapping[str, Any], levels: Sequence[float]) -> None:
+    """A level that the user asked for is never left blank."""
+    for name, model in models.items():
+        if beyond := np.compress(~within_reach(model, levels), levels).tolist():
+            remedy = "leave it out of --quantiles"
+            if not isinstance(model, peers.Peer):
+                remedy += ", or raise a checkpoint's paths=, as in --model dualcast,paths=4096"
+            raise InputError(
+                f"{name} cannot resolve the level {beyond[0]:g}, only those from {model.lowest_level:.2g} "
+                f"to {1 - model.lowest_level:.4g}: {remedy}"
+            )
 
 
 def _parse(spec: str) -> tuple[str, dict[str, str]]:
@@ -125,13 +166,21 @@ def _checkpoint(source: str, options: dict[str, str], seed: int, device: str | N
     control = options.pop("news", None)
     if control not in (None, *CONTROLS):
         raise InputError(f"news must be one of {', '.join(CONTROLS)}; got {control!r}")
+    withheld = options.pop("without").split("+") if "without" in options else []
+    if not set(withheld) <= _INPUTS.keys():
+        raise InputError(f"without takes {', '.join(_INPUTS)}, or several with +; got {'+'.join(withheld)!r}")
 
     from dualcast.pipeline.dualcast import DualCast
 
     model = _saved(None if bundled else source, options, device)
     if options and not isinstance(model, DualCast):
         raise InputError(f"{source} is an FTS-Text-MoE, which takes no {', '.join(options)}")
-    forecaster = model.forecaster(seed=seed, **options)
+    asked: dict[str, Any] = dict(options)
+    if options.get("paths", "").isdecimal():
+        asked["paths"] = int(options["paths"])
+    forecaster = model.forecaster(seed=seed, **asked)
+    if withheld:
+        forecaster = Withheld(forecaster, withheld)
     return forecaster if control is None else Controlled(forecaster, control)
 
 
@@ -157,13 +206,46 @@ def _prompted(options: dict[str, str], device: str | None) -> Forecaster:
     return Prompted(model)
 
 
-class Controlled:
+class _Variant:
+    """Stands in for a forecaster under another name. It has no study of news."""
+
+    def __init__(self, model: Any, name: str) -> None:
+        self.source, self.name, self.independent = model, name, is_independent(model)
+        self.context, self.provenance, self.fingerprint = model.context, model.provenance, model.fingerprint
+        for optional in "context_on", "lowest_level":
+            if hasattr(model, optional):
+                setattr(self, optional, getattr(model, optional))
+
+    def predict(self, histories: Sequence[History], horizon: int, quantiles: Sequence[float]) -> Any:
+        return self.source.predict(histories, horizon, quantiles)
+
+
+class Controlled(_Variant):
     """A forecaster that the runner shows a control in place of the real news."""
 
     def __init__(self, model: Any, word: str) -> None:
-        self.control, self.name = CONTROLS[word], f"{model.name}, {CONTROLS[word]}"
-        self.context, self.provenance, self.fingerprint = model.context, model.provenance, model.fingerprint
-        self.source, self.predict, self.independent = model, model.predict, is_independent(model)
+        super().__init__(model, f"{model.name}, {CONTROLS[word]}")
+        self.control = CONTROLS[word]
+
+
+class Withheld(_Variant):
+    """A forecaster that is not shown some of its inputs."""
+
+    def __init__(self, model: Any, inputs: Sequence[str]) -> None:
+        self._inputs = [name for name in _INPUTS if name in inputs]
+        without = f"without {'+'.join(self._inputs)}"
+        super().__init__(model, f"{model.name}, {without}")
+        self.fingerprint = f"{model.fingerprint} {without}"
+
+    def predict(self, histories: Sequence[History], horizon: int, quantiles: Sequence[float]) -> Any:
+        return super().predict(list(map(self._shown, histories)), horizon, quantiles)
+
+    def _shown(self, history: History) -> History:
+        changes: dict[str, Any] = {"news": history.held_news}
+        changes |= {field: None for name in self._inputs for field in _INPUTS[name]}
+        if "dates" in self._inputs:
+            changes["timestamps"] = pd.RangeIndex(len(history.close))
+        return replace(history, **changes)
 
 
 def is_independent(model: Any) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
@@ -15,16 +15,24 @@ from dualcast.data.histories import tracks_of
 from dualcast.data.origin import Cutter, parse_origin
 from dualcast.data.stamps import instants
 from dualcast.errors import InputError
-from dualcast.grammar import MAX_HORIZON, MIN_PRICES
+from dualcast.grammar import DECILES, MAX_HORIZON, MIN_PRICES
 
+HORIZONS = (1, 5, 16, 32, 64)
+TAILS = (0.01, 0.025, 0.975, 0.99)
+SHORTFALL = (0.025, 0.01, 0.0025)
+"""The level of the value at risk that is scored, and two more that give its expected shortfall."""
+LEVELS = tuple(sorted({*DECILES, *TAILS, *SHORTFALL, *(1 - level for level in SHORTFALL)}))
+MOST_QUANTILES = 99
 YEAR = pd.Timedelta(days=365.25)
 UNDATED_BARS_PER_YEAR = 252.0
 
 
 @dataclass(frozen=True)
 class Settings:
-    horizons: Sequence[int] = (16, 32, 64)
+    horizons: Sequence[int] = HORIZONS
     """Bars ahead. Every horizon is scored on the same origins."""
+    quantiles: Sequence[float] = ()
+    """Levels to forecast and score besides the deciles and the tails."""
     start: Any = None
     """The earliest origin. Earlier prices still serve as history."""
     end: Any = None
@@ -35,8 +43,10 @@ class Settings:
     """The prices that a series needs up to an origin."""
     news_within: int | None = None
     """Take only origins with news from the last so many bars, or the last day if that is longer."""
+    events_within: int | None = None
+    """Take only origins with an event on one of the next so many bars."""
     rebalance: int | None = None
-    """Bars between trades, rounded to the spacing of origins. By default, about the shortest horizon."""
+    """Bars between trades, rounded to the spacing of origins. By default the shortest horizon."""
     cost: float = 5.0
     """Basis points of the value bought or sold."""
     risk_free: float = 0.0
@@ -54,15 +64,25 @@ class Settings:
         if not horizons or not all(isinstance(h, Integral) and 1 <= int(h) <= MAX_HORIZON for h in horizons):
             raise InputError(f"horizons must be whole numbers from 1 to {MAX_HORIZON}, not {self.horizons!r}")
         object.__setattr__(self, "horizons", tuple(sorted({int(h) for h in horizons})))
+        levels = list(self.quantiles) if isinstance(self.quantiles, Iterable) else [self.quantiles]
+        if len(levels) > MOST_QUANTILES or not all(isinstance(q, Real) and 0 < float(q) < 1 for q in levels):
+            raise InputError(
+                f"quantiles must be up to {MOST_QUANTILES} numbers between 0 and 1, like 0.05,0.95; "
+                f"not {self.quantiles!r}"
+            )
+        # Seven digits make one level of 0.3, 1 - 0.7 and a float32's 0.3.
+        levels = [rounded if 0 < (rounded := round(float(q), 7)) < 1 else float(q) for q in levels]
+        object.__setattr__(self, "quantiles", tuple(sorted(set(levels))))
         for name, least in {
             "windows": 1,
             "min_history": MIN_PRICES,
             "news_within": 1,
+            "events_within": 1,
             "rebalance": 1,
             "seed": 0,
         }.items():
             value = getattr(self, name)
-            if name in ("news_within", "rebalance") and value is None:
+            if name in ("news_within", "events_within", "rebalance") and value is None:
                 continue
             if not isinstance(value, Integral) or int(value) < least:
                 raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
@@ -79,6 +99,11 @@ class Settings:
     def horizon(self) -> int:
         """The longest horizon, which is the one that is forecast."""
         return self.horizons[-1]
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        """All that are forecast."""
+        return tuple(sorted({*LEVELS, *self.quantiles}))
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from dualcast.errors import BackendError, CheckpointError, InputError
+from dualcast.errors import BackendError, CheckpointError
 from dualcast.forecaster import History
-from dualcast.grammar import DECILES
+from dualcast.grammar import DECILES, MAX_HORIZON
 
 CONTEXT = 512
 
@@ -23,9 +23,13 @@ class Peer(ABC):
     name: str
     package: str
     repository: str
+    limit: int
+    """The most prices that it can read."""
+    lowest_level = DECILES[0]
+    """It was trained on no quantile further out."""
 
     def __init__(self, context: int = CONTEXT, device: str | None = None) -> None:
-        self.context = context
+        self.context = min(context, self.limit)
         try:
             version = metadata.version(self.package)
         except metadata.PackageNotFoundError as error:
@@ -73,6 +77,8 @@ class _Chronos(Peer):
 class Chronos2(_Chronos):
     name = "chronos-2"
     repository = "amazon/chronos-2"
+    limit = 8192
+    lowest_level = 0.01
     independent = True
 
 
@@ -81,6 +87,7 @@ class ChronosBolt(_Chronos):
 
     name = "chronos-bolt-tiny"
     repository = "amazon/chronos-bolt-tiny"
+    limit = 2048
     independent = True
 
 
@@ -101,6 +108,7 @@ class TimesFM(Peer):
     name = "timesfm-2.5"
     package = "timesfm"
     repository = "google/timesfm-2.5-200m-pytorch"
+    limit = 16_384 - 2 * MAX_HORIZON
     independent = True
 
     @_root_logger_kept()
@@ -113,8 +121,6 @@ class TimesFM(Peer):
     def _forecast(self, inputs: list[np.ndarray], horizon: int, quantiles: list[float]) -> np.ndarray:
         import timesfm
 
-        if not set(quantiles) <= set(DECILES):
-            raise InputError(f"{self.name} forecasts only the nine deciles")
         # This only binds the settings. It is redone for each batch, which would otherwise be padded.
         self._model.compile(
             timesfm.ForecastConfig(
@@ -129,4 +135,5 @@ class TimesFM(Peer):
             )
         )
         _, mean_and_deciles = self._model.forecast(horizon, inputs)
-        return mean_and_deciles[..., [1 + DECILES.index(level) for level in quantiles]]
+        between = np.array([np.interp(quantiles, DECILES, one) for one in np.eye(len(DECILES))])
+        return mean_and_deciles[..., 1:] @ between

@@ -94,7 +94,7 @@ RULES: dict[str, Callable[[np.ndarray], np.ndarray]] = {"long": long_positive, "
 
 
 def portfolios(
-    windows: Windows, forecasts: Mapping[str, np.ndarray], settings: Settings
+    windows: Windows, medians: Mapping[str, np.ndarray], settings: Settings
 ) -> tuple[list[dict[str, Any]], pd.DataFrame]:
     """Each strategy's statistics, and equity curves with a column for each (model, strategy)."""
     market, rows = windows.market, np.flatnonzero(windows.traded)
@@ -111,9 +111,8 @@ def portfolios(
 
     dates = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(origins)) + 1)
     weights = {EQUAL_WEIGHT: np.concatenate([np.full(len(date), 1 / len(date)) for date in dates])}
-    for name, quantiles in forecasts.items():
-        median = quantiles[rows, : windows.rebalance, scores.MEDIAN]
-        predicted = scores.forecast_return(windows.prices[rows, 0], median)
+    for name, median in medians.items():
+        predicted = scores.forecast_return(windows.prices[rows, 0], median[rows, : windows.rebalance])
         for strategy, rule in RULES.items():
             if (held := np.concatenate([rule(predicted[date]) for date in dates])).any():
                 weights[name, strategy] = held

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -14,7 +14,9 @@ from dualcast.data import Historian
 from dualcast.distributed import ALONE, Team
 from dualcast.errors import InputError
 from dualcast.evaluate.controls import CONTROLS, WindowNews
-from dualcast.evaluate.models import SIMPLE, is_independent
+from dualcast.evaluate.models import SIMPLE, is_independent, prices_read, within_reach
+from dualcast.evaluate.panel import LEVELS
+from dualcast.evaluate.scores import Quantiles
 from dualcast.evaluate.store import Answer, Store
 from dualcast.evaluate.windows import Windows
 from dualcast.forecaster import Forecaster, History, Reviser
@@ -32,8 +34,7 @@ log = logging.getLogger("dualcast")
 
 @dataclass(frozen=True)
 class Run:
-    quantiles: np.ndarray
-    """Price deciles, [window, step, quantile]."""
+    quantiles: Quantiles
     seconds: float
     """Wall-clock time per window: the median over batches, which leaves out warming up."""
 
@@ -47,17 +48,32 @@ class Examiner:
     news: WindowNews | None
     historian: Historian
     team: Team = ALONE
+    levels: Sequence[float] = LEVELS
 
     def run(self, name: str, model: Forecaster) -> Run:
+        """The levels that a model cannot give, or that 0.1 did not store, are left as NaN."""
         horizon, control = self.windows.horizon, getattr(model, "control", None)
+        asked = tuple(np.compress(within_reach(model, self.levels), self.levels).tolist())
 
         def predict(inputs: _Inputs) -> np.ndarray:
-            return _checked(
-                name, model.predict(list(inputs[control]), horizon, DECILES), inputs[control], horizon
-            )
+            answer = model.predict(list(inputs[control]), horizon, asked)
+            return _checked(name, answer, inputs[control], horizon, len(asked))
 
-        rows, seconds = self._walk(name, model, [control], predict)
-        return Run(rows.reshape(len(rows), horizon, -1), seconds)
+        def spread(batch: np.ndarray) -> np.ndarray:
+            given = batch.reshape(len(batch), horizon, -1)
+            prices = np.full((len(batch), horizon, len(self.levels)), np.nan)
+            prices[..., np.isin(self.levels, asked if given.shape[-1] == len(asked) else DECILES)] = given
+            return prices
+
+        prices, seconds = self._walk(name, model, [control], asked, predict, spread)
+        quantiles = Quantiles(tuple(self.levels), prices)
+        if not quantiles.has(asked):
+            log.warning(
+                "%s has only deciles, and so no scores for its tails: it ignores `quantiles`, or 0.1.0 saved "
+                "its forecasts, which another --output would make again",
+                name,
+            )
+        return Run(quantiles, seconds)
 
     def study(self, name: str, model: Reviser) -> dict[str, np.ndarray]:
         """Each variant's prices, [window, step, quantile + 1]."""
@@ -67,7 +83,8 @@ class Examiner:
             tables = model.study(inputs[None], {c: inputs[c] for c in controls}, horizon, DECILES)
             return np.stack([tables[variant] for variant in model.variants], 1)
 
-        rows, _ = self._walk(f"{name}, with and without news", model, [None, *controls], predict)
+        title = f"{name}, with and without news"
+        rows, _ = self._walk(title, model, [None, *controls], DECILES, predict, lambda batch: batch)
         tables = rows.reshape(len(rows), len(model.variants), horizon, -1).swapaxes(0, 1)
         return dict(zip(model.variants, tables, strict=True))
 
@@ -76,27 +93,30 @@ class Examiner:
         name: str,
         model: Forecaster,
         controls: list[str | None],
+        levels: Sequence[float],
         predict: Callable[[_Inputs], np.ndarray],
+        unpack: Callable[[np.ndarray], np.ndarray],
     ) -> tuple[np.ndarray, float]:
-        """A flat row of results for every window, reusing stored batches, and the seconds per window.
+        """Every window's results, which `unpack` makes from a batch's flat rows, and the seconds per window.
 
-        A model with no fingerprint may have been edited since they were stored, so its first batch is
+        A model with no fingerprint may have been edited since batches were stored, so its first batch is
         forecast again, and the rest are reused only if that one comes out the same.
         """
         windows, team = self.windows, self.team
         # The simple baselines take less time than a look in the store.
         store = None if name in SIMPLE else self.store
         batches = list(self._batches())
+        context = prices_read(model, windows.market, self.historian.events is not None)
 
         @cache
         def shown(batch: int, control: str | None) -> list[History]:
-            return self._histories(batches[batch], model.context, control)
+            return self._histories(batches[batch], context, control)
 
         def find(wanted: list[int]) -> list[tuple[str, Answer | None]]:
             if store is None:
                 return [("", None)] * len(wanted)
             seen = ([history for c in controls for history in shown(batch, c)] for batch in wanted)
-            return store.find(name, model, windows.horizon, seen)
+            return store.find(name, model, windows.horizon, levels, seen)
 
         def ask(call: list[int]) -> dict[int, Answer]:
             inputs = {c: [history for batch in call for history in shown(batch, c)] for c in controls}
@@ -104,6 +124,15 @@ class Examiner:
             parts = np.split(predict(inputs), ends[:-1])
             each = (time.perf_counter() - began) / ends[-1]
             return {at: Answer(part.ravel(), each * len(part)) for at, part in zip(call, parts, strict=True)}
+
+        def unpacked(batch: int, answer: Answer) -> np.ndarray:
+            return unpack(answer.values.reshape(len(batches[batch]), -1))
+
+        def agree(old: Answer | None, new: Answer) -> bool:
+            if old is None:
+                return False
+            before, now = unpacked(0, old), unpacked(0, new)
+            return before.shape == now.shape and bool(((before == now) | np.isnan(before)).all())
 
         answers: dict[int, Answer] = {}
         reused, quiet = 0, None if team.leads else True
@@ -119,7 +148,7 @@ class Examiner:
                 replies = team.map(lambda own: list(map(ask, own)), list(filter(None, missing)))
                 fresh = {batch: answer for reply in replies for batch, answer in reply.items()}
                 shown.cache_clear()
-                differs = recheck and not (stored[0] and np.array_equal(stored[0].values, fresh[0].values))
+                differs = recheck and not agree(stored[0], fresh[0])
                 team.first(partial(_update, store, name, {keys[at]: fresh[at] for at in fresh}, differs))
                 answers |= stored | fresh
                 reused += sum(len(batches[batch]) for batch in wanted if batch not in fresh)
@@ -127,7 +156,7 @@ class Examiner:
         log.info(
             "%s: %d forecasts%s", name, len(windows), f", {reused} from an earlier run" if reused else ""
         )
-        results = [answers[at].values.reshape(len(rows), -1) for at, rows in enumerate(batches)]
+        results = [unpacked(at, answers[at]) for at in range(len(batches))]
         times = [answers[at].seconds / len(rows) for at, rows in enumerate(batches)]
         return np.concatenate(results), float(np.median(times))
 
@@ -173,13 +202,14 @@ def _update(store: Store | None, name: str, answers: Mapping[str, Answer], afres
         store.keep(name, answers)
 
 
-def _checked(name: str, answer: Any, histories: list[History], horizon: int) -> np.ndarray:
-    expected = (len(histories), horizon, len(DECILES))
+def _checked(name: str, answer: Any, histories: list[History], horizon: int, levels: int) -> np.ndarray:
+    """Nine columns are the deciles, from a model that gives those whatever it is asked."""
+    expected = (len(histories), horizon, levels)
     try:
         forecast = np.asarray(answer, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must return an array of prices: {error}") from error
-    if forecast.shape != expected:
+    if forecast.shape not in (expected, (*expected[:2], len(DECILES))):
         raise InputError(f"{name} returned shape {forecast.shape}, not (series, step, quantile) = {expected}")
     if not (finite := np.isfinite(forecast).all(axis=(1, 2))).all():
         history = histories[finite.argmin()]

@@ -4,14 +4,17 @@
 Slice the steps to score a shorter horizon.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from dualcast.evaluate import tails
 from dualcast.evaluate.inference import compare
+from dualcast.evaluate.panel import SHORTFALL, TAILS
 from dualcast.evaluate.windows import Windows
 from dualcast.forecaster import DELAYED, REMOVED, SHUFFLED
 from dualcast.grammar import DECILES
@@ -21,10 +24,30 @@ BANDS = {"20": (3, 5), "40": (2, 6), "60": (1, 7), "80": (0, 8)}
 """The deciles that bound each central band."""
 FEWEST_RANKED = 5
 FAST, SLOW = "fast", "slow"
-
+LOSSES = ("mape", "pinball", "tails")
+SHORTFALLS = {"fz0_long": SHORTFALL, "fz0_short": tuple(1 - level for level in SHORTFALL)}
+"""The joint scores of value at risk and expected shortfall, and the levels that each reads."""
 
 # A forecast return smaller than this is rounding (a float32 copy of the last price), not a call.
 NO_MOVE = 1e-6
+
+
+@dataclass(frozen=True)
+class Quantiles:
+    """One model's forecasts."""
+
+    levels: tuple[float, ...]
+    prices: np.ndarray
+    """[window, step, level]; NaN where the model gave no such level."""
+
+    def at(self, levels: Sequence[float]) -> np.ndarray:
+        return self.prices[..., [self.levels.index(level) for level in levels]]
+
+    def has(self, levels: Sequence[float]) -> bool:
+        return not np.isnan(self.prices[:, 0, [self.levels.index(level) for level in levels]]).any()
+
+    def part(self, rows: np.ndarray, steps: slice) -> "Quantiles":
+        return Quantiles(self.levels, self.prices[:, steps][rows])
 
 
 def mape(actual: np.ndarray, median: np.ndarray) -> np.ndarray:
@@ -69,51 +92,112 @@ def base_rate_hits(realised: np.ndarray) -> np.ndarray:
 
 
 def scorecard(
-    windows: Windows, forecasts: Mapping[str, np.ndarray], reference: str, horizon: int
+    windows: Windows,
+    forecasts: Mapping[str, Quantiles],
+    reference: str,
+    baselines: Collection[str],
+    horizon: int,
 ) -> dict[str, Any]:
-    """Score each model's [window, step, quantile] forecasts over steps 1 to `horizon`."""
+    """Score each model over steps 1 to `horizon`, and under "at_step" at that step alone."""
     scored = windows.scored
     dates, overlap = windows.origin[scored], windows.overlap(horizon)
     last, actual = windows.prices[scored, 0], windows.prices[scored, 1 : 1 + horizon]
     realised = actual[:, -1] / last - 1
+    final = {name: own.part(scored, slice(horizon - 1, horizon)) for name, own in forecasts.items()}
 
-    losses: dict[str, dict[str, np.ndarray]] = {"mape": {}, "pinball": {}}
-    cards: dict[str, dict[str, Any]] = {}
-    for name, quantiles in forecasts.items():
-        forecast = quantiles[scored, :horizon]
-        median = forecast[..., MEDIAN]
-        losses["mape"][name] = mape(actual, median)
-        losses["pinball"][name] = pinball(actual, forecast)
-        predicted = forecast_return(last, median)
-        cards[name] = {
-            **{score: float(by_model[name].mean()) for score, by_model in losses.items()},
+    means, alone = (_Table(dates, overlap, reference, baselines) for _ in range(2))
+    for name, own in forecasts.items():
+        means.add(name, actual, own.part(scored, slice(horizon)))
+        alone.add(name, actual[:, -1:], final[name])
+    for score, levels in SHORTFALLS.items():
+        side = 1 if levels[0] < 0.5 else -1
+        able = (name for name in final if final[name].has(levels))
+        returns = {name: side * (final[name].at(levels)[:, 0] / last[:, None] - 1) for name in able}
+        alone.add_score(score, *tails.joint_scores(side * realised, returns))
+
+    cards, last_steps = means.compared(), alone.compared()
+    layout = tails.Layout.of(windows, horizon)
+    for name, card in cards.items():
+        given = [level for level in final[name].levels if final[name].has([level])]
+        prices = dict(zip(given, final[name].at(given)[:, 0].T, strict=True))
+        predicted = forecast_return(last, prices[0.5][:, None])
+        card["direction"] = direction(predicted, realised, dates, overlap)
+        card["rank_ic"] = ranking(predicted, realised, dates, overlap)
+        card["at_step"] = last_steps[name] | {
+            "breaches": tails.breaches(actual[:, -1], prices, layout),
+            "pit": tails.histogram(actual[:, -1], prices),
+        }
+    return {"spans": len(np.unique(dates)) / overlap, "models": cards}
+
+
+class _Table:
+    """Several models' losses on the same windows and steps, and the comparisons between them."""
+
+    def __init__(self, dates: np.ndarray, overlap: float, reference: str, baselines: Collection[str]) -> None:
+        self._dates, self._overlap, self._reference, self._baselines = dates, overlap, reference, baselines
+        self._cards: dict[str, dict[str, Any]] = {}
+        self._losses: dict[str, dict[str, np.ndarray]] = {score: {} for score in LOSSES}
+        self._rows: dict[str, np.ndarray] = {}
+
+    def add(self, name: str, actual: np.ndarray, forecast: Quantiles) -> None:
+        deciles = forecast.at(DECILES)
+        self._losses["mape"][name] = mape(actual, deciles[..., MEDIAN])
+        self._losses["pinball"][name] = pinball(actual, deciles)
+        if forecast.has(TAILS):
+            self._losses["tails"][name] = pinball(actual, forecast.at(TAILS), TAILS)
+        below = 100 * np.mean(actual[..., None] < forecast.prices, axis=(0, 1))
+        self._cards[name] = {
             "coverage": {
-                band: float(coverage(actual, forecast[..., low], forecast[..., high]).mean())
+                band: float(coverage(actual, deciles[..., low], deciles[..., high]).mean())
                 for band, (low, high) in BANDS.items()
             },
             "below_quantile": {
-                str(level): float(100 * np.mean(actual < forecast[..., column]))
-                for column, level in enumerate(DECILES)
+                str(level): float(share)
+                for level, share in zip(forecast.levels, below, strict=True)
+                if forecast.has([level])
             },
-            "direction": direction(predicted, realised, dates, overlap),
-            "rank_ic": ranking(predicted, realised, dates, overlap),
         }
 
-    def against(name: str, rival: str, score: str) -> dict[str, Any]:
-        differences = losses[score][name] - losses[score][rival]
-        return {"model": rival, **asdict(compare(differences, dates, overlap, lower_is_better=True))}
+    def add_score(self, score: str, losses: dict[str, np.ndarray], rows: np.ndarray) -> None:
+        """One that only some of the windows have."""
+        self._losses[score], self._rows[score] = losses, rows
 
-    def best_other(name: str, score: str) -> str:
-        return min((rival for rival in cards if rival != name), key=lambda rival: cards[rival][score])
+    def compared(self) -> dict[str, dict[str, Any]]:
+        """A comparison is None where either side lacks the score."""
+        means = {
+            score: {name: float(own.mean()) for name, own in losses.items()}
+            for score, losses in self._losses.items()
+        }
 
-    for name, card in cards.items():
-        card["against_no_change"] = {
-            score: None if name == reference else against(name, reference, score) for score in losses
-        }
-        card["against_best_other"] = {
-            score: against(name, best_other(name, score), score) for score in losses
-        }
-    return {"spans": len(np.unique(dates)) / overlap, "models": cards}
+        @cache
+        def pair(name: str, rival: str, score: str) -> dict[str, Any]:
+            differences = self._losses[score][name] - self._losses[score][rival]
+            dates = self._dates[self._rows.get(score, slice(None))]
+            return {
+                "model": rival,
+                **asdict(compare(differences, dates, self._overlap, lower_is_better=True)),
+            }
+
+        def against(name: str, rivals: Collection[str]) -> dict[str, Any]:
+            """For each score, against the best of the rivals."""
+            found: dict[str, Any] = dict.fromkeys(means)
+            for score, own in means.items():
+                if name in own and (able := [rival for rival in own if rival != name and rival in rivals]):
+                    found[score] = pair(name, min(able, key=own.__getitem__), score)
+            return found
+
+        cards = {}
+        for name, card in self._cards.items():
+            rivals = [] if name in self._baselines else [rival for rival in self._cards if rival != name]
+            cards[name] = {
+                **{score: own.get(name) for score, own in means.items()},
+                **card,
+                "against_no_change": against(name, [self._reference]),
+                "against_best_other": against(name, self._cards),
+                "against_best_baseline": against(name, self._baselines),
+                "against": {rival: against(name, [rival]) for rival in rivals},
+            }
+        return cards
 
 
 def direction(

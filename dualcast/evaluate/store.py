@@ -5,7 +5,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from dualcast.evaluate.models import Controlled
 from dualcast.forecaster import Forecaster, History
 
 _FORMAT = "2:"
-"""Begins each key. Those that dualcast 0.1 wrote are bare hashes."""
+"""Begins each key. Those that dualcast 0.1 wrote are bare hashes, and their batches hold only the deciles."""
 _SECONDS_UNSAVED = 2.0
 """The most work that a killed run loses besides its call in hand. Each write waits for the disk."""
 
@@ -46,24 +46,26 @@ class Store:
         with self._transaction() as database:
             database.execute("PRAGMA auto_vacuum = FULL")
             database.execute("CREATE TABLE IF NOT EXISTS batches (key PRIMARY KEY, model, seconds, forecast)")
-            query = "SELECT DISTINCT model FROM batches WHERE key NOT LIKE ?"
-            self._saved_by_0_1 = {name for (name,) in database.execute(query, [f"{_FORMAT}%"])}
+            self._saved_by_0_1 = _saved_by_0_1(database)
 
     def find(
-        self, name: str, model: Forecaster, horizon: int, batches: Iterable[Sequence[History]]
+        self,
+        name: str,
+        model: Forecaster,
+        horizon: int,
+        levels: Sequence[float],
+        batches: Iterable[Sequence[History]],
     ) -> list[tuple[str, Answer | None]]:
-        """Each batch's key, and the answer that is stored under it."""
+        """Each batch's key, and the answer that is stored for it."""
         found: list[tuple[str, Answer | None]] = []
         identity = _identity_in_0_1(name, model, horizon) if name in self._saved_by_0_1 else None
+        query = "SELECT forecast, seconds FROM batches WHERE key = ?"
         with self._transaction() as database:
             for histories in batches:
-                key = batch_key(name, model, horizon, histories)
-                if identity is not None:
-                    earlier = _key_in_0_1(identity, histories)
-                    database.execute("UPDATE OR REPLACE batches SET key = ? WHERE key = ?", [key, earlier])
-                row = database.execute(
-                    "SELECT forecast, seconds FROM batches WHERE key = ?", [key]
-                ).fetchone()
+                key = batch_key(name, model, horizon, levels, histories)
+                row = database.execute(query, [key]).fetchone()
+                if row is None and identity is not None:
+                    row = database.execute(query, [_key_in_0_1(identity, histories)]).fetchone()
                 found.append((key, Answer(np.frombuffer(row[0], "<f8"), row[1]) if row else None))
         return found
 
@@ -98,7 +100,23 @@ class Store:
             raise InputError(f"cannot use {self.path} ({error}): delete it to start afresh") from error
 
 
-def batch_key(name: str, model: Forecaster, horizon: int, histories: Iterable[History]) -> str:
+def begun_by_0_1(path: Path) -> bool:
+    """Whether it holds batches of that release. A file that cannot be read is for `Store` to name."""
+    with suppress(sqlite3.Error):
+        if path.is_file():
+            with closing(sqlite3.connect(path)) as database:
+                return bool(_saved_by_0_1(database))
+    return False
+
+
+def _saved_by_0_1(database: sqlite3.Connection) -> set[str]:
+    query = "SELECT DISTINCT model FROM batches WHERE key NOT LIKE ?"
+    return {name for (name,) in database.execute(query, [f"{_FORMAT}%"])}
+
+
+def batch_key(
+    name: str, model: Forecaster, horizon: int, levels: Sequence[float], histories: Iterable[History]
+) -> str:
     """A hash of values alone. What is unset or empty is left out, so a new field or column orphans nothing.
 
     A user's class counts too, since a subclass inherits the name and fingerprint of its parent.
@@ -106,7 +124,7 @@ def batch_key(name: str, model: Forecaster, horizon: int, histories: Iterable[Hi
     kind = type(model)
     own_class = None if kind.__module__.startswith("dualcast.") else kind.__qualname__
     fingerprint = str(getattr(model, "fingerprint", None))
-    digest = hashlib.sha256(canonical([name, own_class, fingerprint, horizon]).encode())
+    digest = hashlib.sha256(canonical([name, own_class, fingerprint, horizon, list(levels)]).encode())
     for history in histories:
         for field in sorted(fields(history), key=lambda field: field.name):
             value = vars(history)[field.name]

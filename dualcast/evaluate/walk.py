@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,27 @@ from dualcast import __version__
 from dualcast.data import Historian, as_prices
 from dualcast.distributed import ALONE, Team, is_launched, new_accelerator
 from dualcast.errors import InputError
+from dualcast.evaluate.conditions import bars_before_events, coverage_by_condition
 from dualcast.evaluate.controls import WindowNews, bars_with_news, index_news
 from dualcast.evaluate.inference import CONFIDENCE
-from dualcast.evaluate.models import DEFAULT, LABELS, REFERENCE, label, load_models, unseen_origins
+from dualcast.evaluate.models import (
+    DEFAULT,
+    LABELS,
+    REFERENCE,
+    check_reach,
+    is_baseline,
+    label,
+    load_models,
+    match_peers,
+    prices_read,
+    unseen_origins,
+)
 from dualcast.evaluate.panel import Panel, Settings
 from dualcast.evaluate.portfolio import portfolios
 from dualcast.evaluate.report.tables import sample_text, summary
 from dualcast.evaluate.runner import Examiner, Run
-from dualcast.evaluate.scores import MEDIAN, revised_windows, scorecard, study_scores
-from dualcast.evaluate.store import Store
+from dualcast.evaluate.scores import Quantiles, revised_windows, scorecard, study_scores
+from dualcast.evaluate.store import Store, begun_by_0_1
 from dualcast.evaluate.windows import Windows, origin_range, sample_windows, sound_windows
 from dualcast.files import atomic_path
 from dualcast.forecaster import Forecaster
@@ -45,8 +58,12 @@ class Backtest:
     equity: pd.DataFrame
     """The value of one unit invested, with a column for each (model, strategy)."""
     windows: Windows
-    quantiles: Mapping[str, np.ndarray]
-    """Each model's price deciles, [window, step, quantile]."""
+    forecasts: Mapping[str, Quantiles]
+
+    @cached_property
+    def quantiles(self) -> dict[str, np.ndarray]:
+        """Each model's price deciles, [window, step, quantile]."""
+        return {name: own.at(DECILES) for name, own in self.forecasts.items()}
 
     def __repr__(self) -> str:
         return summary(self.scores)
@@ -66,10 +83,10 @@ class Backtest:
             "scored": windows.scored.repeat(windows.horizon),
         }
         frames = []
-        for name, quantiles in self.quantiles.items():
-            columns = quantiles.reshape(-1, len(DECILES)).T
-            deciles = dict(zip(map(str, DECILES), columns, strict=True))
-            frames.append(pd.DataFrame({"model": name, **targets, "predictions": columns[MEDIAN], **deciles}))
+        for name, own in self.forecasts.items():
+            columns = dict(zip(own.levels, own.prices.reshape(-1, len(own.levels)).T, strict=True))
+            levels = {str(level): columns[level] for level in (*DECILES, *own.levels)}
+            frames.append(pd.DataFrame({"model": name, **targets, "predictions": columns[0.5], **levels}))
         return pd.concat(frames, ignore_index=True)
 
     def to_html(self) -> str:
@@ -122,6 +139,9 @@ def backtest(
         if index is None:
             raise InputError("--news-within needs --news")
         eligible = bars_with_news(market, index, settings.news_within, settings.calendar)
+    if settings.events_within is not None:
+        ahead = bars_before_events(market, historian, settings.events_within)
+        eligible = ahead if eligible is None else list(map(np.logical_and, eligible, ahead))
     team = ALONE
     if is_launched():
         own_device = str(new_accelerator().device)
@@ -129,23 +149,30 @@ def backtest(
 
     specs = models if isinstance(models, Iterable) and not isinstance(models, str) else [models]
     forecasters = load_models(specs, settings.seed, device)
+    check_reach(forecasters, settings.quantiles)
+
+    def contexts() -> dict[str, int]:
+        return {name: prices_read(model, market, events is not None) for name, model in forecasters.items()}
+
+    match_peers(forecasters.values(), max(contexts().values()))
     if not settings.allow_in_sample:
         origins = unseen_origins(market, origins, forecasters)
-    windows = sample_windows(market, origins, settings, eligible)
-    windows = sound_windows(windows, {model.context for model in forecasters.values()}, settings)
+    folder = None if output is None or not team.leads else Path(output).expanduser()
+    released = team.first(lambda: folder is not None and begun_by_0_1(folder / RESUME_FILE))
+    windows = sample_windows(market, origins, settings, eligible, released)
+    windows = sound_windows(windows, set(contexts().values()), settings)
     protocol = _protocol(windows, settings, with_news=news is not None)
     log.info("%s", sample_text(protocol))
 
     known = None if index is None else WindowNews(windows, index, settings.calendar, settings.seed)
     if known is not None:
         known.warn_if_unused()
-    folder = None if output is None or not team.leads else Path(output).expanduser()
     with nullcontext() if folder is None else closing(Store(folder / RESUME_FILE)) as store:
-        runner = Examiner(windows, store, known, historian, team)
+        runner = Examiner(windows, store, known, historian, team, settings.levels)
         runs = {name: runner.run(name, model) for name, model in forecasters.items()}
         revisers = {name: m for name, m in forecasters.items() if known and getattr(m, "revises", False)}
         studies = {name: _study(runner, name, model, settings) for name, model in revisers.items()}
-        result = _result(windows, settings, protocol, forecasters, runs, studies)
+        result = _result(runner, settings, protocol, forecasters, runs, studies)
         team.first(lambda: None if folder is None else result.save(folder))
         if store is not None:
             # With no fingerprint, nothing shows that the next run's model is the same one.
@@ -158,6 +185,7 @@ def _protocol(windows: Windows, settings: Settings, with_news: bool) -> dict[str
     market, scored = windows.market, windows.scored
     return {
         "horizons": list(settings.horizons),
+        "levels": list(settings.levels),
         "first_origin": market.when(windows.origin[0]),
         "last_origin": market.when(windows.origin[-1]),
         "last_target": market.when(windows.bars.max()),
@@ -173,6 +201,7 @@ def _protocol(windows: Windows, settings: Settings, with_news: bool) -> dict[str
         "min_history": settings.min_history,
         "news": with_news,
         "news_within": settings.news_within,
+        "events_within": settings.events_within,
         "confidence": CONFIDENCE,
         "rebalance_bars": windows.rebalance,
         "bars_per_year": market.bars_per_year,
@@ -183,16 +212,20 @@ def _protocol(windows: Windows, settings: Settings, with_news: bool) -> dict[str
 
 
 def _result(
-    windows: Windows,
+    runner: Examiner,
     settings: Settings,
     protocol: dict[str, Any],
     models: Mapping[str, Forecaster],
     runs: Mapping[str, Run],
     studies: dict[str, Any],
 ) -> Backtest:
+    windows, historian = runner.windows, runner.historian
     forecasts = {name: run.quantiles for name, run in runs.items()}
+    baselines = [name for name, model in models.items() if is_baseline(model)]
     labels = {name: label(model, windows) for name, model in models.items()}
-    table, equity = portfolios(windows, forecasts, settings)
+    table, equity = portfolios(
+        windows, {name: own.at([0.5])[..., 0] for name, own in forecasts.items()}, settings
+    )
     scores = {
         "version": __version__,
         "label": max(filter(None, labels.values()), key=LABELS.index, default=None),
@@ -200,13 +233,17 @@ def _result(
         "models": {
             name: {
                 "label": labels[name],
-                "context": int(model.context),
+                "baseline": name in baselines,
+                "context": prices_read(model, windows.market, historian.events is not None),
                 "fingerprint": None if (mark := getattr(model, "fingerprint", None)) is None else str(mark),
                 "ms_per_forecast": 1000 * runs[name].seconds,
             }
             for name, model in models.items()
         },
-        "horizons": {str(h): scorecard(windows, forecasts, REFERENCE, h) for h in settings.horizons},
+        "horizons": {
+            str(h): scorecard(windows, forecasts, REFERENCE, baselines, h) for h in settings.horizons
+        },
+        "conditions": coverage_by_condition(windows, forecasts, historian),
         "portfolios": table,
         "news": studies,
     }

@@ -18,7 +18,7 @@ from dualcast.data.histories import Entry, Historian
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.evaluate.inference import dates_covered
-from dualcast.evaluate.panel import Panel, Settings
+from dualcast.evaluate.panel import HORIZONS, LEVELS, Panel, Settings
 
 CROSS_SECTION = 10
 """Series kept on each date before dates are thinned."""
@@ -27,7 +27,7 @@ DATES_FIRST = 40
 TIMES_OF_DAY = 12
 """Intraday origins must cycle through at least this many, since volatility follows the clock."""
 MAX_STEPS = 5_000_000
-"""Windows times the horizon. At the limit one model's forecasts take 360 MB."""
+"""Windows times the horizon. At the limit one model's forecasts take 600 MB."""
 MOST_WARNINGS = 5
 
 log = logging.getLogger("dualcast")
@@ -149,12 +149,18 @@ def _round_the_clock(stride: int, bars_per_day: int) -> int:
 
 
 def sample_windows(
-    market: Panel, origins: range, settings: Settings, allowed: list[np.ndarray] | None = None
+    market: Panel,
+    origins: range,
+    settings: Settings,
+    allowed: list[np.ndarray] | None = None,
+    as_in_0_1: bool = False,
 ) -> Windows:
     """Choose windows without looking at any price, among the `allowed` bars of each series.
 
     Trading dates take the first series of one shuffled order, so that sampling causes no turnover, and take
     them whether or not they are about to end. The dates between take the series that have been used least.
+    If by default there are none between, half of each date's windows do. `as_in_0_1` makes that release's
+    choice instead, which its saved batches hold.
     """
     candidates = [series.bars[settings.min_history - 1 :] for series in market.series]
     if allowed is not None:
@@ -163,8 +169,13 @@ def sample_windows(
         ]
         inside = [bar for bar in np.unique(np.concatenate(candidates)).tolist() if bar in origins]
         if not inside:
+            wanted = {
+                "recent news about its series": settings.news_within and "--news-within",
+                "an event ahead": settings.events_within and "--events-within",
+            }
+            what, options = zip(*((key, option) for key, option in wanted.items() if option), strict=True)
             raise InputError(
-                "no origin has recent news about its series: raise --news-within or widen the dates"
+                f"no origin has {' and '.join(what)}: raise {' or '.join(options)}, or widen the dates"
             )
         origins = range(inside[0], inside[-1] + 1)
     counts = np.array([np.diff(bars.searchsorted([origins.start, origins.stop]))[0] for bars in candidates])
@@ -174,13 +185,15 @@ def sample_windows(
         stride, width = spacing(len(origins), listed, settings.windows, market.bars_per_day)
     else:
         stride, width = sparse_spacing(open_series[origins], settings.windows, market.bars_per_day)
-    if min(settings.windows, counts.sum()) * settings.horizon > MAX_STEPS:
-        raise InputError(
-            f"at horizon {settings.horizon}, --windows is at most {MAX_STEPS // settings.horizon}"
-        )
-    fewest = 2 if width < listed and settings.rebalance is None else 1
-    interval = min(settings.rebalance or settings.horizons[0], len(market.stamps))
-    dates_per_trade = max(round(interval / stride), fewest)
+    most = MAX_STEPS * len(LEVELS) // len(settings.levels) // settings.horizon
+    if min(settings.windows, counts.sum()) > most:
+        more = " with these quantiles" * (len(settings.levels) > len(LEVELS))
+        raise InputError(f"at horizon {settings.horizon}{more}, --windows is at most {most}")
+    shortest = 16 if as_in_0_1 and settings.horizons == HORIZONS else settings.horizons[0]
+    dates_per_trade = max(round(min(settings.rebalance or shortest, len(market.stamps)) / stride), 1)
+    held = width
+    if dates_per_trade == 1 and width < listed and settings.rebalance is None:
+        dates_per_trade, held = (2, width) if as_in_0_1 or width == 1 else (1, -(-width // 2))
 
     grid = origins.start + _first_busy(open_series[origins.start : origins.stop], stride)
     trading = np.isin(np.arange(len(grid)), _first_busy(open_series[grid], dates_per_trade))
@@ -191,13 +204,17 @@ def sample_windows(
     rng = np.random.default_rng(settings.seed)
     priority = rng.permutation(len(market.series))
     uses = np.zeros(len(market.series))
-    chosen = np.zeros_like(quoted)
+    chosen, traded = np.zeros((2, *quoted.shape), bool)
     for date in range(len(grid)):
-        eligible = np.flatnonzero(quoted[date] & (trading[date] | complete[date]))
-        order = priority if trading[date] else uses + rng.random(len(uses))
-        picked = eligible[np.argsort(order[eligible])[:width]]
-        chosen[date, picked] = True
-        uses[picked] += 1
+        room = width
+        if trading[date]:
+            eligible = np.flatnonzero(quoted[date])
+            traded[date, eligible[np.argsort(priority[eligible])[:held]]] = True
+            chosen[date], room = traded[date], width - held
+        if room:
+            eligible = np.flatnonzero(quoted[date] & complete[date] & ~chosen[date])
+            chosen[date, eligible[np.argsort((uses + rng.random(len(uses)))[eligible])[:room]]] = True
+        uses += chosen[date]
     if not (chosen & complete).any():
         raise InputError("no sampled origin has a whole target after it: raise --windows or widen the dates")
 
@@ -211,7 +228,7 @@ def sample_windows(
         series=series,
         position=position[dates, series],
         origin=grid[dates],
-        traded=trading[dates],
+        traded=traded[dates, series],
     )
 
 

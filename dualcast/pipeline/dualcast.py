@@ -91,6 +91,12 @@ class DualCast(Pipeline):
         sampling = self.config.sampling
         return max(sampling.context_patches * PATCH + 1, rhythm.CONTEXT * sampling.rhythm)
 
+    def context_on(self, stamps: np.ndarray, with_events: bool) -> int:
+        """The prices that it reads of bars like these, which for daily ones is less than `context`."""
+        sampling = self.config.sampling
+        scale = rhythm.prices_read(stamps, with_events) * sampling.rhythm
+        return max(sampling.context_patches * PATCH + 1, scale)
+
     @cached_property
     def identity(self) -> str:
         return f"{self.checkpoint.digest()} {self.sampler.decoder.runner.name} {self.precision} {_METHOD}"
@@ -249,6 +255,13 @@ class Studied(Configured):
         needed = min(paths_for(levels), MAX_PATHS)
         enough = self.request.paths or self.request.greedy or needed <= self.model.sampler.paths
         return self.request if enough else replace(self.request, paths=needed)
+
+    def context_on(self, stamps: np.ndarray, with_events: bool) -> int:
+        return self.model.context_on(stamps, with_events)
+
+    @property
+    def lowest_level(self) -> float:
+        return 1 / (self.request.paths or MAX_PATHS)
 
     @property
     def revises(self) -> bool:

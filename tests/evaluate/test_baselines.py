@@ -75,7 +75,7 @@ def test_garch_covers_simulated_garch_at_every_horizon():
 
 
 def test_garch_simulation_meets_a_known_distribution(monkeypatch):
-    monkeypatch.setattr(baselines, "_fit_garch", lambda returns: (1.0, 0.0, 0.0, 500.0, 1.0))
+    monkeypatch.setattr(baselines, "_fit_garch", lambda returns: baselines._Garch(1.0, 0.0, 0.0, 500.0, 1.0))
     levels = np.array(DECILES)
     simulated = (
         GarchT().log_quantiles(np.tile([1.0, -1.0], 50), 64, levels) / np.sqrt(np.arange(1, 65))[:, None]
@@ -90,7 +90,7 @@ def test_garch_finds_the_arch_packages_fit(bars):
     for returns in garch_returns(np.random.default_rng(4), 10, bars):
         returns /= np.sqrt(np.mean(returns**2))
         theirs = arch_model(returns, mean="zero", dist="t", rescale=False).fit(disp="off")
-        *ours, variance = baselines._fit_garch(returns)
+        *ours, variance, _ = baselines._fit_garch(returns)
         loss = baselines._GarchLikelihood(returns).loss
         assert loss(theirs.params.to_numpy())[0] == pytest.approx(-theirs.loglikelihood, rel=1e-10)
         assert loss(np.array(ours))[0] < -theirs.loglikelihood + 1e-4

@@ -86,5 +86,5 @@ def test_the_report_is_self_contained_and_names_stay_text():
     assert ticker in page.text and name in page.text
     assert not {tag for tag, _ in page.tags} & {"b", "em", "script", "link", "a"}
     images = [attributes for tag, attributes in page.tags if tag == "img"]
-    assert len(images) == 3 + 3 + 1  # calibration, fans, equity
+    assert len(images) == 5 + 1 + 3 + 1  # calibration, histogram, fans, equity
     assert all(image["src"].startswith("data:") and image.keys() == {"src", "alt"} for image in images)

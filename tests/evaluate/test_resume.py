@@ -99,8 +99,8 @@ def test_a_key_follows_values_and_nothing_else():
     class Later(History):
         added: object = None
 
-    def key(history, model=None):
-        return batch_key("m", model or GarchT(), 4, [history])
+    def key(history, model=None, levels=(0.1, 0.9)):
+        return batch_key("m", model or GarchT(), 4, levels, [history])
 
     days = pd.bdate_range("2024-01-01", periods=3)
     news = pd.DataFrame({"timestamp": days[:1], "text": ["up"]})
@@ -121,7 +121,12 @@ def test_a_key_follows_values_and_nothing_else():
         replace(history, news=news[:0]),
         replace(history, news=news.assign(text="down")),
     ]
-    keys = [*map(key, different), key(history), key(history, type("Heir", (GarchT,), {})())]
+    keys = [
+        *map(key, different),
+        key(history),
+        key(history, levels=(0.2, 0.9)),
+        key(history, type("Heir", (GarchT,), {})()),
+    ]
     assert len(set(keys)) == len(keys)
 
 
@@ -155,7 +160,11 @@ def test_a_run_that_0_1_finished_is_reused_whole(rerun, caplog):
         result = rerun(finished_models())
         for name in ("garch-t", "spy", "tiny-moe"):
             assert f"{name}: 48 forecasts, 48 from an earlier run" in caplog.text
-    pd.testing.assert_frame_equal(result.to_frame(), pd.read_parquet(RELEASED / "results/forecasts.parquet"))
+    old = pd.read_parquet(RELEASED / "results/forecasts.parquet")
+    pd.testing.assert_frame_equal(result.to_frame().iloc[:, : old.shape[1]], old)
+    cards = result.scores["horizons"]["1"]["models"]
+    assert cards["garch-t"]["tails"] is None and cards["ewma"]["tails"] > 0
+    assert "garch-t has only deciles" in caplog.text
     saved = json.loads((RELEASED / "results/scores.json").read_text())
     for part in ("horizons", "portfolios"):
         old, new = leaves(saved[part]), leaves(result.scores[part])
@@ -164,7 +173,8 @@ def test_a_run_that_0_1_finished_is_reused_whole(rerun, caplog):
 
 def test_forecasts_made_afresh_are_those_of_0_1(rerun):
     fresh = rerun(finished_models(), output=None).to_frame()
-    pd.testing.assert_frame_equal(fresh, pd.read_parquet(RELEASED / "results/forecasts.parquet"), rtol=2e-5)
+    old = pd.read_parquet(RELEASED / "results/forecasts.parquet")
+    pd.testing.assert_frame_equal(fresh.iloc[:, : old.shape[1]], old, rtol=2e-5)
 
 
 def test_0_1s_other_runs_resume(rerun):

@@ -13,7 +13,7 @@ from tests.evaluate.markets import Spy, frame, walks
 
 def verdicts(result, model, horizon="16"):
     card = result.scores["horizons"][horizon]["models"][model]
-    found = [*card["against_no_change"].values(), card["direction"], card["rank_ic"]]
+    found = [*map(card["against_no_change"].get, ("mape", "pinball")), card["direction"], card["rank_ic"]]
     return [comparison["verdict"] for comparison in found]
 
 

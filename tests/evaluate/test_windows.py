@@ -48,12 +48,19 @@ def test_a_window_covers_only_the_origins_that_were_taken():
     assert sample(market, windows=230).overlap(64) == 8
 
 
-def test_many_series_are_spread_over_dates_and_the_traded_ones_stay():
-    windows = sample(full(500, range(596)), windows=1500)
+@pytest.mark.parametrize(("horizons", "share"), [([16, 64], 1), ([1, 64], 0.5)])
+def test_many_series_are_spread_over_dates_and_the_traded_ones_stay(horizons, share):
+    windows = sample(full(500, range(596)), windows=1500, horizons=horizons)
     sizes = np.unique(windows.origin, return_counts=True)[1]
     assert len(sizes) >= 100 and sizes.min() >= 10
     assert len(set(windows.series)) == 500
-    assert len(set(windows.series[windows.traded])) == sizes[0]
+    assert len(set(windows.series[windows.traded])) == share * sizes[0]
+
+
+@given(st.integers(1, 60), st.integers(200, 3000), st.integers(80, 2000), st.integers(1, 20))
+def test_trades_come_as_near_the_shortest_horizon_as_the_origins_allow(series, bars, cap, shortest):
+    windows = sample(full(series, range(bars)), windows=cap, horizons=[shortest, 20])
+    assert abs(windows.rebalance - max(shortest, windows.stride)) <= windows.stride / 2
 
 
 def test_intraday_origins_fall_at_every_time_of_day():
@@ -65,9 +72,10 @@ def test_intraday_origins_fall_at_every_time_of_day():
 
 @pytest.mark.parametrize("cap", [204, 240, 3000])
 def test_with_two_calendars_every_series_is_sampled_and_trades_fall_on_weekdays(cap):
+    """The start is a Saturday, and a cap of 204 puts origins whole weeks apart."""
     prices = walks(4, 600, stamps=pd.date_range("2021-01-01", periods=600))
     prices = prices[(prices["item_id"] > "S000") | (prices["timestamp"].dt.day_of_week < 5)]
-    windows = sample(Panel.of(prices), windows=cap, start="2021-07-03")  # a Saturday; 204 gives whole weeks
+    windows = sample(Panel.of(prices), windows=cap, start="2021-07-03", horizons=[16, 64])
     assert np.mean(windows.series == 0) > 0.15
     assert windows.market.stamps[windows.origin[windows.traded]].day_of_week.max() < 5
 

@@ -5,7 +5,7 @@ Charts are embedded images. Names go in the page around them, where they stay pl
 
 import base64
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any, cast
 
@@ -17,6 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
+from dualcast.evaluate.conditions import GROUPS, TIME_OF_DAY
 from dualcast.evaluate.models import REFERENCE, SIMPLE
 from dualcast.evaluate.portfolio import EQUAL_WEIGHT, RULES
 from dualcast.evaluate.report import tables
@@ -41,6 +42,10 @@ def render(
         horizon: _calibration({n: card["below_quantile"] for n, card in result["models"].items()}, colours)
         for horizon, result in scores["horizons"].items()
     }
+    shortest = next(iter(scores["horizons"]))
+    cards = tables.cards_at(scores, shortest, alone=True)
+    histograms = {name: _histogram(cards[name]["pit"], colours[name]) for name in featured}
+    clock = [row for row in scores["conditions"]["next_bar"] if row["group"] == TIME_OF_DAY]
     examples = _examples(windows)
     fans = {
         name: {
@@ -72,6 +77,10 @@ def render(
         featured=featured,
         colours=colours,
         calibration=calibration,
+        shortest=shortest,
+        histograms=histograms,
+        clock=_clock(clock, {name: colours[name] for name in featured}) if clock else None,
+        special=[group for group in GROUPS if group != TIME_OF_DAY],
         fans=fans,
         curves=curves,
         traders=list(dict.fromkeys(row["model"] for row in scores["portfolios"] if row["model"])),
@@ -96,9 +105,34 @@ def _calibration(below: Mapping[str, Mapping[str, float]], colours: Mapping[str,
     levels = 100 * np.array(DECILES)
     axes.axhline(0, color=INK, linewidth=0.8)
     for name, shares in reversed(list(below.items())):
-        axes.plot(levels, np.array(list(shares.values())) - levels, ".-", color=colours[name], linewidth=1.3)
+        excess = [shares[str(level)] for level in DECILES] - levels
+        axes.plot(levels, excess, ".-", color=colours[name], linewidth=1.3)
     reach = max(5, *np.abs(axes.get_ylim()))
     axes.set(ylim=(-reach, reach), xticks=levels[::2])
+    return _image(axes)
+
+
+def _histogram(pit: tables.Scores, colour: str) -> str:
+    """The bins are drawn equally wide, since those of the tails would be too thin to see."""
+    axes = _axes("Quantiles between which the price fell, %", "Times the expected share")
+    edges = 100 * np.array(pit["edges"])
+    ratios = pit["shares"] / np.diff(edges)
+    axes.bar(np.arange(len(ratios)) + 0.5, ratios, 0.9, color=colour)
+    axes.axhline(1, color=INK, linewidth=0.8)
+    ticks = [at for at, edge in enumerate(edges) if round(edge) in (1, 10, 30, 50, 70, 90, 99)]
+    axes.set_xticks(ticks, [f"{edges[at]:.0f}" for at in ticks])
+    axes.set(ylim=(0, max(2, 1.05 * ratios.max())))
+    return _image(axes)
+
+
+def _clock(rows: Sequence[tables.Scores], colours: Mapping[str, str]) -> str:
+    axes = _axes("The half hour in which the bar ends", "Inside the 80% band, %", width=10)
+    axes.axhline(80, color=INK, linewidth=0.8)
+    for name, colour in reversed(list(colours.items())):
+        axes.plot([row["models"][name]["80"] for row in rows], ".-", color=colour, linewidth=1.3)
+    ticks = range(0, len(rows), -(-len(rows) // 14))
+    axes.set_xticks(ticks, [rows[at]["name"] for at in ticks])
+    axes.set(ylim=(min(50, axes.get_ylim()[0]), 101))
     return _image(axes)
 
 

@@ -1,16 +1,26 @@
 """The scores as tables and sentences, shared by the terminal and the HTML report."""
 
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dualcast.display import terminal_table
-from dualcast.evaluate.inference import CONFIDENCE
-from dualcast.evaluate.models import IN_SAMPLE, UNDATED, UNSEEN_SERIES
-from dualcast.evaluate.scores import BANDS, FAST
+from wcwidth import wcswidth
+
+from dualcast.display import terminal_table, terminal_text
+from dualcast.evaluate.conditions import GROUPS, OVERNIGHT, TIME_OF_DAY
+from dualcast.evaluate.inference import CONFIDENCE, Verdict
+from dualcast.evaluate.models import IN_SAMPLE, SIMPLE, UNDATED, UNSEEN_SERIES
+from dualcast.evaluate.panel import LEVELS, TAILS
+from dualcast.evaluate.scores import BANDS, FAST, LOSSES, SHORTFALLS
 
 Scores = Mapping[str, Any]
 
+COLUMNS = 100
+"""The terminal's width."""
+_WIDEST_CELL = 40
+_BRIEFLY: dict[str, str] = {Verdict.UNDETECTED: "unclear", Verdict.TOO_LITTLE_DATA: "?", "plausible": ""}
+_TITLES = {"mape": "MAPE", "pinball": "Pinball", "tails": "Tails"}
 WARNINGS = {
     IN_SAMPLE: "was trained or tuned on these dates, so its scores say nothing about the future",
     UNSEEN_SERIES: "never saw a series of these names, but learned from others over these dates",
@@ -29,10 +39,34 @@ class ScoreTable:
     title: str
     header: list[str]
     rows: list[list[Cell]]
+    keys: int = 1
+    """The columns that name a row."""
 
     def __str__(self) -> str:
-        lines = [self.header, *([f"{c.text} {c.verdict}".strip() for c in row] for row in self.rows)]
-        return "\n".join([self.title, *terminal_table(lines, left=range(len(self.header)))])
+        """Columns that do not fit the terminal follow below, after the rows' names again."""
+        texts = [[f"{c.text} {_BRIEFLY.get(c.verdict, c.verdict)}".strip() for c in row] for row in self.rows]
+        cells = [[_clipped(text) for text in row] for row in (self.header, *texts)]
+        widths = [max(map(wcswidth, column)) + 2 for column in zip(*cells, strict=True)]
+        parts = [list(range(self.keys))]
+        for column in range(self.keys, len(widths)):
+            if len(parts[-1]) > self.keys and sum(widths[at] for at in (*parts[-1], column)) > COLUMNS + 2:
+                parts.append(list(range(self.keys)))
+            parts[-1].append(column)
+        lines = [_wrapped(self.title)]
+        for part in parts:
+            lines += terminal_table([[row[at] for at in part] for row in cells], left=range(len(part)))
+        return "\n".join(lines)
+
+
+def _clipped(text: str) -> str:
+    text = terminal_text(text, _WIDEST_CELL)
+    while wcswidth(text) > _WIDEST_CELL:
+        text = text[:-4] + "..."
+    return text
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, max(COLUMNS - (wcswidth(text) - len(text)), COLUMNS // 2))
 
 
 def number(value: float | None, form: str) -> Cell:
@@ -51,7 +85,25 @@ def comparison(result: Scores | None, form: str, scale: float = 1.0, unit: str =
 
 def loss_comparison(cards: Scores, name: str, against: str, score: str) -> Cell:
     result = cards[name][against][score]
-    return Cell() if result is None else relative(result, cards[result["model"]][score])
+    if result is None or score in SHORTFALLS:
+        return comparison(result, ".3f")
+    return relative(result, cards[result["model"]][score])
+
+
+def percent(value: float | None, digits: int = 1) -> Cell:
+    return number(None if value is None else value / 100, f".{digits}%")
+
+
+def cards_at(scores: Scores, horizon: str, alone: bool = False) -> Scores:
+    cards = scores["horizons"][horizon]["models"]
+    return {name: card["at_step"] for name, card in cards.items()} if alone else cards
+
+
+def subjects(scores: Scores) -> list[str]:
+    """The models under test: those that are no baseline, or else the baselines that were asked for."""
+    models = scores["models"]
+    asked = [name for name in models if name not in SIMPLE]
+    return [name for name in asked if not models[name]["baseline"]] or asked
 
 
 def relative(result: Scores, rival: float) -> Cell:
@@ -61,34 +113,134 @@ def relative(result: Scores, rival: float) -> Cell:
     return comparison(result, ".2f", 100 / rival, "%") if rival else comparison(result, ".3f")
 
 
-def losses(scores: Scores, horizon: str) -> ScoreTable:
-    cards, spans = scores["horizons"][horizon]["models"], scores["horizons"][horizon]["spans"]
-    rows = [
-        [
-            Cell(name),
-            number(card["mape"], "#.4g"),
-            loss_comparison(cards, name, "against_no_change", "mape"),
-            number(card["pinball"], "#.4g"),
-            loss_comparison(cards, name, "against_no_change", "pinball"),
-            number(card["coverage"]["80"] / 100, ".1%"),
-        ]
-        for name, card in cards.items()
-    ]
-    header = ["Model", "MAPE", "against no change", "Pinball", "against no change", "80% band"]
-    return ScoreTable(f"Horizon {horizon} ({spans:.1f} separate spans)", header, rows)
+def answer(scores: Scores, name: str) -> ScoreTable:
+    rows = []
+    for horizon in scores["horizons"]:
+        cards = cards_at(scores, horizon)
+        rows.append([Cell(horizon), *_versus(cards, name, "against_best_baseline", ("pinball", "tails"))])
+        rows[-1].append(percent(cards[name]["coverage"]["80"]))
+    header = ["Bars", "Pinball loss", "against", "Tail loss", "against", "80% band"]
+    return ScoreTable(f"{name} against the best baseline at each horizon", header, rows)
+
+
+def _versus(cards: Scores, name: str, against: str, wanted: Sequence[str]) -> list[Cell]:
+    """For each score, the comparison and the rival."""
+    cells = []
+    for score in wanted:
+        result = cards[name][against][score]
+        cells += [loss_comparison(cards, name, against, score), Cell(result["model"]) if result else Cell()]
+    return cells
+
+
+def losses(
+    scores: Scores, horizon: str, alone: bool = False, compared: Collection[str] = LOSSES
+) -> ScoreTable:
+    cards, spans = cards_at(scores, horizon, alone), scores["horizons"][horizon]["spans"]
+    header, rows = ["Model"], [[Cell(name)] for name in cards]
+    for score in LOSSES:
+        header += [_TITLES[score], *["against no change"] * (score in compared)]
+        for row, name in zip(rows, cards, strict=True):
+            row.append(number(cards[name][score], "#.4g"))
+            row += [loss_comparison(cards, name, "against_no_change", score)] * (score in compared)
+    rows = [[*row, percent(card["coverage"]["80"])] for row, card in zip(rows, cards.values(), strict=True)]
+    title = f"Step {horizon} alone" if alone else f"Horizon {horizon} ({spans:.1f} separate spans)"
+    return ScoreTable(title, [*header, "80% band"], rows)
 
 
 def rivals(scores: Scores) -> ScoreTable:
+    rows = [
+        [Cell(name), Cell(horizon), *_versus(cards_at(scores, horizon), name, "against_best_other", LOSSES)]
+        for horizon in scores["horizons"]
+        for name in scores["models"]
+    ]
+    header = ["Model", "Horizon", *(text for score in LOSSES for text in (_TITLES[score], "against"))]
+    return ScoreTable("Against the best other model", header, rows, keys=2)
+
+
+def each_rival(scores: Scores, name: str) -> ScoreTable:
     rows = []
-    for horizon, result in scores["horizons"].items():
-        cards = result["models"]
-        for name, card in cards.items():
-            row = [Cell(name), Cell(horizon)]
-            for score, rival in card["against_best_other"].items():
-                row += [Cell(rival["model"]), loss_comparison(cards, name, "against_best_other", score)]
-            rows.append(row)
-    header = ["Model", "Horizon", "Best other MAPE", "against it", "Best other pinball", "against it"]
-    return ScoreTable("Against the best other model", header, rows)
+    for rival in scores["models"]:
+        for horizon in scores["horizons"]:
+            cards = cards_at(scores, horizon)
+            if against := cards[name]["against"].get(rival):
+                cells = (relative(against[s], cards[rival][s]) if against[s] else Cell() for s in LOSSES)
+                rows.append([Cell(rival), Cell(horizon), *cells])
+    return ScoreTable(f"{name} against each model", ["Rival", "Horizon", *_TITLES.values()], rows, keys=2)
+
+
+def _shown_levels(scores: Scores) -> list[str]:
+    """The tails, and those that the user added."""
+    return [str(level) for level in scores["protocol"]["levels"] if level in TAILS or level not in LEVELS]
+
+
+def _side(level: str) -> str:
+    return f"{'Below' if float(level) < 0.5 else 'Above'} {100 * float(level):g}%"
+
+
+def breach_rates(scores: Scores, horizon: str) -> ScoreTable:
+    levels = _shown_levels(scores)
+    rows = [
+        [
+            Cell(name),
+            *(
+                Cell(percent(test["rate"], 2).text, test["verdict"]) if test else Cell()
+                for test in map(card["breaches"].get, levels)
+            ),
+        ]
+        for name, card in cards_at(scores, horizon, alone=True).items()
+    ]
+    title = f"Prices beyond each quantile at step {horizon}, with Kupiec's test"
+    return ScoreTable(title, ["Model", *map(_side, levels)], rows)
+
+
+def breach_tests(scores: Scores, horizon: str) -> ScoreTable:
+    rows = [
+        [
+            Cell(name),
+            Cell(_side(level)),
+            number(test["count"], ",d"),
+            number(test["design_effect"], ".1f"),
+            *(number(test[p], ".3f") for p in ("kupiec", "christoffersen", "conditional_coverage")),
+        ]
+        for name, card in cards_at(scores, horizon, alone=True).items()
+        for level in _shown_levels(scores)
+        if (test := card["breaches"].get(level))
+    ]
+    header = ["Model", "Quantile", "Breaches", "Design effect", "Kupiec's p", "Christoffersen's p", "Both"]
+    return ScoreTable(f"Tests of the breaches at step {horizon}", header, rows, keys=2)
+
+
+def shortfalls(scores: Scores, horizon: str) -> ScoreTable:
+    cards = cards_at(scores, horizon, alone=True)
+    rows = [[Cell(name)] for name in cards]
+    for row, name in zip(rows, cards, strict=True):
+        for score in SHORTFALLS:
+            row += [
+                number(cards[name][score], ".3f"),
+                *_versus(cards, name, "against_best_baseline", [score]),
+            ]
+    header = ["Model", "Long", "Difference", "against", "Short", "Difference", "against"]
+    return ScoreTable(f"Value at risk and expected shortfall at step {horizon} (FZ0)", header, rows)
+
+
+def conditions(scores: Scores, scope: str, groups: Collection[str] = GROUPS) -> ScoreTable:
+    """The open from the last half hour is several steps ahead, but is shown with the next bars."""
+    found = list(scores["conditions"][scope])
+    if scope == "next_bar":
+        found += [row for row in scores["conditions"]["all_steps"] if row["name"] == OVERNIGHT]
+    names = [name for name in scores["models"] if name not in SIMPLE] or list(scores["models"])
+
+    def covered(card: Scores) -> Cell:
+        margin = "" if card["high"] is None else f" ±{card['high'] - card['80']:.0f}"
+        return Cell(f"{card['80']:.0f}{margin}%")
+
+    rows = [
+        [Cell(row["name"]), number(row["prices"], ",d"), *(covered(row["models"][name]) for name in names)]
+        for row in sorted(found, key=lambda row: GROUPS.index(row["group"]))
+        if row["group"] in groups
+    ]
+    what = "The next bar's 80% band" if scope == "next_bar" else "The 80% band at all steps"
+    return ScoreTable(f"{what}: how often it held", ["When", "Prices", *names], rows)
 
 
 def bands(scores: Scores, horizon: str) -> ScoreTable:
@@ -114,7 +266,7 @@ def calls(scores: Scores) -> ScoreTable:
         if (direction := (card := result["models"][name])["direction"]) is not None
     ]
     header = ["Model", "Horizon", "Right", "Base rate", "against the base rate", "Rank IC against 0"]
-    return ScoreTable("Direction and ranking", header, rows)
+    return ScoreTable("Direction and ranking", header, rows, keys=2)
 
 
 def trading(scores: Scores) -> ScoreTable:
@@ -153,6 +305,8 @@ def sample_text(protocol: Scores) -> str:
     ).format(**protocol, apart=_every(protocol["bars_between_origins"]))
     if bars := protocol["news_within"]:
         text += f" Each has news from the last {bars} bar{'s' * (bars > 1)}."
+    if bars := protocol["events_within"]:
+        text += f" Each has an event within {bars} bar{'s' * (bars > 1)}."
     if unscored := protocol["windows"] - protocol["windows_scored"]:
         text += f" Of these, {unscored:,} are traded but not scored, because the series ends too soon."
     return text
@@ -207,7 +361,7 @@ def stages(name: str, study: Scores) -> ScoreTable:
         "Raw MAPE",
         "against fast",
     ]
-    return ScoreTable(f"Fast, SFT and slow: {name}", header, rows)
+    return ScoreTable(f"Fast, SFT and slow: {name}", header, rows, keys=2)
 
 
 def ablation(name: str, study: Scores) -> ScoreTable:
@@ -227,7 +381,7 @@ def ablation(name: str, study: Scores) -> ScoreTable:
         for control, against in result["slow_against"].items()
     ]
     header = ["Control", "Horizon", "Pinball", "Raw MAPE", "Raw direction", "against the control"]
-    return ScoreTable(f"Real news against each control: {name}", header, rows)
+    return ScoreTable(f"Real news against each control: {name}", header, rows, keys=2)
 
 
 def weights_text(study: Scores) -> str:
@@ -242,17 +396,20 @@ def weights_text(study: Scores) -> str:
 
 
 def summary(scores: Scores) -> str:
-    parts: list[ScoreTable | str] = [losses(scores, horizon) for horizon in scores["horizons"]]
+    parts: list[ScoreTable | str] = [*warnings(scores), *(answer(scores, name) for name in subjects(scores))]
+    parts += [losses(scores, horizon, compared=("mape", "pinball")) for horizon in scores["horizons"]]
+    parts += [
+        breach_rates(scores, next(iter(scores["horizons"]))),
+        conditions(scores, "next_bar", [group for group in GROUPS if group != TIME_OF_DAY]),
+    ]
     for name, study in scores["news"].items():
-        parts += [
-            stages(name, study),
-            ablation(name, study),
-            weights_text(study),
-        ]
-    parts += [table for make in (calls, trading, speed) if (table := make(scores)).rows]
+        parts += [stages(name, study), ablation(name, study), weights_text(study)]
+    parts += [calls(scores), trading(scores), speed(scores)]
     notes = [
         sample_text(scores["protocol"]),
         trading_text(scores["protocol"]),
-        f"MAPE and pinball loss are in percent of the price. ± gives a {CONFIDENCE:.0%} interval.",
+        f"Losses are in percent of the price, and lower is better. ± gives a {CONFIDENCE:.0%} interval. "
+        f'"Unclear" is {Verdict.UNDETECTED}, and "?" is {Verdict.TOO_LITTLE_DATA} for a verdict.',
     ]
-    return "\n\n".join([*warnings(scores), *map(str, parts), "\n".join(notes)])
+    texts = [_wrapped(part) if isinstance(part, str) else str(part) * bool(part.rows) for part in parts]
+    return "\n\n".join([*filter(None, texts), "\n".join(map(_wrapped, notes))])
