@@ -7,7 +7,7 @@ import inspect
 import logging
 import pkgutil
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -89,11 +89,12 @@ def prices_read(model: Any, market: Panel, with_events: bool) -> int:
     return int(model.context_on(instants(market.stamps), with_events))
 
 
-def match_peers(models: Iterable[Forecaster], longest: int) -> None:
-    """Each peer reads as much as any model does, up to its own limit."""
+def match_peers(models: Collection[Forecaster], market: Panel, with_events: bool) -> None:
+    """Each peer reads as much as any model that is no baseline, up to its own limit."""
+    rivals = [prices_read(model, market, with_events) for model in models if not is_baseline(model)]
     for model in models:
         if isinstance(model, peers.Peer):
-            model.context = min(longest, model.limit)
+            model.context = min(max(rivals), model.limit)
 
 
 def is_baseline(model: Forecaster) -> bool:

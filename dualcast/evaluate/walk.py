@@ -151,16 +151,14 @@ def backtest(
     forecasters = load_models(specs, settings.seed, device)
     check_reach(forecasters, settings.quantiles)
 
-    def contexts() -> dict[str, int]:
-        return {name: prices_read(model, market, events is not None) for name, model in forecasters.items()}
-
-    match_peers(forecasters.values(), max(contexts().values()))
+    match_peers(forecasters.values(), market, events is not None)
     if not settings.allow_in_sample:
         origins = unseen_origins(market, origins, forecasters)
     folder = None if output is None or not team.leads else Path(output).expanduser()
     released = team.first(lambda: folder is not None and begun_by_0_1(folder / RESUME_FILE))
     windows = sample_windows(market, origins, settings, eligible, released)
-    windows = sound_windows(windows, set(contexts().values()), settings)
+    contexts = {prices_read(model, market, events is not None) for model in forecasters.values()}
+    windows = sound_windows(windows, contexts, settings)
     protocol = _protocol(windows, settings, with_news=news is not None)
     log.info("%s", sample_text(protocol))
 

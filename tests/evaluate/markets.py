@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from dualcast.data import market_named
 from dualcast.evaluate.baselines import NoChange
 
 
@@ -42,3 +43,13 @@ class Spy(NoChange):
     @property
     def seen(self):
         return [history for batch in self.batches for history in batch]
+
+
+def sessions(series=4, days=120, seed=0, opening=5.0):
+    """Half-hour bars in New York, stamped in UTC, whose first of each day moves `opening` times as far."""
+    dates = market_named("XNYS").sessions(np.datetime64("2022-01-03"), np.datetime64("2022-11-18"))[-days:]
+    times = pd.timedelta_range("10:00:00", "16:00:00", freq="30min").to_numpy()
+    stamps = pd.DatetimeIndex((dates[:, None] + times).ravel()).tz_localize("America/New_York")
+    noise = np.random.default_rng(seed).normal(0, 0.002, (series, days, len(times)))
+    noise[..., 0] *= opening
+    return frame(noise.reshape(series, -1), stamps.tz_convert("UTC"))

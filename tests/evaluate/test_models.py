@@ -9,9 +9,11 @@ import torch
 from dualcast import DualCast
 from dualcast.errors import BackendError, InputError
 from dualcast.evaluate import peers
+from dualcast.evaluate.baselines import Har
 from dualcast.evaluate.models import load_models, match_peers
+from dualcast.evaluate.panel import Panel
 from dualcast.forecaster import History
-from tests.evaluate.markets import Spy
+from tests.evaluate.markets import Spy, walks
 
 
 def test_specs_name_models_and_the_simple_baselines_come_last():
@@ -74,9 +76,10 @@ def test_a_peer_reads_as_much_as_any_model_and_answers_in_prices(monkeypatch, na
         peers._Chronos, "_load", lambda *_: SimpleNamespace(predict_quantiles=predict_quantiles)
     )
     peer = load_models([name])[name]
-    match_peers([peer], 4096)
-    assert peer.context == (4096 if name == "chronos-2" else 2048)
-    match_peers([peer], 700)
+    panel = Panel.of(walks())
+    match_peers([peer, Spy(context=700), Har()], panel, False)
     histories = [History("x", np.full(length, 1e-8), pd.RangeIndex(length)) for length in (900, 100)]
     expected = np.array([700e-8, 100e-8]).repeat(6).reshape(2, 3, 2)
     np.testing.assert_allclose(peer.predict(histories, 3, [0.1, 0.5]), expected)
+    match_peers([peer, Spy(context=4096)], panel, False)
+    assert peer.context == (4096 if name == "chronos-2" else 2048)
