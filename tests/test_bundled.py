@@ -1,5 +1,10 @@
 """dualcast-mini as it ships, on its real backbone."""
 
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -73,10 +78,80 @@ def test_returns_that_persist_get_wider_bands_than_the_same_returns_shuffled(min
     assert band_width(trending, 64).mean() > 1.4 * band_width(shuffled, 64).mean()
 
 
-def test_the_seed_barely_moves_the_median(mini):
-    forecasts = [mini.forecast(demo_prices(), 64, seed=seed) for seed in range(12)]
+def test_the_seed_barely_moves_the_median_and_never_the_next_bar(mini):
+    forecasts = [mini.forecast(demo_prices(), 64, seed=seed, quantiles=[0.01]) for seed in range(12)]
     medians = np.array([forecast.median[:, -1] for forecast in forecasts])
     assert np.mean(medians.std(0, ddof=1) / forecasts[0].paths[..., -1].std(1)) < 0.04
+    assert all(np.array_equal(own.quantiles[:, 0], forecasts[0].quantiles[:, 0]) for own in forecasts)
+
+
+def test_a_cash_funds_drift_is_followed(mini):
+    prices = prices_of(1e-4 * (1 + np.random.default_rng(3).standard_normal((200, 257 + 32))))
+    band = mini.forecast(prices[:, :257], 32).band
+    assert np.mean((band[:, 0] < prices[:, -1]) & (prices[:, -1] < band[:, 1])) > 0.7
+
+
+@pytest.mark.parametrize(("planted", "low", "high"), [(0.5, 0.3, 0.6), (0.0, -0.03, 0.03)])
+def test_the_median_follows_persistence_only_where_there_is_some(mini, planted, low, high):
+    returns = lfilter([0.012], [1, -planted], np.random.default_rng(4).standard_normal((200, 257)))
+    prices = prices_of(returns)
+    moves = np.log(mini.forecast(prices, 1).median[:, 0] / prices[:, -1])
+    assert low < np.polyfit(returns[:, -1], moves, 1)[0] < high
+
+
+def test_a_shock_widens_the_first_bars_most_and_a_fall_more_than_a_rise(mini):
+    returns = 0.012 * np.random.default_rng(5).standard_normal((20, 257))
+    quiet, fall, rise = (
+        mini.forecast(prices_of(np.c_[returns[:, :-1], [last] * 20]), 16) for last in (0, -0.06, 0.06)
+    )
+    first, later = (np.mean(band_width(fall, step) / band_width(quiet, step)) for step in (1, 16))
+    assert first > later > 1.05
+    assert band_width(fall, 1).mean() > 1.05 * band_width(rise, 1).mean()
+
+
+def test_volatility_carries_over_from_one_patch_to_the_next(mini):
+    paths = mini.forecast(
+        prices_of(0.015 * np.random.default_rng(6).standard_normal(257)), 32, paths=16_384
+    ).paths[0]
+    sizes = abs(np.diff(np.log(paths)))  # Column 14 is the first patch's last bar.
+    within, across = (np.corrcoef(sizes[:, at], sizes[:, at + 1])[0, 1] for at in (9, 14))
+    assert across > 0.5 * within > 0.02
+
+
+def test_earnings_widen_their_own_bar(mini):
+    prices = demo_prices()[["NASDAQ"]]
+    events = pd.DataFrame(
+        {"item_id": "NASDAQ", "timestamp": ["2019-01-03"], "timing": "after_close", "kind": "earnings"}
+    )
+    plain, eventful = (mini.forecast(prices, 5, events=own, calendar="XNYS") for own in (None, events))
+    np.testing.assert_allclose(eventful.quantiles[:, :2], plain.quantiles[:, :2], rtol=1e-3)
+    assert band_width(eventful, 3) > 1.3 * band_width(plain, 3)
+
+
+def test_a_fast_forecast_does_not_import_transformers():
+    code = (
+        "import sys, dualcast; dualcast.DualCast.from_pretrained(device='cpu').forecast([1.0, 1.01] * 20); "
+        "sys.exit('transformers' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_its_forecasts_are_pinned():
+    """They change only when the model is trained again. Then write tests/dualcast-mini.json anew."""
+    model = DualCast.from_pretrained(device="cpu", precision="full")
+    expected = json.loads((Path(__file__).parent / "dualcast-mini.json").read_text())
+    for decode, values in pinned(model).items():
+        np.testing.assert_allclose(values, expected[decode], rtol=2e-4)
+
+
+def pinned(model):
+    prices = prices_of(np.random.default_rng(7).standard_t(5, (3, 257)) * [[0.002], [0.012], [0.04]])
+    return {
+        decode: model.forecast(prices, 64, decode=decode, quantiles=[0.1, 0.5, 0.9]).quantiles[
+            :, [0, 4, 15, 63]
+        ]
+        for decode in ("sample", "greedy")
+    }
 
 
 def test_a_series_does_not_depend_on_its_batch_or_level(mini):

@@ -51,6 +51,30 @@ def test_prices_after_the_origin_change_nothing(model):
     assert np.array_equal(first.paths, model.forecast(long_frame({"a": close[:100]})).paths)
 
 
+@settings(max_examples=6)
+@given(st.integers(40, 380), st.sampled_from(["B", "h"]), st.integers(0, 99))
+def test_no_later_bar_range_or_volume_changes_a_forecast(model, origin, step, seed):
+    def bars(seed):
+        close, (wick, volume) = walk(400, seed), np.random.default_rng(seed).uniform(1, 1.03, (2, 400))
+        columns = {"open": np.r_[close[0], close[:-1]], "high": close * wick, "low": close / wick}
+        stamps = pd.date_range("2021-01-04", periods=400, freq=step)
+        return pd.DataFrame(
+            {"item_id": "a", "timestamp": stamps, "close": close, **columns, "volume": volume**99}
+        )
+
+    whole = bars(seed)
+    altered, known = pd.concat([whole[: origin + 1], bars(seed + 1)[origin + 1 :]]), whole[: origin + 1]
+    options = {
+        "events": pd.DataFrame({"timestamp": whole["timestamp"][30::63], "timing": "during"}),
+        "calendar": "24/7",
+    }
+    moment = known["timestamp"].iloc[-1].isoformat() if step == "h" else known["timestamp"].iloc[-1]
+    expected = model.forecast(known, **options).quantiles
+    assert np.array_equal(model.forecast(altered, origin=moment, **options).quantiles, expected)
+    uses_bars = model.config.vocabulary.position == "patch"
+    assert np.array_equal(model.forecast(known.iloc[:, :3], **options).quantiles, expected) != uses_bars
+
+
 @settings(max_examples=8)
 @given(st.lists(st.integers(17, 90), min_size=2, max_size=7), st.integers(1, 40), st.integers(0, 2**63))
 def test_a_series_does_not_depend_on_its_batch(model, lengths, horizon, seed):

@@ -105,6 +105,23 @@ def test_format_1_opens_whole_and_forecasts_as_it_did():
     assert "## Slow path" in model.checkpoint.card
 
 
+def test_format_2_opens_whole_and_forecasts_as_it_did():
+    """The files in format-2/ are never written again. Its backbone is that of format 1."""
+    folder = FORMAT_1.with_name("format-2")
+    model = DualCast.from_pretrained(
+        folder / "model", backbone=FORMAT_1 / "backbone", device="cpu", precision="full"
+    )
+    close = json.loads((FORMAT_1 / "expected.json").read_text())["close"]
+    prices = pd.Series(close, pd.bdate_range(end="2024-07-01", periods=len(close)))
+    news = pd.DataFrame({"timestamp": ["2024-06-28"], "text": ["Acme soars"]})
+    (revision,) = model.forecast(prices, 20, news=news, decode="greedy", calendar="24/5").revisions.values()
+    expected = json.loads((folder / "expected.json").read_text())
+    assert revision.rationale == expected["rationale"]
+    np.testing.assert_allclose([revision.fast, revision.raw], [expected["fast"], expected["raw"]], rtol=1e-4)
+    assert (model.config.exit_layer, model.config.vocabulary.position) == (1, "patch")
+    assert model.config.adapters == ("sft", "grpo")
+
+
 def test_a_hub_id_loads_offline_from_the_cache(tmp_path):
     """The model and its backbone both lie in a Hub cache, and there is no network."""
     for name in ("model", "backbone"):
