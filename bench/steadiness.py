@@ -39,15 +39,15 @@ def main() -> None:
     print(
         "with the horizon:", max(abs(losses(horizon, 0) / by_seed[0] - 1).max() for horizon in (5, 64, 256))
     )
-    for forecaster in (model, GarchT()):
+    closes = prices[["item_id", "timestamp", "close"]]
+    cases = {"all inputs": (model, prices), "closes alone": (model, closes), "GARCH-t": (GarchT(), closes)}
+    for name, (forecaster, table) in cases.items():
         days = []
         for origin in np.sort(prices["timestamp"].unique())[-DAYS:]:
-            histories = histories_at(prices, origin, forecaster.context).histories
+            histories = histories_at(table, origin, forecaster.context).histories
             quantiles = forecaster.predict(histories, 1, [0.01])[:, 0, 0]
             days.append(1 - quantiles / [history.close[-1] for history in histories])
-        print(
-            f"median daily change, {forecaster.name}: {np.median(abs(np.divide(days[1:], days[:-1]) - 1)):.2%}"
-        )
+        print(f"daily change, {name}: {np.median(abs(np.divide(days[1:], days[:-1]) - 1)):.2%}")
 
     noise = np.random.default_rng(0).standard_t(6, (2000, 257 + 32)) / 1.5**0.5
     fund = 100 * np.exp(np.cumsum(1e-4 * (1 + noise), 1))
