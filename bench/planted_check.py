@@ -19,7 +19,7 @@ from dualcast.model.checkpoint import Checkpoint, holds_model
 from dualcast.train.corpus import Corpus
 from dualcast.train.recipe import DataConfig, Recipe, load_recipe
 from dualcast.train.slow.examples import Builder
-from dualcast.train.slow.rollouts import rewards, roll_out
+from dualcast.train.slow.grpo import rewards, roll_out
 from dualcast.train.slow.windows import NewsWindows
 
 ROLLOUTS = 2

@@ -20,8 +20,7 @@ from dualcast.train.recipe import DataConfig, load_recipe
 from dualcast.train.shrinkage import fit_blend
 from dualcast.train.slow import rationales
 from dualcast.train.slow.examples import Builder
-from dualcast.train.slow.grpo import clipped_loss, kl_estimate
-from dualcast.train.slow.rollouts import roll_out
+from dualcast.train.slow.grpo import clipped_loss, kl_estimate, roll_out
 from dualcast.train.slow.windows import NewsWindows, draw
 
 WORDS = {"rise": "soars", "fall": "sinks", "volatility": "swings", "nothing": "meets"}

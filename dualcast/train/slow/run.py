@@ -23,8 +23,7 @@ from dualcast.train.card import with_slow_path
 from dualcast.train.job import Job
 from dualcast.train.shrinkage import fit_blend
 from dualcast.train.slow.examples import Builder, Example
-from dualcast.train.slow.grpo import grpo_stage
-from dualcast.train.slow.rollouts import rewards, roll_out
+from dualcast.train.slow.grpo import grpo_stage, rewards, roll_out
 from dualcast.train.slow.sft import calibrate, sft_stage
 from dualcast.train.slow.windows import NewsWindows, draw
 
