@@ -9,7 +9,10 @@
 #include <chrono>
 #include <condition_variable>
 #include <exception>
+#include <fstream>
+#include <future>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 namespace dualcast {
@@ -153,24 +156,69 @@ struct Team {
 // Looked up, not linked, so that the build needs no OpenMP and the process never holds two runtimes.
 using OpenMpParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 const OpenMpParallel openmp = reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+const auto openmp_threads = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
 
 thread_local int beside_torch = 0;
 
 bool borrows_workers() { return beside_torch > 0 && openmp != nullptr; }
 
-// Never freed: its workers outlive static destructors.
-Pool* pool = new Pool;
+// A spinning OpenMP worker holds a core that another process needs, and the length of its spin is fixed when
+// torch loads. But GNU OpenMP all but stops spinning while it has more threads than there are cores. So for
+// as long as the cores are crowded, a sleeping team makes up that number.
+class Damper {
+ public:
+  void adjust() {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock || Clock::now() < next_look_) return;
+    next_look_ = Clock::now() + std::chrono::milliseconds(20);
+    // The nanoseconds for which this thread has run, and has waited for a core.
+    thread_local int64_t last_ran = 0, last_waited = 0;
+    int64_t ran = 0, waited = 0;
+    if (!(std::ifstream("/proc/thread-self/schedstat") >> ran >> waited) || ran == last_ran) return;
+    const bool crowded = 4 * (waited - last_waited) > ran - last_ran;
+    last_ran = ran;
+    last_waited = waited;
+    if (crowded) calm_at_ = Clock::now() + std::chrono::milliseconds(250);
+    if (crowded && !team_) {
+      std::thread(hold_team, team_.emplace().get_future()).detach();
+    } else if (Clock::now() > calm_at_) {
+      team_.reset();
+    }
+  }
 
-// A forked child has none of its parent's threads. dualcast/__init__.py sees to OpenMP's.
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+ private:
+  // A team lasts as long as the thread that started it.
+  static void hold_team(std::future<void> released) {
+    openmp([](void*) {}, nullptr, std::thread::hardware_concurrency() + 1, 0);
+    released.wait();
+  }
+
+  std::mutex mutex_;
+  Clock::time_point next_look_, calm_at_;
+  std::optional<std::promise<void>> team_;
+};
+
+// Never freed: their threads outlive static destructors.
+Pool* pool = new Pool;
+Damper* damper = new Damper;
+
+// A forked child has none of its parent's threads. dualcast/distributed.py sees to OpenMP's.
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
+  pool = new Pool;
+  damper = new Damper;
+});
 
 }  // namespace
 
-BesideTorch::BesideTorch() { ++beside_torch; }
+BesideTorch::BesideTorch() {
+  ++beside_torch;
+  if (openmp != nullptr && openmp_threads() > 1) damper->adjust();
+}
 BesideTorch::~BesideTorch() { --beside_torch; }
 
 void with_workers(int threads, const std::function<void()>& body) {
   if (threads <= 1 || !borrows_workers() || open_board != nullptr) return body();
+  damper->adjust();
   Team team{body};
   openmp(&Team::join, &team, threads, 0);
   if (team.failure) std::rethrow_exception(team.failure);

@@ -3,10 +3,10 @@
 Names are imported on first use, so that `dualcast --help` does not wait for torch.
 """
 
-import os
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from dualcast.distributed import allow_forks
 
 if TYPE_CHECKING:
     from dualcast.data import read_events, read_news, read_prices
@@ -49,17 +49,4 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f"dualcast.{_HOMES[name]}"), name)
 
 
-def _dismiss_openmp_workers() -> None:
-    """A forked child has none of torch's threads, and GNU OpenMP would wait for them for ever.
-
-    Once they are dismissed, parent and child each start their own when they next need them.
-    """
-    if "torch" in sys.modules:
-        import ctypes
-
-        if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
-            pause(1)  # omp_pause_soft
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_dismiss_openmp_workers)
+allow_forks()

@@ -1,19 +1,57 @@
-"""The processes of one job. They share no disk: the first reads and writes, and tells the others."""
+"""Processes: forked ones, and those of one job.
+
+A job's processes share no disk: the first reads and writes, and tells the others. torch is imported only
+where it is used, because `import dualcast` runs this module.
+"""
 
 import logging
 import os
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Self, TypeVar
-
-import torch
-from torch import Tensor, distributed
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from dualcast.errors import DualcastError
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 T = TypeVar("T")
 U = TypeVar("U")
+
+_FORKED_WITHOUT_EXEC = 0x40
+"""A bit of the flags in /proc/PID/stat."""
+
+
+def allow_forks() -> None:
+    """A forked child has none of torch's threads, and GNU OpenMP would wait for them for ever.
+
+    So they are dismissed before each fork, and parent and child start their own when they next need them.
+    A child that was forked before this call may already lack them, and must keep to one thread.
+    """
+    if "torch" in sys.modules and _inherited_openmp():
+        sys.modules["torch"].set_num_threads(1)
+    elif hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_dismiss_openmp_workers)
+
+
+def _dismiss_openmp_workers() -> None:
+    if "torch" in sys.modules:
+        import ctypes
+
+        if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+            pause(1)  # omp_pause_soft
+
+
+def _inherited_openmp() -> bool:
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+        forked = bool(flags & _FORKED_WITHOUT_EXEC)
+        return forked and b"libgomp" in Path(f"/proc/{os.getppid()}/maps").read_bytes()
+    except OSError:
+        return False
 
 
 @dataclass(frozen=True)
@@ -25,8 +63,10 @@ class Team:
 
     @classmethod
     def current(cls) -> Self:
-        joined = distributed.is_available() and distributed.is_initialized()
-        return cls(distributed.get_rank(), distributed.get_world_size()) if joined else cls()
+        loaded = sys.modules.get("torch.distributed")
+        if loaded and loaded.is_available() and loaded.is_initialized():
+            return cls(loaded.get_rank(), loaded.get_world_size())
+        return cls()
 
     @property
     def leads(self) -> bool:
@@ -39,13 +79,15 @@ class Team:
         """Every process's result, which must hold no GPU tensor. An error in one is raised in all."""
         if self.size == 1:
             return [work()]
+        from torch.distributed import all_gather_object
+
         own: T | DualcastError
         try:
             own = work()
         except DualcastError as error:
             own = error
         results: list[Any] = [None] * self.size
-        distributed.all_gather_object(results, own)
+        all_gather_object(results, own)
         for result in results:
             if isinstance(result, DualcastError):
                 raise result
@@ -61,17 +103,21 @@ class Team:
         shares = self.each(lambda: work(own) if len(own := self.share(items)) else [])
         return [shares[at % self.size][at // self.size] for at in range(len(items))]
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def add_up(self, tensor: "Tensor") -> "Tensor":
         """Replace a tensor by its sum over the processes."""
         if self.size > 1:
-            distributed.all_reduce(tensor)
+            from torch.distributed import all_reduce
+
+            all_reduce(tensor)
         return tensor
 
-    @torch.no_grad()
-    def agree(self, *tensors: Tensor) -> None:
+    def agree(self, *tensors: "Tensor") -> None:
         """Give each tensor the first process's values."""
-        for tensor in tensors if self.size > 1 else ():
-            distributed.broadcast(tensor, 0)
+        if self.size > 1:
+            from torch.distributed import broadcast
+
+            for tensor in tensors:
+                broadcast(tensor.detach(), 0)
 
 
 ALONE = Team()
@@ -87,6 +133,7 @@ def is_launched() -> bool:
 
 def new_accelerator() -> Any:
     """Accelerate's handle on this job. Processes other than the first say only what goes wrong."""
+    import torch
     from accelerate import Accelerator, InitProcessGroupKwargs
 
     on_gpu = torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true"

@@ -1,4 +1,4 @@
-"""The extension's loops run on torch's OpenMP threads, and on its own pool in a forked child."""
+"""The extension's loops, on torch's OpenMP threads (the search) and on its own pool (the codec)."""
 
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
@@ -6,16 +6,25 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from dualcast import Tokenizer
+from dualcast.model.checkpoint import BUNDLED
 from dualcast.ops import backends
 
 
 def encode_from_several_threads():
-    random, encode = np.random.default_rng(0), backends.native().rvq_encode
-    latents, codebooks = random.standard_normal((3000, 16), "f"), random.standard_normal((2, 256, 16), "f")
-    expected = encode(latents, codebooks, 1)
-    assert np.array_equal(encode(latents, codebooks, 3), expected)
+    random, native = np.random.default_rng(0), backends.native()
+    latents, codebooks = random.standard_normal((1000, 16), "f"), random.standard_normal((2, 256, 16), "f")
+    codec = Tokenizer.load(BUNDLED)._operator()._native
+
+    def encode(threads):
+        return np.c_[native.rvq_encode(latents, codebooks, threads), codec.encode(latents, threads)]
+
+    expected = encode(1)
+    assert np.array_equal(encode(3), expected)
+    with backends.beside_torch():
+        assert np.array_equal(encode(3), expected)
     with ThreadPoolExecutor(3) as callers:
-        for codes in callers.map(lambda threads: encode(latents, codebooks, threads), [4, 2, 3] * 10):
+        for codes in callers.map(encode, [4, 2, 3] * 5):
             assert np.array_equal(codes, expected)
 
 
