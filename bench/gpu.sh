@@ -54,7 +54,7 @@ suite() {
 step build 90 "$python" setup.py build_ext --inplace
 step tests 215 "$python" -m pytest -q "${tests[@]}"
 suite operators 280 bench/test_quantiser.py bench/test_head.py
-suite tokenizer 330 bench/test_tokenizer_fit.py
+suite tokenizer 330 bench/test_tokenizer.py
 suite decoder 420 bench/test_decoder.py
 suite forecast 460 bench/test_forecast.py
 suite slow 570 bench/test_slow.py bench/test_training.py

@@ -6,7 +6,6 @@ import subprocess
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,12 +17,6 @@ VOCABULARY = 1024
 """As many rows as one of dualcast's heads, which spares llama.cpp the text head's 49,152."""
 
 
-class Timing(NamedTuple):
-    seconds: list[float]
-    """Of each round."""
-    build: str
-
-
 def absence() -> str | None:
     """Why it cannot be timed here, or None if it can."""
     if shutil.which("llama-bench") is None:
@@ -33,20 +26,23 @@ def absence() -> str | None:
 
 def time_decoding(
     threads: int, prompt: int = 65, tokens: int = 16, rounds: int = 9, layers: int = LAYERS
-) -> Timing:
-    """Read a prompt and write `tokens` more, on random weights. Loading and a warm-up are not timed.
+) -> list[float]:
+    """Seconds for each round of reading a prompt and writing `tokens` more, on random weights.
 
-    The prompt's own pass gives the first token. llama-bench feeds back random tokens, so it is also spared
-    the choice of the likeliest. It runs with and without flash attention, and the faster counts.
+    Loading and a warm-up are not timed. The prompt's own pass gives the first token. llama-bench feeds back
+    random tokens, so it is also spared the choice of the likeliest. The fastest of four settings counts: with
+    and without flash attention, and with the prompt whole or in pieces too short for BLAS to take.
     """
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "model.gguf"
         write_model(model, layers)
-        options = f"-p 0 -n 0 -pg {prompt},{tokens - 1} -t {threads} -r {rounds} -fa 0,1 -ngl 0 -o json"
+        options = (
+            f"-p 0 -n 0 -pg {prompt},{tokens - 1} -t {threads} -r {rounds} -fa 0,1 -ub 24,512 -ngl 0 -o json"
+        )
         words = ["llama-bench", "-m", str(model), *options.split()]
         runs = json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout)
     best = min(runs, key=lambda run: np.median(run["samples_ns"]))
-    return Timing([ns / 1e9 for ns in best["samples_ns"]], f"b{best['build_number']}")
+    return [ns / 1e9 for ns in best["samples_ns"]]
 
 
 def write_model(path: Path, layers: int) -> None:

@@ -4,15 +4,16 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <fstream>
-#include <future>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <thread>
 
 namespace dualcast {
@@ -162,63 +163,69 @@ thread_local int beside_torch = 0;
 
 bool borrows_workers() { return beside_torch > 0 && openmp != nullptr; }
 
-// A spinning OpenMP worker holds a core that another process needs, and the length of its spin is fixed when
-// torch loads. But GNU OpenMP all but stops spinning while it has more threads than there are cores. So for
-// as long as the cores are crowded, a sleeping team makes up that number.
-class Damper {
+// Linux's account of the thread that creates this: how long it has run, and how long it has waited for a
+// core.
+class Account {
  public:
-  void adjust() {
-    const std::unique_lock lock(mutex_, std::try_to_lock);
-    if (!lock || Clock::now() < next_look_) return;
-    next_look_ = Clock::now() + std::chrono::milliseconds(20);
-    // The nanoseconds for which this thread has run, and has waited for a core.
-    thread_local int64_t last_ran = 0, last_waited = 0;
-    int64_t ran = 0, waited = 0;
-    if (!(std::ifstream("/proc/thread-self/schedstat") >> ran >> waited) || ran == last_ran) return;
-    const bool crowded = 4 * (waited - last_waited) > ran - last_ran;
-    last_ran = ran;
-    last_waited = waited;
-    if (crowded) calm_at_ = Clock::now() + std::chrono::milliseconds(250);
-    if (crowded && !team_) {
-      std::thread(hold_team, team_.emplace().get_future()).detach();
-    } else if (Clock::now() > calm_at_) {
-      team_.reset();
-    }
+  Account() {
+    char thread[64] = {};
+    if (readlink("/proc/thread-self", thread, sizeof thread - 1) > 0)
+      path_ = "/proc/" + std::string(thread) + "/schedstat";
+  }
+
+  // Since the last call.
+  bool was_crowded() {
+    const int64_t ran = ran_, waited = waited_;
+    return std::ifstream(path_) >> ran_ >> waited_ && 4 * (waited_ - waited) > ran_ - ran;
   }
 
  private:
-  // A team lasts as long as the thread that started it.
-  static void hold_team(std::future<void> released) {
-    openmp([](void*) {}, nullptr, std::thread::hardware_concurrency() + 1, 0);
-    released.wait();
-  }
-
-  std::mutex mutex_;
-  Clock::time_point next_look_, calm_at_;
-  std::optional<std::promise<void>> team_;
+  std::string path_;
+  int64_t ran_ = 0, waited_ = 0;
 };
 
-// Never freed: their threads outlive static destructors.
+thread_local std::optional<Account> account;
+std::atomic<bool> damped{false};
+
+// A spinning OpenMP worker holds a core that another process needs, and the length of its spin is fixed when
+// torch loads. But GNU OpenMP all but stops spinning while it has more threads than there are cores. So for
+// as long as the calling thread has to queue for a core, a sleeping team makes up that number.
+void damp_if_crowded() {
+  thread_local Clock::time_point next_look;
+  if (damped || Clock::now() < next_look) return;
+  next_look = Clock::now() + std::chrono::milliseconds(50);
+  if (!account) account.emplace();
+  if (!account->was_crowded() || damped.exchange(true)) return;
+  std::thread([watched = *account]() mutable {
+    // The team lasts as long as this thread.
+    openmp([](void*) {}, nullptr, std::thread::hardware_concurrency() + 1, 0);
+    do std::this_thread::sleep_for(std::chrono::milliseconds(500));
+    while (watched.was_crowded());
+    damped = false;
+  }).detach();
+}
+
+// Never freed: its workers outlive static destructors.
 Pool* pool = new Pool;
-Damper* damper = new Damper;
 
 // A forked child has none of its parent's threads. dualcast/distributed.py sees to OpenMP's.
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
   pool = new Pool;
-  damper = new Damper;
+  damped = false;
+  account.reset();
 });
 
 }  // namespace
 
 BesideTorch::BesideTorch() {
   ++beside_torch;
-  if (openmp != nullptr && openmp_threads() > 1) damper->adjust();
+  if (openmp != nullptr && openmp_threads() > 1) damp_if_crowded();
 }
 BesideTorch::~BesideTorch() { --beside_torch; }
 
 void with_workers(int threads, const std::function<void()>& body) {
   if (threads <= 1 || !borrows_workers() || open_board != nullptr) return body();
-  damper->adjust();
+  damp_if_crowded();
   Team team{body};
   openmp(&Team::join, &team, threads, 0);
   if (team.failure) std::rethrow_exception(team.failure);

@@ -1,6 +1,8 @@
-"""Fitting the tokenizer beside the same model on vector-quantize-pytorch, and streaming a large corpus."""
+"""The tokenizer: fitting beside the same model on vector-quantize-pytorch, coding, and streaming."""
 
 from dataclasses import replace
+from functools import partial
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from torch.nn import functional as F
 
 from bench.harness import OURS
 from bench.memory import watching_memory
+from dualcast.model.checkpoint import BUNDLED
 from dualcast.ops import rvq_encode
 from dualcast.ops.codec import normalise, renormalise
 from dualcast.tokenizer import Tokenizer, TokenizerConfig
@@ -74,7 +77,7 @@ def test_fit(bench, config, errors, monkeypatch, contender):
         return Tokenizer.fit(corpus, config, device=bench.device).codec
 
     fit(corpus[: 2 * config.batch], replace(config, steps=3, afe_every=2))
-    targets = {"torch references": 5} if on_gpu else {"vector-quantize-pytorch": 8}
+    targets = {"torch references": 5} if on_gpu else {"vector-quantize-pytorch": 25}
     codec = bench.time(
         f"Tokenizer fit, {config.steps:,} steps of {config.batch:,} patches",
         contender,
@@ -91,6 +94,45 @@ def test_fit(bench, config, errors, monkeypatch, contender):
         errors[contender] = F.mse_loss(codec.decode(codes), shapes).item()
     bench.note(error=f"{errors[contender]:.4f}")
     assert errors.get(OURS, 0) < bench.size(1.005, toy=1.2) * errors[contender]
+
+
+PIECEWISE = "torch around our search"
+
+
+@pytest.mark.parametrize("contender", [OURS, PIECEWISE])
+@pytest.mark.parametrize("count", [16, 4096, 262_144])
+@pytest.mark.parametrize("job", ["encode", "decode"])
+def test_coding(bench, monkeypatch, job, count, contender):
+    """The bundled tokenizer. Its peer is the reference with the native RVQ search, which GPUs run."""
+    if contender != OURS and bench.device.type == "cuda":
+        pytest.skip("that is the default here")
+    tokenizer, rows = Tokenizer.load(BUNDLED).to(bench.device), bench.size(count, toy=count // 4096 + 1)
+    inputs = returns(max(rows, bench.size(65_536, toy=1) // rows * rows), 2)
+    inputs = tokenizer.encode(inputs) if job == "decode" else inputs
+    run, queue = getattr(tokenizer, job), cycle(inputs.reshape(-1, rows, inputs.shape[1]))
+    expected = run(inputs[:rows])
+    if contender == PIECEWISE:
+        monkeypatch.setattr("dualcast.ops.codec._MOST_NATIVE_CODES", 0)
+    bench.time(
+        f"Tokenizer.{job}, {rows:,} patches",
+        contender,
+        lambda: run(next(queue)),
+        target=3 if job == "encode" else None,
+        items=(rows, "patches"),
+    )
+    assert (~np.isclose(run(inputs[:rows]), expected, atol=1e-6)).any(1).sum() <= rows // 10_000
+
+
+def test_small_fit(bench):
+    corpus, config = (
+        returns(bench.size(20_000, toy=500), 0),
+        TokenizerConfig(codes=256, batch=512, steps=bench.size(300, toy=5)),
+    )
+    work = f"Tokenizer fit, {config.steps:,} steps of {config.batch:,} patches, {config.codes} codes"
+    tokenizer = bench.time(work, OURS, partial(Tokenizer.fit, corpus, config, device=bench.device))
+    error = tokenizer.report(returns(2000, 1)).shape_error
+    bench.note(error=f"{error:.4f}")
+    assert error < bench.size(0.2, toy=0.6)
 
 
 @pytest.mark.parametrize("millions", [1, 10])
