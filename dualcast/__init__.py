@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dualcast.distributed import allow_forks
 
 if TYPE_CHECKING:
-    from dualcast.data import read_events, read_news, read_prices
+    from dualcast.data import read_events, read_news, read_prices, read_weights
     from dualcast.errors import DualcastError
     from dualcast.evaluate import backtest
     from dualcast.pipeline.dualcast import DualCast
@@ -28,6 +28,7 @@ __all__ = [
     "read_events",
     "read_news",
     "read_prices",
+    "read_weights",
 ]
 
 _HOMES = {
@@ -40,6 +41,7 @@ _HOMES = {
     "read_events": "data",
     "read_news": "data",
     "read_prices": "data",
+    "read_weights": "data",
 }
 
 

@@ -1,7 +1,7 @@
 """Showing a user's text on terminals and charts, where it must stay text."""
 
 import unicodedata
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
@@ -23,6 +23,12 @@ def terminal_text(text: object, width: int = 60) -> str:
         for char in str(text)[: width + 1]
     )
     return shown if len(shown) <= width else shown[: width - 3] + "..."
+
+
+def named_reasons(reasons: Mapping[str, str], most: int = 5) -> str:
+    """The first few series, each with its reason."""
+    shown = [f"{terminal_text(item_id)} ({why})" for item_id, why in list(reasons.items())[:most]]
+    return "; ".join(shown) + f"; and {len(reasons) - most:,} more" * (len(reasons) > most)
 
 
 def terminal_table(rows: Iterable[Iterable[object]], left: Container[int] = (0,)) -> list[str]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -145,3 +145,19 @@ def check_levels(horizon: int, quantiles: Sequence[float]) -> np.ndarray:
     ):
         raise InputError(f"quantiles must be numbers between 0 and 1, like [0.1, 0.9]; got {quantiles!r}")
     return levels.astype(np.float64)
+
+
+def check_steps(steps: Any, horizon: int) -> np.ndarray:
+    """Some steps of a forecast, counted from 1, in rising order."""
+    steps = list(steps) if isinstance(steps, Iterable) else [steps]
+    if not (steps and all(isinstance(step, Integral) and 1 <= int(step) <= horizon for step in steps)):
+        raise InputError(f"steps must be whole numbers from 1 to the horizon, {horizon}; got {steps!r}")
+    return np.unique(np.array(steps, np.int64))
+
+
+def check_risk_levels(levels: Any) -> np.ndarray:
+    """The levels of a value at risk, in rising order."""
+    levels = list(levels) if isinstance(levels, Iterable) else [levels]
+    if not (levels and all(isinstance(level, Real) and 0.5 < float(level) < 1 for level in levels)):
+        raise InputError(f"levels must lie between 0.5 and 1, like 0.99 for a 1% chance; got {levels!r}")
+    return np.unique(np.array(levels, np.float64))

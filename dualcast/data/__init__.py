@@ -9,6 +9,7 @@ from dualcast.data.read.news import as_news, no_news, read_news, scan_news
 from dualcast.data.read.options import ReadOptions
 from dualcast.data.read.prices import as_prices, read_prices, scan_prices
 from dualcast.data.read.sources import files_in
+from dualcast.data.read.weights import as_book, read_weights
 from dualcast.data.stamps import stamp_text
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "NewsIndex",
     "Prepared",
     "ReadOptions",
+    "as_book",
     "as_events",
     "as_holidays",
     "as_news",
@@ -34,6 +36,7 @@ __all__ = [
     "read_events",
     "read_news",
     "read_prices",
+    "read_weights",
     "recent_news",
     "scan_events",
     "scan_news",

@@ -1,5 +1,6 @@
 """Which series can share a scenario, and which of their past returns cover the same time."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from dualcast.forecaster import History
 
 _FEWEST_SHARED = 8
 """Returns. Series with other bar sizes, or other labels for a week, share none."""
+_IN_EUROS = ("XETR", "XFRA", "XPAR", "XAMS", "XBRU", "XLIS", "XMIL", "XMAD", "XWBO", "XHEL", "XDUB")
 _MIXER = np.int64(0x2545F4914F6CDD1D)
 
 
@@ -85,6 +87,23 @@ def strays_of(histories: Sequence[History], cohorts: Sequence[Cohort], rows: np.
             reason = f"its last bar is at {last_bar(timing)}, and the others' at {last_bar(rival)}"
         strays |= {histories[row].item_id: reason for row in timing.rows if row in wanted}
     return strays
+
+
+def abroad(histories: Sequence[History], cohorts: Sequence[Cohort], rows: np.ndarray) -> dict[str, str]:
+    """If `rows` surely trade in several countries, one series from each, with its market."""
+    wanted, countries = set(rows.tolist()), defaultdict(list)
+    for timing in (own for cohort in cohorts for own in cohort.timings):
+        market, held = timing.market, wanted.intersection(timing.rows)
+        if held and market and not market.name.startswith("24/"):
+            countries["euro" if market.name in _IN_EUROS else str(market.zone)].append(histories[min(held)])
+    found = {}
+    for members in countries.values() if len(countries) > 1 else ():
+        for history in members:
+            schedule = schedule_of(all_stamps(history), history.calendar, history.item_id)
+            if schedule.market and schedule.is_certain():
+                found[history.item_id] = schedule.market.name
+                break
+    return found if len(found) > 1 else {}
 
 
 def _timings(histories: Sequence[History]) -> list[Timing]:

@@ -12,8 +12,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
+from dualcast.data.rhythm import event_bars
 from dualcast.display import chart_fonts, chart_text
 from dualcast.files import atomic_path
 from dualcast.forecaster import History
@@ -23,7 +24,8 @@ from dualcast.results.saving import CHART_SUFFIXES, check_output
 MOST_PANELS = 9
 
 _INK, _BLUE, _GREY, _ORANGE = "#30343b", "#1f6fb5", "#6b7280", "#d9730d"
-_ITEMS_SHOWN = 3
+_PURPLE = "#7b4fa6"
+_ITEMS_SHOWN, _BARS_SHOWN = 3, 12
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,16 @@ class Fan:
     revision: Revision | None = None
 
 
+@dataclass(frozen=True)
+class RiskPicture:
+    fan: Fan | None
+    """The portfolio's value."""
+    title: str
+    bars: dict[str, float]
+    adds_up: bool
+    """Whether the bars are shares of one whole."""
+
+
 class _Chart(Figure):
     def _repr_png_(self) -> bytes:
         """Lets a notebook show the figure though pyplot was never imported."""
@@ -44,21 +56,32 @@ class _Chart(Figure):
         return image.getvalue()
 
 
-def fan_chart(fans: Sequence[Fan], title: str | None = None) -> Figure:
+def fan_chart(fans: Sequence[Fan], title: str | None = None, risk: RiskPicture | None = None) -> Figure:
+    """Any risk stands in a row above the fans."""
     columns = 1 if len(fans) <= 3 else 2 if len(fans) == 4 else 3
     rows = math.ceil(len(fans) / columns)
-    size = (9, 4.8) if len(fans) == 1 else (max(9, 4.6 * columns), 2.9 * rows + 0.4)
-    captions = len({at // columns for at, fan in enumerate(fans) if fan.revision})
-    figure = _Chart(figsize=(size[0], size[1] + 0.8 * captions), dpi=120, layout="constrained")
-    for position, fan in enumerate(fans, start=1):
-        _draw(figure.add_subplot(rows, columns, position), fan, narrow=columns > 1)
-    keys = {
-        label: handle
-        for axes in figure.axes
-        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
-    across = len(keys) if len(keys) <= 7 else 5
-    figure.legend(keys.values(), keys, loc="outside lower center", ncols=across, frameon=False)
+    width, height = (9, 4.8) if len(fans) == 1 else (max(9, 4.6 * columns), 2.9 * rows + 0.4)
+    height += 0.8 * len({at // columns for at, fan in enumerate(fans) if fan.revision})
+    heights = [3.6] * bool(risk) + [height] * bool(fans)
+    figure = _Chart(figsize=(width, sum(heights) if fans else 4.4), dpi=120, layout="constrained")
+    grid = figure.add_gridspec(len(heights), height_ratios=heights)
+    if fans:
+        places = grid[-1].subgridspec(rows, columns)
+        for at, fan in enumerate(fans):
+            _draw(figure.add_subplot(places[at]), fan, narrow=columns > 1)
+        keys = {
+            label: handle
+            for axes in figure.axes
+            for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+        }
+        across = len(keys) if len(keys) <= 7 else 5
+        figure.legend(keys.values(), keys, loc="outside lower center", ncols=across, frameon=False)
+    if risk:
+        places = grid[0].subgridspec(1, 2, width_ratios=[3, 2]) if risk.fan else grid[0].subgridspec(1, 1)
+        if risk.fan:
+            _draw(axes := figure.add_subplot(places[0]), risk.fan, narrow=True)
+            axes.legend(loc="best", fontsize=8, frameon=False, ncols=2)
+        _draw_bars(figure.add_subplot(places[-1]), risk)
     if title:
         figure.suptitle(title)
     return figure
@@ -117,6 +140,7 @@ def _draw(axes: Axes, fan: Fan, narrow: bool) -> None:
         caption = _caption(revision, 65 if narrow else 135)
         axes.set_xlabel(caption, loc="left", ma="left", fontsize=8, color=_INK, fontfamily=chart_fonts())
 
+    _mark_events(axes, fan, len(close))
     axes.axvline(ahead[0], color=_INK, linewidth=0.6, linestyle=":")
     axes.set_title(chart_text(fan.history.item_id), loc="left", fontsize=11, fontfamily=chart_fonts())
     axes.set_xlim(0, ahead[-1])
@@ -128,6 +152,42 @@ def _draw(axes: Axes, fan: Fan, narrow: bool) -> None:
     labels = _labels(stamps.append(fan.future))
     axes.xaxis.set_major_locator(MaxNLocator(4 if narrow else 7, integer=True))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: labels[int(x)] if 0 <= x < len(labels) else ""))
+
+
+def _draw_bars(axes: Axes, risk: RiskPicture) -> None:
+    """The largest, of either sign. A hedge's share is negative."""
+    ranked = sorted(risk.bars.items(), key=lambda bar: -abs(bar[1]))
+    rest = ranked[_BARS_SHOWN:] if len(ranked) > _BARS_SHOWN + 1 else []
+    shown = sorted(ranked[: len(ranked) - len(rest)], key=lambda bar: -bar[1])
+    names, sizes = [chart_text(name, 18, fit=True) for name, _ in shown], [size for _, size in shown]
+    colours = [_BLUE if size >= 0 else _ORANGE for size in sizes]
+    if rest and risk.adds_up:
+        names, sizes = [*names, f"{len(rest):,} others"], [*sizes, sum(size for _, size in rest)]
+        colours.append(_GREY)
+    bars = axes.barh(range(len(sizes)), sizes, color=colours, height=0.7)
+    axes.bar_label(bars, [f"{size:.1%}" for size in sizes], fontsize=8, padding=2)
+    axes.set_yticks(range(len(names)), names, fontfamily=chart_fonts())
+    axes.set_ylim(max(len(sizes), 6) - 0.4, -0.6)
+    low, high = min(*sizes, 0), max(*sizes, 1e-4)
+    axes.set_xlim(low - 0.25 * (high - low) * (low < 0), high + 0.2 * (high - low))
+    axes.axvline(0, color=_INK, linewidth=0.6)
+    cut = f", the largest {len(sizes)} of {len(ranked):,}" * bool(rest and not risk.adds_up)
+    axes.set_title(risk.title + cut, loc="left", fontsize=11)
+    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.tick_params(labelsize=8.5)
+    axes.tick_params(axis="y", length=0)
+
+
+def _mark_events(axes: Axes, fan: Fan, shown: int) -> None:
+    """Each on the first bar that it moves, or may move."""
+    past, coming = event_bars(fan.history, len(fan.median))
+    falls = np.r_[past[-shown:], coming]
+    if len(at := np.flatnonzero(falls & ~np.r_[False, falls[:-1]])):
+        foot = axes.get_xaxis_transform()
+        axes.vlines(at, 0, 1, transform=foot, color=_PURPLE, linewidth=0.7, alpha=0.45)
+        axes.plot(at, 0 * at + 0.02, "^", transform=foot, color=_PURPLE, markersize=5.5, label="event")
 
 
 def _mark_news(axes: Axes, revision: Revision, stamps: pd.Index, close: np.ndarray) -> None:

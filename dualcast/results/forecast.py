@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from numbers import Real
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -15,15 +16,19 @@ import pandas as pd
 from dualcast.data import future_notes, joined_future, stamp_text
 from dualcast.display import terminal_table, terminal_text
 from dualcast.errors import InputError
-from dualcast.forecaster import History
-from dualcast.results.joint import Joint, PathSource
+from dualcast.forecaster import History, check_steps
+from dualcast.grammar import RISK_LEVELS
+from dualcast.results.joint import Joint, PathSource, prices_from, simple_returns
 from dualcast.results.revision import Revision
-from dualcast.results.saving import check_output, write_table
+from dualcast.results.saving import PATH_SUFFIXES, check_output, write_parts, write_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from dualcast.results.risk import Risk
+
 _MOST_REVISIONS = 5
+_ROWS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,6 +109,68 @@ class Forecast:
             frame = frame.assign(fast=prices[0].ravel(), raw=prices[1].ravel(), revision=accounts.ravel())
         write_table(frame, path)
 
+    def save_paths(self, path: str | os.PathLike[str]) -> None:
+        """Write Parquet with a row for each series, path and step: item_id, path, step, timestamp, price."""
+        check_output(path, PATH_SUFFIXES)
+        returns, last_close = self._joint.whole, self._joint.last_close
+        count, paths = returns[0].size, returns.shape[-1]
+
+        def part(rows: np.ndarray) -> pd.DataFrame:
+            row, scenario, step = np.indices((len(rows), paths, self.horizon), np.int32).reshape(3, -1)
+            columns = {
+                "item_id": pd.Index(self.item_ids).array.take(rows[row]),
+                "path": scenario,
+                "step": step + 1,
+                "timestamp": self._timestamps.take(rows[row] * self.horizon + step),
+                "price": prices_from(last_close[rows], returns[rows]).swapaxes(1, 2).ravel(),
+            }
+            return pd.DataFrame(columns)
+
+        size = max(_ROWS_AT_ONCE // count, 1)
+        write_parts(map(part, np.split(np.arange(len(returns)), range(size, len(returns), size))), path)
+
+    def risk(
+        self, weights: Any = None, levels: Sequence[float] = RISK_LEVELS, steps: Sequence[int] | None = None
+    ) -> pd.DataFrame:
+        """A row for each series, step and level: item_id, step, level, var, es, volatility.
+
+        VaR and ES are losses, as positive fractions of the value at the origin. `weights` is a dict by id, a
+        frame or a path, and adds the item_id "portfolio". The steps are by default the first and the last.
+        """
+        from dualcast.results.risk import COLUMNS
+
+        return self.risk_report(weights, levels, steps).to_frame()[COLUMNS]
+
+    def risk_report(
+        self, weights: Any = None, levels: Sequence[float] = RISK_LEVELS, steps: Sequence[int] | None = None
+    ) -> Risk:
+        """`risk` with each position's share of the portfolio's ES, to print, plot or save."""
+        from dualcast.results.risk import Risk
+
+        return Risk.of(self._joint, self.failures, weights, levels, steps)
+
+    def scenarios(self, step: int | None = None) -> pd.DataFrame:
+        """Simple returns up to `step`, by default the last: a row for each path, a column for each series."""
+        steps = check_steps([self.horizon if step is None else step], self.horizon)
+        returns = simple_returns(self._joint.at(steps)[:, 0])
+        return pd.DataFrame(returns.T, columns=self.item_ids).rename_axis(index="path", columns="item_id")
+
+    def touch(self, prices: Mapping[str, float]) -> pd.Series:
+        """For each id, the chance that a close within the horizon reaches that price, from above or below."""
+        if not isinstance(prices, Mapping | pd.Series):
+            raise InputError(f"touch takes a price for each id, like {{'KO': 60}}; got a {type(prices).__name__}")
+        position, chances = {item_id: at for at, item_id in enumerate(self.item_ids)}, {}
+        for item_id, price in prices.items():
+            if item_id not in position:
+                reason = self.failures.get(item_id, "the forecast's series are in its `item_ids`")
+                raise InputError(f"{terminal_text(item_id)} has no forecast: {reason}")
+            if not (isinstance(price, Real) and 0 < float(price) < np.inf):
+                raise InputError(f"the price for {terminal_text(item_id)} must be above 0; got {price!r}")
+            target = np.log(float(price) / self._joint.last_close[position[item_id]])
+            beyond = np.sign(target) * (self._joint.whole[position[item_id]] - target) >= 0
+            chances[item_id] = beyond.any(0).mean()
+        return pd.Series(chances, name="touch", dtype=np.float64).rename_axis("item_id")
+
     def summary(self, most: int = 40) -> str:
         """A line for each of the first `most` series, on where it may be at the last step."""
         shown = self.histories[:most]
@@ -133,9 +200,12 @@ class Forecast:
         return "\n".join(lines)
 
     def plot(
-        self, path: str | os.PathLike[str] | None = None, *, item_ids: str | Sequence[str] | None = None
+        self, path: str | os.PathLike[str] | None = None, *, item_ids: str | Sequence[str] | None = None, weights: Any = None
     ) -> Figure:
-        """A fan chart for each of `item_ids` (by default the first nine series), saved if there is a path."""
+        """A fan chart for each of `item_ids` (by default the first nine series), saved if there is a path.
+
+        With `weights`, the portfolio's fan and its positions' shares of ES stand above them.
+        """
         from dualcast.results.chart import MOST_PANELS, Fan, fan_chart, save_chart
 
         position = {item_id: at for at, item_id in enumerate(self.item_ids)}
@@ -157,7 +227,8 @@ class Forecast:
                 )
             )
         cut = item_ids is None and len(position) > len(fans)
-        figure = fan_chart(fans, f"The first {len(fans)} of {len(position):,} series" if cut else None)
+        risk = None if weights is None else self.risk_report(weights).picture()
+        figure = fan_chart(fans, f"The first {len(fans)} of {len(position):,} series" if cut else None, risk)
         if path is not None:
             save_chart(figure, path)
         return figure

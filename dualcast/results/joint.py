@@ -19,7 +19,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from dualcast.data.alignment import Cohort, cohorts_of, strays_of
 from dualcast.data.rhythm import bar_scales, event_bars
-from dualcast.display import terminal_text
+from dualcast.display import named_reasons
 from dualcast.forecaster import History
 from dualcast.results.dependence import Dependence, dependence_of
 
@@ -35,7 +35,6 @@ _AT_ONCE = 2**17
 """Values that are worked on together, so that they stay in the cache."""
 _MEASURED = 256  # The paths from which the size of a step is taken.
 _LARGEST_LOG_PRICE = 700.0
-_MOST_NAMED = 5
 
 
 class PathSource(Protocol):
@@ -92,7 +91,7 @@ class Joint:
             each(fill, _blocks(returns))
         return prices.swapaxes(1, 2)
 
-    def at(self, steps: Sequence[int], *, together: bool = True) -> np.ndarray:
+    def at(self, steps: Sequence[int] | np.ndarray, *, together: bool = True) -> np.ndarray:
         """[series, step, path] at some rising steps. Unless `together`, the paths are in no useful order."""
         wanted = np.asarray(steps) - 1
         if "whole" in vars(self):
@@ -120,7 +119,7 @@ class Joint:
         if strays := self.strays():
             logging.getLogger("dualcast").warning(
                 "these series cannot be aligned with the rest, so their paths are drawn apart: %s",
-                named(strays),
+                named_reasons(strays),
             )
         return [dependence_of(self.histories, own) if len(own.rows) > 1 else None for own in self.cohorts]
 
@@ -287,7 +286,6 @@ def prices_from(last_close: np.ndarray, log_returns: np.ndarray) -> np.ndarray:
     return np.exp(log_prices.clip(-_LARGEST_LOG_PRICE, _LARGEST_LOG_PRICE, out=log_prices), out=log_prices)
 
 
-def named(reasons: dict[str, str]) -> str:
-    """The first few series, each with its reason."""
-    shown = [f"{terminal_text(item_id)} ({why})" for item_id, why in list(reasons.items())[:_MOST_NAMED]]
-    return "; ".join(shown) + f"; and {len(reasons) - _MOST_NAMED:,} more" * (len(reasons) > _MOST_NAMED)
+def simple_returns(log_returns: np.ndarray) -> np.ndarray:
+    returns = np.minimum(log_returns, _LARGEST_LOG_PRICE / 4, dtype=np.float64)  # Their squares stay finite.
+    return np.expm1(returns, out=returns)

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -14,6 +15,7 @@ from dualcast.errors import InputError
 from dualcast.files import atomic_path
 
 TABLE_SUFFIXES = (".csv", ".parquet", ".json")
+PATH_SUFFIXES = (".parquet",)
 CHART_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
 _FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
@@ -43,6 +45,17 @@ def write_table(frame: pd.DataFrame, path: PathLike) -> None:
             frame.to_parquet(scratch, index=False)
         else:
             _write_json(frame, scratch)
+
+
+def write_parts(frames: Iterator[pd.DataFrame], path: PathLike) -> None:
+    """Write one Parquet file from frames that would not fit in memory together."""
+    import pyarrow.parquet
+
+    tables = (pyarrow.Table.from_pandas(frame, preserve_index=False) for frame in frames)
+    first = next(tables)
+    with atomic_path(path) as scratch, pyarrow.parquet.ParquetWriter(scratch, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
 
 
 def write_csv(frame: pd.DataFrame, target: Path | IO[bytes]) -> None:

@@ -5,7 +5,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 import numpy as np
@@ -21,6 +21,7 @@ from dualcast.errors import InputError
 
 Row = Sequence[str]
 Name = str | tuple[str, str]
+HeaderFinder = Callable[[Sequence[Row], list[str]], tuple[list[Name], int]]
 
 HEAD_ROWS = 100
 _HEAD_BYTES = 2**21
@@ -34,7 +35,7 @@ _BINANCE = (
 
 
 def read_delimited(
-    content: bytes, options: ReadOptions, notes: list[str]
+    content: bytes, options: ReadOptions, notes: list[str], find: HeaderFinder
 ) -> tuple[pd.DataFrame, list[Name], str]:
     """The cells below the header, indexed by row number; the header; and the delimiter."""
     content = _as_utf8(content, options.encoding, notes)
@@ -44,7 +45,7 @@ def read_delimited(
     quoted = options.quotes != "text"
     delimiter = options.delimiter or _delimiter(head, quoted)
     rows = _rows(head, delimiter, quoted)
-    names, first = find_header(rows, notes)
+    names, first = find(rows, notes)
     width = max(len(names), _usual_width(rows[first:])[0])
     lines = (content.count(b"\n", 0, -1) or content.count(b"\r", 0, -1)) + 1
     check_shape(lines, width)

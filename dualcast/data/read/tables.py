@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from dualcast.data.read.cells import has_role, is_ticker, key, named, roles
 from dualcast.data.read.dates import looks_like_stamp
-from dualcast.data.read.delimited import HEAD_ROWS, find_header, read_delimited
+from dualcast.data.read.delimited import HEAD_ROWS, HeaderFinder, find_header, read_delimited
 from dualcast.data.read.options import (
     MAX_SHEET_CELLS,
     FileReport,
@@ -97,7 +97,7 @@ def kind_of(table: Table) -> str:
     return "events" if says_so else "prices"
 
 
-def load_table(document: Document, options: ReadOptions) -> Table:
+def load_table(document: Document, options: ReadOptions, find: HeaderFinder = find_header) -> Table:
     content, suffix, name = document.content, document.name.suffix.lower(), document.name.stem
     notes: list[str] = []
     if content.startswith(b"PAR1") or suffix in (".parquet", ".pq"):
@@ -105,10 +105,10 @@ def load_table(document: Document, options: ReadOptions) -> Table:
     # Many a download called .xls is text.
     if content.startswith((_ZIP, _OLE)) or suffix == ".xlsx":
         rows = _read_sheet(content, options.sheet, notes)
-        return _named_table(*_below_header(rows, notes), name, notes)
+        return _named_table(*_below_header(rows, notes, find), name, notes)
     if suffix in (".json", ".jsonl", ".ndjson"):
         return table_from_frame(_read_json(content, options.encoding, notes), name, notes)
-    cells, names, delimiter = read_delimited(content, options, notes)
+    cells, names, delimiter = read_delimited(content, options, notes, find)
     return _named_table(cells, names, name, notes, delimiter)
 
 
@@ -177,9 +177,9 @@ def _distinct(labels: list[str]) -> list[str]:
     return names
 
 
-def _below_header(rows: list[list[Any]], notes: list[str]) -> tuple[pd.DataFrame, list[Any]]:
+def _below_header(rows: list[list[Any]], notes: list[str], find: HeaderFinder = find_header) -> tuple[pd.DataFrame, list[Any]]:
     """Rows of a sheet or of JSON, whose cells keep their types."""
-    names, first = find_header(_head(rows), notes)
+    names, first = find(_head(rows), notes)
     cells = pd.DataFrame(_padded(rows[first:]), index=range(first + 1, len(rows) + 1), dtype=object)
     return cells, [*names, *[""] * cells.shape[1]][: cells.shape[1]]
 
