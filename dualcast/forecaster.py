@@ -161,3 +161,8 @@ def check_risk_levels(levels: Any) -> np.ndarray:
     if not (levels and all(isinstance(level, Real) and 0.5 < float(level) < 1 for level in levels)):
         raise InputError(f"levels must lie between 0.5 and 1, like 0.99 for a 1% chance; got {levels!r}")
     return np.unique(np.array(levels, np.float64))
+
+
+def paths_for(levels: np.ndarray) -> int:
+    """The fewest paths that put one beyond every level."""
+    return int(np.ceil(1 / np.minimum(levels, 1 - levels).min(initial=0.5) - 1e-6))

@@ -17,11 +17,12 @@ from dualcast.errors import DualcastError
 
 COMMANDS = {
     "forecast": "forecast prices from a file",
+    "risk": "show VaR and expected shortfall, for each series and for a portfolio",
     "backtest": "test whether a model beats doing nothing on your data",
     "train": "train a model from a recipe",
     "inspect": "show what is read from a file, and what is dropped",
     "info": "show versions, the device and each operator's back end",
-    "demo": "forecast the S&P 500, NASDAQ and WTI, and save a fan chart",
+    "demo": "forecast the S&P 500, NASDAQ and WTI, show a portfolio's risk, and save a chart",
 }
 
 

@@ -1,4 +1,4 @@
-"""`dualcast demo`: a forecast of real prices that needs no file."""
+"""`dualcast demo`: a forecast of real prices, and the risk of a portfolio of them, that needs no file."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import pandas as pd
+
+WEIGHTS = {"S&P 500": 0.9, "NASDAQ": -0.2, "WTI crude": 0.3}
 
 logger = logging.getLogger("dualcast")
 
@@ -51,8 +53,8 @@ def run(args: argparse.Namespace) -> int:
     prices = prices.melt("timestamp", var_name="item_id", value_name="close").dropna()
     model = DualCast.from_pretrained(args.model)
     forecast = model.forecast(prices, horizon=64, news=demo_news(), calendar="XNYS")
-    forecast.plot(args.plot)
-    print(forecast.summary())
+    forecast.plot(args.plot, weights=WEIGHTS)
+    print(forecast.summary(), forecast.risk_report(WEIGHTS, steps=[10]).summary(), sep="\n\n")
     logger.info("wrote %s", args.plot)
     logger.info(
         "The headlines are invented, and these dates lie in the model's training years: "

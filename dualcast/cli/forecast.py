@@ -1,9 +1,12 @@
 """`dualcast forecast`: price files in, a table, a summary or a fan chart out."""
 
+from __future__ import annotations
+
 import argparse
 import logging
 import sys
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dualcast.cli.reading import (
     add_history_arguments,
@@ -17,6 +20,12 @@ from dualcast.cli.reading import (
 from dualcast.errors import InputError
 from dualcast.grammar import DECILES, MAX_HORIZON, PRECISIONS
 
+if TYPE_CHECKING:
+    from dualcast.data.read.options import Reading
+    from dualcast.pipeline.base import Pipeline
+    from dualcast.results.forecast import Forecast
+    from dualcast.results.risk import Risk
+
 SOME_FAILED = 3
 """The exit status when the output is written but lacks some series."""
 
@@ -25,7 +34,44 @@ _MOST_QUANTILES = 999
 log = logging.getLogger("dualcast")
 
 
+class Inputs(NamedTuple):
+    reading: Reading
+    known: dict[str, Any]
+    """The keywords that say what a forecast may see."""
+
+    @property
+    def unpriced(self) -> dict[str, str]:
+        return dict.fromkeys(self.reading.empty_series, "it has no prices")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--horizon", type=bars_ahead, default=32, help=f"bars to forecast, up to {MAX_HORIZON} (default: 32)")
+    add(
+        "--quantiles",
+        type=_levels,
+        default=DECILES,
+        metavar="LIST",
+        help="like 0.1,0.5,0.9 (default: deciles)",
+    )
+    add(
+        "--decode",
+        choices=["sample", "greedy"],
+        default="sample",
+        help="greedy gives the paper's single path",
+    )
+    add(
+        "--explain",
+        action="store_true",
+        help="for FTS-Text-MoE: the effect of each text, and each expert's use",
+    )
+    add("--plot", metavar="FILE", help="write a fan chart as .png, .svg or .pdf")
+    add("--save-paths", metavar="FILE", help="write the joint paths as .parquet")
+    add_shared_arguments(parser, "1024")
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser, default_paths: str) -> None:
+    """Those of every command that forecasts from the newest prices."""
     parser.epilog = (
         f"Exit status: 0 done, 1 error, 2 wrong usage, {SOME_FAILED} some series were not forecast."
     )
@@ -36,8 +82,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PRICES",
         help="CSV, TSV, xlsx, Parquet or JSON files, or a folder of them",
     )
+    add("--output", "-o", metavar="FILE", help="write .csv, .parquet or .json; without it, a pipe gets CSV")
     add("--news", metavar="FILE", help="headlines; only those public before the origin are used")
-    add("--horizon", type=_horizon, default=32, help=f"bars to forecast, up to {MAX_HORIZON} (default: 32)")
     add("--origin", metavar="TIME", help="the last bar to see; a date means its close (default: the newest)")
     add(
         "--mode",
@@ -45,82 +91,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="auto revises the series that have recent news; slow, all; fast, none",
     )
-    add(
-        "--decode",
-        choices=["sample", "greedy"],
-        default="sample",
-        help="greedy gives the paper's single path",
-    )
-    add(
-        "--quantiles",
-        type=_levels,
-        default=DECILES,
-        metavar="LIST",
-        help="like 0.1,0.5,0.9 (default: deciles)",
-    )
     add("--model", metavar="DIR", help="a checkpoint's folder or Hub id (default: the bundled dualcast-mini)")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--precision", choices=PRECISIONS, default="auto", help="of the backbone's weights")
     add("--backbone", metavar="DIR", help="a copy of the backbone's weights, if not where the model says")
-    add(
-        "--explain",
-        action="store_true",
-        help="for FTS-Text-MoE: the effect of each text, and each expert's use",
-    )
     add("--seed", type=_seed, default=0, help="of the sampled paths (default: 0)")
-    add(
-        "--paths",
-        type=int,
-        metavar="N",
-        help="behind the quantiles; more resolve further tails (default: 1024)",
-    )
-    add("--output", "-o", metavar="FILE", help="write .csv, .parquet or .json; without it, a pipe gets CSV")
-    add("--plot", metavar="FILE", help="write a fan chart as .png, .svg or .pdf")
+    add("--paths", type=int, metavar="N", help=f"more resolve further tails (default: {default_paths})")
     add_history_arguments(parser)
     add_reading_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from dualcast import data
-    from dualcast.display import terminal_text
-    from dualcast.results.saving import CHART_SUFFIXES, check_output, write_csv
+    from dualcast.results.saving import PATH_SUFFIXES, check_output
 
-    # Everything that can be refused is refused before the model loads.
-    if args.output is not None:
-        check_output(args.output)
-    if args.plot is not None:
-        check_output(args.plot, CHART_SUFFIXES)
-    refuse_overwrite([args.output, args.plot], [*args.prices, args.news, args.events, args.holidays])
-    reading = load_prices(args)
-    news, events = load_news(args), load_events(args)
-    holidays = None if args.holidays is None else data.as_holidays(args.holidays)
-    data.check_forecastable(reading.frame, args.origin, args.calendar)
-
-    from dualcast.pipeline.loading import load_model
-
-    model = load_model(args.model, device=args.device, precision=args.precision, backbone=args.backbone)
-    seen = {"news": news, "origin": args.origin, "calendar": args.calendar}
-    seen |= {"events": events, "holidays": holidays, "jumps": args.jumps}
+    if args.save_paths is not None:
+        check_output(args.save_paths, PATH_SUFFIXES)
+        if args.output is not None and _file(args.output) == _file(args.save_paths):
+            raise InputError("--output and --save-paths name one file")
+    inputs = read_inputs(args, also_written=args.save_paths)
+    model = load(args)
     explain = getattr(model, "explain", None)
     if args.explain and explain is None:
         raise InputError("--explain is for FTS-Text-MoE; DualCast shows its revisions without being asked")
-    settings = {"mode": args.mode, "decode": args.decode, "seed": args.seed, "paths": args.paths}
-    forecast = model.forecast(reading.frame, args.horizon, quantiles=args.quantiles, **seen, **settings)
-    failures = forecast.failures | dict.fromkeys(reading.empty_series, "it has no prices")
-    for item_id, reason in failures.items():
-        log.warning("not forecast: %s: %s", terminal_text(item_id), reason)
-
-    if args.output is not None:
-        forecast.save(args.output)
-        log.info("wrote %s", args.output)
-    if args.plot is not None:
-        forecast.plot(args.plot)
-        log.info("wrote %s", args.plot)
-    if sys.stdout.isatty():
-        show(forecast.summary())
-    elif args.output is None:
-        pipe: Any = getattr(sys.stdout, "buffer", sys.stdout)
-        write_csv(forecast.to_frame(), pipe)
+    settings = {"quantiles": args.quantiles, "decode": args.decode}
+    forecast, status = make_forecast(args, model, inputs, args.horizon, **settings)
+    if args.save_paths is not None:
+        forecast.save_paths(args.save_paths)
+        log.info("wrote %s", args.save_paths)
+    deliver(args, forecast)
     if forecast.revisions and not sys.stdout.isatty():
         log.info(
             "the slow path ran on %d series and moved %d; a terminal, a chart or JSON output shows how",
@@ -128,16 +126,75 @@ def run(args: argparse.Namespace) -> int:
             sum(revision.moved for revision in forecast.revisions.values()),
         )
     if args.explain and explain:
-        read = seen | {"news": None if args.mode == "fast" else news}
-        explanation = str(explain(reading.frame, args.horizon, **read))
+        read = inputs.known | ({"news": None} if args.mode == "fast" else {})
+        explanation = str(explain(inputs.reading.frame, args.horizon, **read))
         if sys.stdout.isatty() or args.output is not None:
             show("\n" * sys.stdout.isatty() + explanation)
         else:  # The pipe holds the CSV.
             log.info("%s", explanation)
-    return SOME_FAILED if failures else 0
+    return status
 
 
-def _horizon(text: str) -> int:
+def read_inputs(
+    args: argparse.Namespace, also_read: str | None = None, also_written: str | None = None
+) -> Inputs:
+    """Everything that can be refused is refused here, before the model loads."""
+    from dualcast import data
+    from dualcast.results.saving import CHART_SUFFIXES, check_output
+
+    if args.output is not None:
+        check_output(args.output)
+    if args.plot is not None:
+        check_output(args.plot, CHART_SUFFIXES)
+    sources = [*args.prices, args.news, args.events, args.holidays, also_read]
+    refuse_overwrite([args.output, args.plot, also_written], sources)
+    reading = load_prices(args)
+    known = {"news": load_news(args), "events": load_events(args), "origin": args.origin, "jumps": args.jumps}
+    holidays = None if args.holidays is None else data.as_holidays(args.holidays)
+    data.check_forecastable(reading.frame, args.origin, args.calendar)
+    return Inputs(reading, known | {"calendar": args.calendar, "holidays": holidays})
+
+
+def load(args: argparse.Namespace) -> Pipeline:
+    from dualcast.pipeline.loading import load_model
+
+    return load_model(args.model, device=args.device, precision=args.precision, backbone=args.backbone)
+
+
+def make_forecast(
+    args: argparse.Namespace, model: Pipeline, inputs: Inputs, horizon: int, **settings: Any
+) -> tuple[Forecast, int]:
+    """With the exit status. Each series that has no forecast is named."""
+    from dualcast.display import terminal_text
+
+    settings |= {"mode": args.mode, "seed": args.seed, "paths": args.paths}
+    forecast = model.forecast(inputs.reading.frame, horizon, **inputs.known, **settings)
+    forecast.failures.update(inputs.unpriced)
+    for item_id, reason in forecast.failures.items():
+        log.warning("not forecast: %s: %s", terminal_text(item_id), reason)
+    return forecast, SOME_FAILED if forecast.failures else 0
+
+
+def deliver(args: argparse.Namespace, result: Forecast | Risk) -> None:
+    """A terminal gets the summary, and a pipe the table, unless that goes to a file."""
+    from dualcast.results.saving import write_csv
+
+    for path, write in (args.output, result.save), (args.plot, result.plot):
+        if path is not None:
+            write(path)
+            log.info("wrote %s", path)
+    if sys.stdout.isatty():
+        show(result.summary())
+    elif args.output is None:
+        pipe: Any = getattr(sys.stdout, "buffer", sys.stdout)
+        write_csv(result.to_frame(), pipe)
+
+
+def _file(path: str) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def bars_ahead(text: str) -> int:
     if not (text.isdecimal() and 1 <= int(text) <= MAX_HORIZON):
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {MAX_HORIZON}")
     return int(text)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from dualcast.data.read.options import Reading
+    from dualcast.data.read.weights import Book
 
 _COMMON: dict[str, dict[str, Any]] = {
     "time_column": {"metavar": "NAME", "help": "the column of dates or times; '' for none"},
@@ -74,6 +75,11 @@ def add_history_arguments(parser: argparse.ArgumentParser, *, holidays: bool = T
         group.add_argument(_flag(f"events_{name}"), **settings)
 
 
+def add_weights_argument(parser: argparse.ArgumentParser) -> None:
+    about = "a portfolio: ids with weights, percentages, values or share counts; or the word equal"
+    parser.add_argument("--weights", metavar="FILE", help=about)
+
+
 def price_options(args: argparse.Namespace) -> dict[str, Any]:
     """Keywords for `read_prices`."""
     return {name: value for name in _PRICES if (value := getattr(args, name)) is not None}
@@ -115,6 +121,12 @@ def load_events(args: argparse.Namespace) -> pd.DataFrame | None:
         return None
     options = {name: getattr(args, f"events_{name}") for name in _COMMON}
     return _load("events", lambda: scan_events(args.events, calendar=args.calendar, **options))
+
+
+def load_weights(args: argparse.Namespace) -> Book | None:
+    from dualcast.data import as_book
+
+    return None if args.weights is None else as_book(args.weights)
 
 
 def _load(kind: str, scan: Callable[[], Reading]) -> pd.DataFrame:

@@ -1,35 +1,50 @@
 """`dualcast risk`: value at risk, expected shortfall and volatility, of each series and of a portfolio."""
 
 import argparse
-import logging
+import sys
 
-from dualcast.cli.forecast import (
-    EXIT_STATUS,
-    add_forecast_arguments,
-    add_prices_argument,
-    deliver,
-    prepare,
-    status_of,
-    whole_steps,
-)
-from dualcast.cli.reading import add_weights_argument
-from dualcast.grammar import RISK_LEVELS
+from dualcast.cli import forecast as command
+from dualcast.cli.reading import add_weights_argument, load_weights, show
+from dualcast.grammar import MAX_PATHS, RISK_LEVELS
 
-_PATHS, _IN_THE_TAIL, _MOST_CELLS = 4096, 40, 2**23
-"""The default paths leave 40 beyond the 99% level. Series times paths stay within the last, if they can."""
+_PATHS = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXIT_STATUS
     add = parser.add_argument
-    add_prices_argument(parser)
     add_weights_argument(parser)
     add("--levels", type=_levels, default=RISK_LEVELS, metavar="LIST", help="(default: 0.975,0.99)")
-    add("--steps", type=_steps, default=(1, 10), metavar="LIST", help="bars ahead (default: 1,10)")
-    add("--output", "-o", metavar="FILE", help="write .csv, .parquet or .json")
+    add("--steps", type=_steps, default=[1, 10], metavar="LIST", help="bars ahead (default: 1,10)")
     add("--plot", metavar="FILE", help="write the portfolio's fan and each position's share of its ES")
-    add_forecast_arguments(parser, paths=f"{_PATHS}, or more for a level beyond 0.99")
+    command.add_shared_arguments(parser, f"{_PATHS}, and more for a level beyond 0.99")
 
 
 def run(args: argparse.Namespace) -> int:
-    raise NotImplementedError
+    from dualcast.forecaster import check_risk_levels
+
+    levels = check_risk_levels(args.levels)
+    inputs = command.read_inputs(args, args.weights)
+    if (book := load_weights(args)) is not None:
+        book.among(inputs.reading.frame["item_id"].unique().tolist(), inputs.unpriced)
+    model = command.load(args)
+    if args.paths is None and model.kind == "DualCast":
+        args.paths = min(round(_PATHS * max(0.01 / (1 - levels[-1]), 1)), MAX_PATHS)
+    forecast, status = command.make_forecast(args, model, inputs, max(args.steps))
+    risk = forecast.risk_report(book, levels.tolist(), args.steps)
+    command.deliver(args, risk)
+    if args.output is not None and not sys.stdout.isatty():
+        show(risk.summary())
+    return status
+
+
+def _steps(text: str) -> list[int]:
+    return [command.bars_ahead(word) for word in text.replace(",", " ").split() or [""]]
+
+
+def _levels(text: str) -> list[float]:
+    """0.99, 99 and 99% are one level."""
+    try:
+        levels = [float(word.removesuffix("%")) for word in text.replace(",", " ").split()]
+    except ValueError:
+        raise argparse.ArgumentTypeError("must be numbers like 0.975,0.99") from None
+    return [round(level / 100, 12) if level > 50 else level for level in levels]

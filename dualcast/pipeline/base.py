@@ -22,7 +22,7 @@ from dualcast.grammar import DECILES, MAX_PATHS, MIN_PATHS, PRECISIONS
 from dualcast.model.backbone import pick_device
 from dualcast.model.checkpoint import locate_kind, save_model
 from dualcast.results.forecast import Forecast
-from dualcast.results.joint import PathSource
+from dualcast.results.joint import Joint, PathSource
 from dualcast.results.revision import Revision
 
 logger = logging.getLogger("dualcast")
@@ -234,6 +234,11 @@ class Configured:
     def predict(self, histories: Sequence[History], horizon: int, quantiles: Sequence[float]) -> np.ndarray:
         levels = check_levels(horizon, quantiles)
         return self.model.run(histories, horizon, levels, self.request_for(levels), False).quantiles
+
+    def joint(self, histories: Sequence[History], horizon: int) -> Joint:
+        """The joint paths, for a backtest of a portfolio."""
+        source = self.model.run(histories, horizon, np.array([0.5]), self.request, False).paths
+        return Joint(histories, source, horizon, self.request.seed)
 
     def request_for(self, levels: np.ndarray) -> Request:
         return self.request

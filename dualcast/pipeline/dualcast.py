@@ -1,6 +1,5 @@
 """DualCast: a checkpoint on its backbone. The fast path forecasts, and the slow path may revise that."""
 
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -16,7 +15,7 @@ from dualcast.data import no_news, rhythm
 from dualcast.decode.sampler import Paths, Sample, Sampler
 from dualcast.display import progress_bar
 from dualcast.errors import CheckpointError, InputError
-from dualcast.forecaster import DELAYED, REMOVED, SHUFFLED, History, check_levels
+from dualcast.forecaster import DELAYED, REMOVED, SHUFFLED, History, check_levels, paths_for
 from dualcast.grammar import DECILES, MAX_PATHS, PATCH, REVISED_STEPS
 from dualcast.model.adapter import Move
 from dualcast.model.checkpoint import Checkpoint
@@ -190,11 +189,6 @@ class DualCast(Pipeline):
             return [f"{self.name} reads prices only, so the {known} known news items are not used"]
         bars = self.config.slow.recent_bars
         return [f"no series is revised: none has news from the {bars} bars up to its origin"]
-
-
-def paths_for(levels: np.ndarray) -> int:
-    """The fewest paths that put one beyond every level."""
-    return math.ceil(1 / np.minimum(levels, 1 - levels).min(initial=0.5) - 1e-6)
 
 
 class Change(NamedTuple):

@@ -158,7 +158,9 @@ class Forecast:
     def touch(self, prices: Mapping[str, float]) -> pd.Series:
         """For each id, the chance that a close within the horizon reaches that price, from above or below."""
         if not isinstance(prices, Mapping | pd.Series):
-            raise InputError(f"touch takes a price for each id, like {{'KO': 60}}; got a {type(prices).__name__}")
+            raise InputError(
+                f"touch takes a price for each id, like {{'KO': 60}}; got a {type(prices).__name__}"
+            )
         position, chances = {item_id: at for at, item_id in enumerate(self.item_ids)}, {}
         for item_id, price in prices.items():
             if item_id not in position:
@@ -200,7 +202,11 @@ class Forecast:
         return "\n".join(lines)
 
     def plot(
-        self, path: str | os.PathLike[str] | None = None, *, item_ids: str | Sequence[str] | None = None, weights: Any = None
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        item_ids: str | Sequence[str] | None = None,
+        weights: Any = None,
     ) -> Figure:
         """A fan chart for each of `item_ids` (by default the first nine series), saved if there is a path.
 

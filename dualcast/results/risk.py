@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -17,7 +17,7 @@ from dualcast.data.read.weights import Holdings, as_book
 from dualcast.data.stamps import stamp_text
 from dualcast.display import named_reasons, terminal_table, terminal_text
 from dualcast.errors import InputError
-from dualcast.forecaster import History, check_risk_levels, check_steps
+from dualcast.forecaster import History, check_risk_levels, check_steps, paths_for
 from dualcast.grammar import MAX_PATHS
 from dualcast.ops.paths import sorted_quantiles
 from dualcast.results.joint import Joint, simple_returns
@@ -52,7 +52,8 @@ def portfolio_returns(log_returns: np.ndarray, rows: np.ndarray, weights: np.nda
     parts = (slice(first, first + _AT_ONCE) for first in range(0, len(rows), _AT_ONCE))
     start = np.zeros(log_returns.shape[1:])
     return sum(
-        (np.einsum("s,stp->tp", weights[some], simple_returns(log_returns[rows[some]])) for some in parts), start
+        (np.einsum("s,stp->tp", weights[some], simple_returns(log_returns[rows[some]])) for some in parts),
+        start,
     )
 
 
@@ -60,8 +61,8 @@ def weights_in(joint: Joint, holdings: Holdings) -> tuple[np.ndarray, float | No
     """`Holdings.at` the origin, once it is known that they can be added up."""
     if strays := joint.strays(holdings.rows):
         raise InputError(
-            f"these positions cannot be aligned with the others: {named_reasons(strays)}. Give all the same bar "
-            "size, and an --origin at which all have a price"
+            f"these positions cannot be aligned with the others: {named_reasons(strays)}. Give all the same "
+            "bar size, and an --origin at which all have a price"
         )
     if holdings.kind == "shares" and (markets := abroad(joint.histories, joint.cohorts, holdings.rows)):
         raise InputError(
@@ -104,7 +105,7 @@ class Risk:
             holdings = as_book(weights).among(item_ids, failures)
             sizes, value, basis = weights_in(joint, holdings)
         returns = joint.at(steps, together=weights is not None)
-        if (needed := math.ceil(1 / (1 - levels[-1]) - 1e-6)) > returns.shape[-1]:
+        if (needed := paths_for(levels)) > returns.shape[-1]:
             remedy = f"sample {needed:,} or more" if needed <= MAX_PATHS else "no number of them can"
             raise InputError(f"{returns.shape[-1]:,} paths cannot resolve the level {levels[-1]:g}; {remedy}")
         blocks = np.split(returns, range(_AT_ONCE, len(returns), _AT_ONCE))
@@ -115,7 +116,9 @@ class Risk:
         total = portfolio_returns(returns, holdings.rows, sizes)
         figures.append(measures(total[None], levels))
         tail = tail_weights(total.shape[-1], levels)
-        worst = returns[holdings.rows[:, None, None], np.arange(len(steps))[:, None], total.argsort()[:, : len(tail)]]
+        worst = returns[
+            holdings.rows[:, None, None], np.arange(len(steps))[:, None], total.argsort()[:, : len(tail)]
+        ]
         losses = -sizes[:, None, None] * (simple_returns(worst) @ tail)
         whole = figures[-1][1]
         # A perfect hedge has no shortfall to share out.

@@ -177,7 +177,9 @@ def _distinct(labels: list[str]) -> list[str]:
     return names
 
 
-def _below_header(rows: list[list[Any]], notes: list[str], find: HeaderFinder = find_header) -> tuple[pd.DataFrame, list[Any]]:
+def _below_header(
+    rows: list[list[Any]], notes: list[str], find: HeaderFinder = find_header
+) -> tuple[pd.DataFrame, list[Any]]:
     """Rows of a sheet or of JSON, whose cells keep their types."""
     names, first = find(_head(rows), notes)
     cells = pd.DataFrame(_padded(rows[first:]), index=range(first + 1, len(rows) + 1), dtype=object)

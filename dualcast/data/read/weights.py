@@ -33,13 +33,13 @@ from dualcast.errors import InputError
 Kind = Literal["weight", "value", "shares", "equal"]
 
 _COLUMNS: dict[Kind, str] = {
-    "weight": r"(target|portfolio|net|current|pct|%)?(weights?|weighting|wg?t|allocation|alloc)(pct|percent|%)?"
+    "weight": r"(target|portfolio|net|current|pct|%)?(weights?|weighting|wg?t|alloc(ation)?)(pct|percent|%)?"
     r"|w|%|pct|percent(age)?|(%|pct|percent)(of)?(nav|netassets|assets|portfolio|account|acct)"
-    r"|gewicht(ung)?%?|poids%?|peso%?|权重%?|權重%?|仓位%?|占比%?|比率%?|비중%?",
-    "value": r"(market|mkt|current|position|net|total)?(value|val|exposure|notional)(usd|eur|gbp)?|mv|usd|dollars"
-    r"|(markt|kurs)?wert|valeur|valor|(持仓|最新)?市值|金额|評価額|時価|평가금액",
-    "shares": r"(num(ber)?|no)?(of)?(shares|units)(held)?|sharecount|quantity|qty|anzahl|stuck(zahl)?|quantite"
-    r"|cantidad|(持仓|持股|证券)?数量|股数|股票余额|(保有)?株数|수량",
+    r"|gewicht(ung)?%?|poids%?|peso%?|权重%?|權重%?|仓位%?|占比%?|比率%?",
+    "value": r"(market|mkt|current|position|net|total)?(value|val|exposure|notional)(usd|eur|gbp)?|mv|dollars"
+    r"|(markt|kurs)?wert|valeur|valor|(持仓|最新)?市值|金额|評価額|時価",
+    "shares": r"(num(ber)?|no)?(of)?(shares|units)(held)?|sharecount|quantity|qty|anzahl|stuck(zahl)?"
+    r"|quantite|cantidad|(持仓|持股|证券)?数量|股数|股票余额|(保有)?株数",
 }
 """An earlier kind of column beats a later one, which would need a currency or a contract's size."""
 _VAGUE = r"positions?|holdings?|amount|size"
@@ -103,7 +103,9 @@ class Book:
             elif amount:
                 missing[name] = f"it may be {listing(alike)}" if alike else "the prices have no such series"
         if missing:
-            raise InputError(f"every position needs a forecast, and these have none: {named_reasons(missing)}")
+            raise InputError(
+                f"every position needs a forecast, and these have none: {named_reasons(missing)}"
+            )
         if not (rows := sorted(row for row, amount in held.items() if amount)):
             raise InputError("the portfolio holds nothing but cash")
         return Holdings(np.array(rows), np.array([held[row] for row in rows]), self.kind, cash)
@@ -170,12 +172,14 @@ def _kind_named(name: str) -> Kind | None:
 
 def _book(table: Table, options: ReadOptions) -> Book:
     cells = table.cells
-    cells = cells[np.any([~matches(as_text(cells[name]), "") for name in cells], axis=0)] if cells.size else cells
+    cells = (
+        cells[np.any([~matches(as_text(cells[name]), "") for name in cells], axis=0)] if cells.size else cells
+    )
     if cells.empty:
         raise InputError("the portfolio is empty")
-    if len(cells) == 1 and not named("id", cells) and all(is_numeric(cells[name]) for name in cells):
-        if not any(name.startswith("(column") for name in cells):
-            cells = _as_table(list(cells.iloc[0].items())).cells
+    has_titles = not any(name.startswith("(column") or _kind_named(name) == "shares" for name in cells)
+    if len(cells) == 1 and has_titles and not named("id", cells) and all(is_numeric(cells[n]) for n in cells):
+        cells = _as_table(list(cells.iloc[0].items())).cells
     column = _amount_column(cells)
     others = [name for name in cells if name != column and not re.fullmatch(_SIDE, key(name))]
     if not others:
@@ -230,14 +234,20 @@ def _amounts(
             raise InputError(f"{mark!r} may mark decimals or thousands; write the amounts without it")
         return shown.pop()
 
-    bare = cells[column].astype("string").str.replace("[%％]", "", regex=True) if percent.any() else cells[column]
+    bare = (
+        cells[column].astype("string").str.replace("[%％]", "", regex=True)
+        if percent.any()
+        else cells[column]
+    )
     try:
         amounts = parse_amounts(bare, options.decimal, settle)
     except InputError as error:
         raise InputError(str(error).replace("not a price", "not a number")) from None
     if not np.isfinite(amounts).all():
         row = np.argmin(np.isfinite(amounts))
-        raise InputError(f"row {cells.index[row]}, {listing(cells.iloc[row, :1])}, has no amount; 0 means none")
+        raise InputError(
+            f"row {cells.index[row]}, {listing(cells.iloc[row, :1])}, has no amount; 0 means none"
+        )
     if percent.any() and (plain := ~percent & (amounts != 0)).any():
         raise InputError(f"{first_cell(cells[column], plain)} has no % sign, and other amounts have one")
     return amounts
