@@ -154,6 +154,13 @@ def test_tickers_in_doubt_are_refused(bars, names):
     assert set(as_prices(table, wide=True)["item_id"]) == set(table)
 
 
+def test_tickers_that_look_like_a_time_or_an_id_and_are_listed_late(write):
+    days = pd.bdate_range("2019-01-01", periods=1100)
+    late = np.where(np.arange(1100) < 1050, np.nan, 7.5)
+    table = pd.DataFrame({"KO": 5.5, "ORA": late, "TIME": late, "CODE": late}, days)
+    assert set(read_prices(write(table.to_csv()))["item_id"]) == set(table)
+
+
 def test_a_column_that_is_not_used_is_named(write, bars):
     reading = scan_prices(write(bars.assign(rsi=50).to_csv()))
     assert reading.files[0].notes == ["columns not used: 'rsi'"]
@@ -389,7 +396,8 @@ def test_a_folder_holds_prices_news_and_events(write, tmp_path, bars):
     write(bars.assign(description="x", eps=1.5).to_csv())
     write(["date,ticker,headline,price", "2024-03-04,MSFT,Up,5"], "earnings_news.csv")
     write(["symbol,reportDate,estimate", "MSFT,2024-04-25,2.8"], "calendar.csv")
+    write(["Titre,Date,Cours", *(f"Total,2024-03-0{day},5" for day in "456")], "TTE.csv")
     write(["date,kind", "2024-05-01,fomc"], "fed.csv")
-    assert_bars(read_prices(tmp_path), bars)
+    assert read_prices(tmp_path)["item_id"].value_counts().to_dict() == {"MSFT": 60, "TTE": 3}
     assert read_news(tmp_path)["text"].tolist() == ["Up"]
     assert read_events(tmp_path)["timestamp"].dt.month.tolist() == [4, 5]

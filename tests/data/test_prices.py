@@ -1,6 +1,7 @@
 """What the price reader refuses, and the options that settle it."""
 
 import gzip
+import re
 
 import numpy as np
 import pandas as pd
@@ -181,6 +182,8 @@ def test_what_is_written_reads_back(tmp_path, names, close, suffix, zone):
     assert read_prices(tmp_path / f"a{suffix}").to_numpy().tolist() == frame.to_numpy().tolist()
 
 
+# A refusal names an option or a row, or says that there is nothing to read.
+CAUSES = re.compile(r" --[a-z]|\brow \d+|(is|are) empty$|^found no row")
 CELLS = [
     "date",
     "close",
@@ -202,10 +205,12 @@ CELLS = [
 
 @given(st.lists(st.lists(st.sampled_from(CELLS), max_size=4), max_size=6), st.sampled_from(",;\t"))
 def test_any_text_is_read_or_refused_clearly(write, rows, delimiter):
+    path = write([delimiter.join(row) for row in rows])
     try:
-        prices = read_prices(write([delimiter.join(row) for row in rows]))
+        prices = read_prices(path)
     except InputError as error:
-        assert "MSFT" in str(error) or "two prices" in str(error)
+        cause = str(error).removeprefix(f"{path}: ")
+        assert CAUSES.search(cause) and (cause != str(error) or "has two prices" in cause)
     else:
         assert len(prices) and prices.notna().all(axis=None)
         assert not prices.duplicated(["item_id", "timestamp"]).any()

@@ -9,7 +9,17 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pandas as pd
 
-from dualcast.data.read.cells import as_text, chosen, has_role, is_numeric, key, matches, named, roles
+from dualcast.data.read.cells import (
+    as_text,
+    chosen,
+    has_role,
+    is_numeric,
+    is_ticker,
+    key,
+    matches,
+    named,
+    roles,
+)
 from dualcast.data.read.dates import counts_time, looks_like_stamp, may_be_dates, written_stamps
 from dualcast.data.read.options import FileReport, ReadOptions, listing
 from dualcast.data.stamps import DAY, Stamps, in_zones, instants, localise, usual_gap, zones_named
@@ -17,6 +27,7 @@ from dualcast.errors import InputError
 
 _CLOCK = r"\d\d?:\d\d(?::[\d.]+)?(?: ?[AaPp]\.?[Mm]\.?)?"
 _CLOCK_ALONE = rf"{_CLOCK}(?: [A-Z]{{2,4}})?"
+_STORED = "scrap|crawl|fetch|updat|modif|insert|ingest|download|retriev|collect"
 _DATE_PARTS = ("year", "month", "day", "hour", "minute")
 _ZONES_WITH_SUMMER_TIME = (
     *("America/New_York", "America/Chicago", "America/Denver", "America/Los_Angeles", "Europe/London"),
@@ -49,7 +60,10 @@ def time_columns(cells: pd.DataFrame, options: ReadOptions, report: FileReport) 
     for name in named("time_of_day", cells):
         if name == found or _has_times(cells[found]):
             continue
-        if matches(as_text(cells[name].head(_HEAD)), r"\d\d?[:h]\d\d.*|\d{1,6}|").mean() > 0.5:
+        # ORA and HOUR are tickers, whose prices may be whole or start late.
+        packed = r"|\d{1,6}(?:\.0)?" if key(name) == "time" or not is_ticker(name) else ""
+        filled = _head_text(cells[name]) or _head_text(cells[name].iloc[::-1])
+        if 2 * sum(bool(re.fullmatch(rf"\d\d?[:h]\d\d.*{packed}", text)) for text in filled) > len(filled):
             return [found, name]
         if options.time_column is None and key(found) == "date" and _holds_stamps(cells[name]):
             return [name]
@@ -59,7 +73,7 @@ def time_columns(cells: pd.DataFrame, options: ReadOptions, report: FileReport) 
 def _among_rivals(cells: pd.DataFrame, best: list[str], dated: list[str], options: ReadOptions) -> str:
     """A Unix time that agrees gives the zone. A `timestamp` that disagrees may be when a row was stored."""
     found = best[0]
-    rivals = [name for name in best[1:] if not cells[name].equals(cells[found])]
+    rivals = [name for name in best[1:] if not _agree(cells[name], cells[found], options)]
     for name in [] if rivals else [name for name in dated if name not in best]:
         with suppress(InputError):
             own, other = (
@@ -77,6 +91,15 @@ def _among_rivals(cells: pd.DataFrame, best: list[str], dated: list[str], option
     if rivals:
         raise InputError(f"{listing([found, *rivals])} could each be the time; choose one with --time-column")
     return found
+
+
+def _agree(first: pd.Series, second: pd.Series, options: ReadOptions) -> bool:
+    if first.equals(second):
+        return True
+    with suppress(InputError):
+        own, other = (written_stamps(cells.dropna(), options.date_order).wall for cells in (first, second))
+        return np.array_equal(own, other)
+    return False
 
 
 def _head_text(cells: pd.Series) -> list[str]:
@@ -125,6 +148,7 @@ def _unnamed_stamps(cells: pd.DataFrame, report: FileReport) -> list[str]:
         name
         for name in cells.columns[:40]
         if not has_role(name, "price", "volume", "id", "headline", "body")
+        and not re.search(r"(?:\b|_)(?:id|ID)$|[a-z]Id$", name)
         and _holds_stamps(cells[name])
         and (
             not is_numeric(cells[name])
@@ -132,7 +156,8 @@ def _unnamed_stamps(cells: pd.DataFrame, report: FileReport) -> list[str]:
             or counts_time(numbers)
         )
     ]
-    if found and found[0] != cells.columns[0]:
+    found = [name for name in found if not re.search(_STORED, key(name))] or found
+    if found and (found[0] != cells.columns[0] or re.search(_STORED, key(found[0]))):
         report.note(f"the times were taken from {found[0]!r}; --time-column chooses another column")
     return found
 
@@ -199,7 +224,8 @@ def table_stamps(
     column = named("zone", cells)
     if stamps.zone or not (column or stated) or (stamps.at_midnight | np.isnat(stamps.wall)).all():
         return stamps
-    others = as_text(cells[column[0]]).to_numpy() if column else stated[0]
+    # A bare number is no zone: some programs write 0 for want of one.
+    others = _text(cells[column[0]]).str.replace(r"^\d+$", "", regex=True).to_numpy() if column else stated[0]
     own = np.full(len(cells), "") if stamps.zone_names is None else np.asarray(stamps.zone_names)
     return replace(stamps, zone_names=pd.Categorical(np.where(own == "", others, own)))
 

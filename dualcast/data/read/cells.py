@@ -245,12 +245,17 @@ def parse_ids(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
     return codes, [clean_id(value) for value in distinct.tolist()]
 
 
+def loose_id(item_id: str) -> str:
+    """What `AAPL`, `aapl` and `AAPL.` have in common."""
+    return unicodedata.normalize("NFKC", item_id).casefold().rstrip(".")
+
+
 def clean_id(value: object) -> str:
     """Without the marks that keep a code as text in a spreadsheet: '000001 and ="000001"."""
     if not isinstance(value, str):
         whole = isinstance(value, float) and value.is_integer()
         value = "" if pd.isna(value) is True else f"{value:.0f}" if whole else str(value)
-    text = value.strip().removeprefix("'")
+    text = unicodedata.normalize("NFC", value.strip().removeprefix("'"))
     if len(text) > MAX_ID_LENGTH:
         raise InputError(f"the id {text[:30]!r}... is longer than the limit of {MAX_ID_LENGTH} characters")
     return text[2:-1] if text.startswith('="') and text.endswith('"') and text[2:-1].isalnum() else text

@@ -70,7 +70,7 @@ def _holds_ids(name: str, cells: pd.Series) -> bool:
     """`id` may number the rows, `series` may be a share class, and CODE may be that ticker's prices."""
     if key(name) in ("itemid", "uniqueid"):
         return True
-    head = as_text(cells.head(1000))
+    head = as_text(cells if len(cells) <= 1000 else cells.iloc[np.r_[:900, -100:0]])
     if roles(name)["id"] > 0 and matches(head, _NOT_AN_ID).mean() > 0.9:
         return False
     counts_rows = key(name) == "id" and len(head.unique()) == len(head)
@@ -216,6 +216,10 @@ def _unnamed(table: Candidates, options: ReadOptions, report: FileReport) -> Lay
     numeric = [name for name in numeric if not _is_filler(name, table)] if len(numeric) > 1 else numeric
     if table.time is None and options.time_column is None and len(numeric) > 1:
         _refuse_missed_dates(table, numeric)
+    if not table.names:
+        raise InputError(
+            "it has only one column; if it should have more, name what separates them with --delimiter"
+        )
     if not numeric:
         raise InputError(f"found no price column among {listing(table.names)}; name it with --price-column")
     if not options.wide:
@@ -354,6 +358,8 @@ def _bar_in(table: Candidates, names: list[str]) -> dict[str, str] | None:
         first, last = next((at for at in inner if at != closes[-1]), -1), closes[-1]
     elif side_by_side and closes == [min(high, low) - 1, max(high, low) + 1]:
         first, last = closes
+    elif closes == [high - 2, high - 1] and low == high + 1 and "%" in table.names[-1]:
+        last, first = closes  # Investing.com's order, in any language
     else:
         raise InputError(f"{listing(names)} look like the fields of one bar, with no clear close; {_EITHER}")
     bar = {"close": names[last], "high": names[high], "low": names[low]}

@@ -23,7 +23,7 @@ from dualcast.data.stamps import DAY, Stamps, in_zones, zones_named
 from dualcast.errors import InputError
 
 _NUMERIC_STAMP = (
-    r"'?(?:[a-z]{3,9},? )?(?:\d{3,4} ?[-/.年년] ?\d\d? ?[-/.月월] ?\d\d?(?!\d)"
+    r"(?:'|=\")?(?:[a-z]{3,9},? )?(?:\d{3,4} ?[-/.年년] ?\d\d? ?[-/.月월] ?\d\d?(?!\d)"
     r"|\d\d?[-/.] ?\d\d?[-/.] ?\d\d(?:\d\d)?\b"
     r"|(?:19|20)\d\d[01]\d[0-3]\d(?:$|[T _-]+\d)|[1-9]\d{8,18}(?:\.0+)?$"
     r"|[12]\d{3}(?:[-/]\d\d|-?[MQW]\d\d?)$|\d\d?/[12]\d{3}$)"
@@ -37,7 +37,7 @@ _OTHER_CLOCKS = (
     (r"(\d) ?[h時时시] ?(\d\d)(?: ?[分분](?: ?(\d\d) ?[秒초])?)?", r"\1:\2:\3"),
     (r"([ T]\d\d?)[- ]?([AaPp]\.?[Mm]\b)", r"\1:00 \2"),
     (r"^(\d{4}-\d\d-\d\d[T ]\d\d)(Z|$)", r"\1:00\2"),
-    (r"(\d{4},?(?: \pL+)? \d\d?)\.(\d\d)(?:\.(\d\d))?( |$)", r"\1:\2:\3\4"),
+    (r"((?:\d{4}|-\d\d),?(?: \pL+)? \d\d?)\.(\d\d)(?:\.(\d\d))?( |$)", r"\1:\2:\3\4"),
 )
 _HALF_DAY = r"(?i)\| ?([ap])\.? ?m\b\.?|(上午|午前|오전)|(下午|午後|오후)"
 _STATED_ZONE = (
@@ -193,8 +193,9 @@ def _from_numbers(numbers: np.ndarray, date_order: str | None) -> Stamps:
         )
     if date_order and _damaged(numbers[known]):
         return _naive(_settled(_unpacked(np.round(numbers * 1e6), 8), date_order))
-    for clock_digits in (4, 6, 9):
-        if 18 <= usual / 10 ** (6 + clock_digits) < 22:
+    # 2024062815 would be a Unix time in 2034.
+    for clock_digits, earliest in ((2, 19.9), (4, 18), (6, 18), (9, 18)):
+        if earliest <= usual / 10 ** (6 + clock_digits) < 22:
             days, clock = np.divmod(numbers, 10**clock_digits)
             since = _since_midnight(*_split(np.round(clock * 10.0 ** (6 - clock_digits)), 10**4, 100))
             return _naive(_date(*_split(days, 10**4, 100)) + since)
@@ -222,7 +223,7 @@ def _from_text(text: pa.ChunkedArray, date_order: str | None) -> Stamps:
                 wall = pc.utf8_slice_codeunits(text, 0, -length).cast(pa.timestamp("us")).to_numpy()
                 names = pd.Categorical(pc.utf8_slice_codeunits(text, -length).to_pandas())
                 return replace(_naive(wall), zone_names=names)
-    text = pc.replace_substring_regex(pc.utf8_slice_codeunits(text, 0, 100), r"^'|\p{Cf}|\|", "")
+    text = pc.replace_substring_regex(pc.utf8_slice_codeunits(text, 0, 100), r"""^['=]|["|]|\p{Cf}""", "")
     numeric = matches(text, r"-?\d+(?:\.\d+)?(?:[eE]\+?\d+)?")
     if 2 * numeric.sum() > len(text):
         return _from_numbers(pc.if_else(numeric, text, None).cast(pa.float64()).to_numpy(), date_order)

@@ -204,7 +204,7 @@ def _joined_row(cells: pd.DataFrame, head: list[list[str]], delimiter: str, unba
 def _quotes_within_text(content: bytes, delimiter: str) -> bool:
     """A field like `"Buy" says the bank` shows that quotation marks are text, which a parser would eat."""
     mark = f"\\x{ord(delimiter):02x}"
-    pattern = rf'[\n{mark}]"[^"\n{mark}]+" *[^"\s{mark}]'
+    pattern = rf'[\n{mark}]"[^"\n{mark}]+"(?: *[^"\s{mark}]| +")'
     return (
         b'"' in content and pc.match_substring_regex(pa.scalar(content, pa.large_binary()), pattern).as_py()
     )

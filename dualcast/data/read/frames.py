@@ -1,6 +1,5 @@
 """The frame of prices, and the order of its rows: by series, oldest first, with one row for each bar."""
 
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dualcast.data.read.axis import dates_if_midnights
+from dualcast.data.read.cells import loose_id
 from dualcast.data.read.options import MAX_ROWS, MAX_SERIES, FileReport, ReadOptions
 from dualcast.data.stamps import DAY, instants, stamp_text
 from dualcast.errors import InputError
@@ -85,7 +85,7 @@ def _with_one_spelling(bars: Bars) -> Bars:
     """`aapl` among rows of `AAPL` is the same series, unless both have a price at one time."""
     alike = defaultdict(list)
     for code, item_id in enumerate(bars.ids):
-        alike[unicodedata.normalize("NFKC", item_id).casefold().rstrip(".")].append(code)
+        alike[loose_id(item_id)].append(code)
     if len(alike) == len(bars.ids):
         return bars
     ids = list(bars.ids)

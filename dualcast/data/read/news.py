@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data.read.axis import dated_rows, stamp_cells, table_stamps, time_columns
-from dualcast.data.read.cells import as_text, chosen, clean_id, matches, named
+from dualcast.data.read.cells import as_text, chosen, clean_id, loose_id, matches, named
 from dualcast.data.read.columns import id_column
 from dualcast.data.read.dates import require_dates, written_stamps
 from dualcast.data.read.options import MAX_TEXT_LENGTH, FileReport, Reading, ReadOptions, listing
@@ -115,7 +115,15 @@ def _items(table: Table, options: ReadOptions, report: FileReport) -> pd.DataFra
         },
         index=cells.index,
     )
-    return items.explode("item_id").astype({"item_id": "string"})
+    items = items.explode("item_id").astype({"item_id": "string"})
+    ids = items["item_id"].value_counts().index.tolist()
+    commonest = {loose_id(item_id): item_id for item_id in reversed(ids)}
+    if len(commonest) < len(ids):
+        report.note("tickers that differ only in case or width were given one spelling")
+        items["item_id"] = (
+            items["item_id"].map({name: commonest[loose_id(name)] for name in ids}).astype("string")
+        )
+    return items
 
 
 def _unread(stamps: Stamps, cells: pd.Series) -> np.ndarray:

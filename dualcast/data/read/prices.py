@@ -255,7 +255,9 @@ def _table_bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
         if not (dated := dated_rows(cells, written, report)).all():
             cells, written = cells[dated], written[dated]
         if cells.empty:
-            raise InputError(f"found no dates in {times[0]!r}; name their column with --time-column")
+            raise InputError(
+                f"found no dates in {times[0]!r}; name their column with --time-column, or give '' for none"
+            )
         if (counted := step_numbers(written)) is None:
             stamps = table_stamps(cells, times, written, options, report)
         else:
@@ -290,18 +292,18 @@ def _table_bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
         options = replace(options, price_column=chosen(cells, options.price_column))
     layout = price_layout(candidates, options, report)
     close = _closes(cells, layout.prices, numbers, report)
-    fields = _fields(layout, close, numbers, report)
     if ids in ([], [""]):
         # Binance names its files like BTCUSDT-1h-2024-01, one for each month.
         own = table.name.split("-")[0] if "opentime" in map(key, times) else table.name
         codes, ids = None, [clean_id(name) or _UNNAMED for name in layout.ids or [own]]
 
-    # A row with no price may be a footnote, so its stamp is not read.
+    # A row with no price may be a footnote, so the rest of it is not read.
     priced = ~np.isnan(close).all(axis=0)
     if not priced.any():
         return Bars(ids, np.zeros(0, np.intp), pd.Index([]), np.zeros(0))
     keep = slice(None) if priced.all() else priced
-    rows, series = cells.index[keep], (np.zeros(len(cells), np.int8) if codes is None else codes)[keep]
+    cells, close = cells.iloc[keep], close[:, keep]
+    rows, series = cells.index, (np.zeros(len(priced), np.int8) if codes is None else codes)[keep]
     if "" in ids and (blank := np.array([not item_id for item_id in ids])[series]).any():
         raise InputError(f"row {rows[blank.argmax()]} has a price but no {id_name!r}")
     if stamps is not None:
@@ -311,10 +313,8 @@ def _table_bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
         raise InputError(f"row {rows[np.isnan(steps[keep]).argmax()]} has a price but no step's number")
     else:
         axis = pd.Index(steps[keep].astype(np.int64))
-    fields = {name: values[:, keep] for name, values in fields.items()}
-    bars = _ordered(
-        ids, None if codes is None else series, axis, close[:, keep], fields, rows, options, report
-    )
+    fields = _fields(layout, close, numbers, report)
+    bars = _ordered(ids, None if codes is None else series, axis, close, fields, rows, options, report)
     return replace(bars, stamps=_at_bar_ends(bars.stamps, cells, options, report))
 
 

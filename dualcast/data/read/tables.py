@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import pandas as pd
 import pyarrow as pa
 
-from dualcast.data.read.cells import has_role, is_ticker, key, named, roles
+from dualcast.data.read.cells import as_text, has_role, is_ticker, key, named, roles
 from dualcast.data.read.dates import looks_like_stamp
 from dualcast.data.read.delimited import HEAD_ROWS, HeaderFinder, find_header, read_delimited
 from dualcast.data.read.options import (
@@ -63,7 +63,11 @@ def read_tables(
                 passed_over[document.label] = found
             else:
                 reports.append(FileReport(document.label, notes=list(table.notes)))
-                parts.append(read(table, reports[-1]))
+                try:
+                    parts.append(read(table, reports[-1]))
+                except InputError as error:
+                    doubts = [note for note in table.notes if "--encoding" in note]
+                    raise InputError("; ".join([str(error), *doubts])) from None
     if not parts:
         raise InputError(f"{source}: found {' and '.join(sorted(set(passed_over.values())))}, but no {kind}")
     return parts, reports, passed_over
@@ -84,8 +88,10 @@ def kind_of(table: Table) -> str:
     price = min((roles(name).get("price", 9) for name in names), default=9)
     if price <= 0:
         return "prices"
-    if named("headline", names):
-        return "news"
+    for name in named("headline", names):
+        # Beside a price, a title that repeats is the security's name.
+        if price == 9 or 2 * len(as_text(table.cells[name].head(50)).unique()) > min(len(table.cells), 50):
+            return "news"
     keys, text = [key(name) for name in names if not is_ticker(name) or len(name) > 5], named("body", names)
     if any(map(_EVENT_COLUMN.fullmatch, keys)) or (
         named("id", names) and any(map(_EVENT_DATE.fullmatch, keys))
@@ -255,7 +261,7 @@ def _read_json(content: bytes, encoding: str | None, notes: list[str]) -> pd.Dat
     try:
         text = content.decode(encoding or json.detect_encoding(content)).strip()
         first, end = json.JSONDecoder().raw_decode(text)
-        lines = [json.loads(line) for line in text[end:].split("\n") if line.strip()]
+        lines = [json.loads(line) for line in re.split("[\r\n]", text[end:]) if line.strip()]
         frame = _json_frame([first, *lines] if lines else first, notes)
         if frame is None:
             raise ValueError(f"it holds only {str(first)[:200]}")
