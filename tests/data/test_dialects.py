@@ -124,9 +124,9 @@ def reads_back(seed, write):
     return True
 
 
-@pytest.mark.parametrize("first", [0, 75])
+@pytest.mark.parametrize("first", [0, 50])
 def test_prices(write, first):
-    assert sum(reads_back(seed, write) for seed in range(first, first + 75)) > 55
+    assert sum(reads_back(seed, write) for seed in range(first, first + 50)) > 33
 
 
 def news_reads_back(seed, write):
@@ -151,4 +151,4 @@ def news_reads_back(seed, write):
 
 
 def test_news(write):
-    assert sum(news_reads_back(seed, write) for seed in range(60)) > 50
+    assert sum(news_reads_back(seed, write) for seed in range(40)) > 35

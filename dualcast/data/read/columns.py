@@ -99,7 +99,7 @@ def _layout(table: Candidates, options: ReadOptions, report: FileReport) -> Layo
         return _told(options.price_column, table)
     found = [] if options.wide else named("price", table.names)
     if found and (table.has_ids or not _is_one_of_many(found[0], table)):
-        if len(found) > 1 and not np.array_equal(*table.sample(found)[[0, -1]], equal_nan=True):
+        if len(found) > 1 and len({row.tobytes() for row in table.sample(found)}) > 1:
             raise InputError(f"{listing(found)} could each be the price; choose one with --price-column")
         return _one_bar(found[0], table.names)
     if not options.wide and (pairs := _prefixed(table.names)):
@@ -280,8 +280,8 @@ def _unlike_prices(values: np.ndarray, foreign: bool) -> tuple[int, str] | None:
     values = values[:, np.isfinite(values).all(axis=0)]
     if values.shape[1] < 5:
         return None
-    whole, signed = (values == np.floor(values)).all(axis=1), (values < 0).any(axis=1)
-    for at in np.flatnonzero(whole | signed):
+    whole, signed = (values == np.floor(values)).min(axis=1), values.min(axis=1) < 0
+    for at in np.flatnonzero(whole | signed).tolist():
         if counts_time(values[at]):
             return at, "a time"
         if (

@@ -370,7 +370,8 @@ def _dates(days: list[_Day], date_order: str | None) -> tuple[np.ndarray, bool, 
     """Each day's date; whether they are all months; and notes."""
     form = np.array([day.form for day in days], dtype=str)
     parts = np.array([day.numbers for day in days], np.int64).reshape(-1, 3).T
-    dates, notes = np.full(len(days), _NO_TIME), []
+    dates = np.full(len(days), _NO_TIME)
+    notes: list[str] = []
     whole = np.isin(form, ["ymd", "open", "named"])
     if 2 * whole.sum() < np.count_nonzero(form):
         short = form == "month or day"

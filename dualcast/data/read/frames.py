@@ -65,7 +65,7 @@ def in_order(bars: Bars, options: ReadOptions, report: FileReport, row_number: C
 
     if falls.any():
         rises = same & (times[1:] > times[:-1])
-        wavering = np.intersect1d(bars.codes[1:][falls], bars.codes[1:][rises]) if rises.any() else []
+        wavering = np.intersect1d(*(np.bincount(bars.codes[1:][steps]).nonzero() for steps in (falls, rises)))
         if options.order is None and dated and len(wavering):
             bars = replace(bars, stamps=_true_stamps(bars, wavering, options, report, place))
         order = np.lexsort((_ticks(bars.stamps), bars.codes))
@@ -117,7 +117,7 @@ def _numbered(bars: Bars, newest_first: bool) -> Bars:
 
 
 def _true_stamps(
-    bars: Bars, wavering: Sequence[int], options: ReadOptions, report: FileReport, place: Callable[[int], str]
+    bars: Bars, wavering: np.ndarray, options: ReadOptions, report: FileReport, place: Callable[[int], str]
 ) -> pd.Index:
     """Check each series whose stamps both rise and fall, and mend a night session's dates."""
     wall = instants(bars.stamps.tz_localize(None))

@@ -4,9 +4,9 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-import numpy as np
 import pandas as pd
 
 from dualcast.display import terminal_text
@@ -105,10 +105,10 @@ class FileReport:
         if text not in self.notes:
             self.notes.append(text)
 
-    def drop(self, reason: str, rows: Sequence[int], where: np.ndarray) -> None:
+    def drop(self, reason: str, rows: Sequence[int], where: Any) -> None:
         if where.any():
             self.dropped[reason] += int(where.sum())
-            self.first_row.setdefault(reason, int(rows[where.argmax()]))
+            self.first_row.setdefault(reason, int(rows[int(where.argmax())]))
 
 
 @dataclass(frozen=True)

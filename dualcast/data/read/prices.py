@@ -156,7 +156,8 @@ def _array_bars(data: Any) -> Bars:
 
 def _typed_bars(data: pd.Series | pd.DataFrame, report: FileReport) -> Bars | None:
     """The short way, for data whose types leave nothing to parse. None for any other."""
-    index, time, codes, ids = data.index, data.index.name, None, []
+    index, time, codes = data.index, data.index.name, None
+    ids: list[str] = []
     if not len(index) or not (isinstance(index, pd.DatetimeIndex) or only_numbers_rows(index)):
         return None
     if isinstance(data, pd.Series):

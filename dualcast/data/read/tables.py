@@ -292,7 +292,7 @@ def _json_frame(value: Any, notes: list[str]) -> pd.DataFrame | None:
     if len(nested) > 1 and all(map(_is_record, nested.values())):
         return _records(
             [
-                {"item_id": name} | row if is_ticker(name) and not name.isdigit() else row
+                {"item_id": name} | dict(row) if is_ticker(name) and not name.isdigit() else row
                 for name, row in nested.items()
             ]
         )
