@@ -238,8 +238,12 @@ def _bare(text: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def parse_ids(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
     """Each row's position among the distinct ids, and those ids. A blank cell is the id ""."""
+    if isinstance(values := cells.array, pd.arrays.ArrowStringArray):
+        # Pandas would take three times as long over a short column.
+        coded = values.__arrow_array__().combine_chunks().dictionary_encode(null_encoding="encode")
+        return coded.indices.to_numpy(), [clean_id(value) for value in coded.dictionary.to_pylist()]
     try:
-        codes, distinct = pd.factorize(cells.array, use_na_sentinel=False)
+        codes, distinct = pd.factorize(values, use_na_sentinel=False)
     except TypeError:
         raise InputError(f"{cells.name!r} holds lists, not ids; choose another with --id-column") from None
     return codes, [clean_id(value) for value in distinct.tolist()]

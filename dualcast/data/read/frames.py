@@ -277,7 +277,13 @@ def assemble(parts: Sequence[Bars], duplicates: str | None) -> tuple[pd.DataFram
             )
         bars = bars.take(np.r_[~repeats, True] if duplicates == "last" else np.r_[True, ~repeats])
     fields = {name: bars.fields[name] for name in FIELDS if name in bars.fields}
-    return _frame(pa.array(ids, pa.large_string()).take(bars.codes), bars.stamps, bars.close, fields), count
+    return _frame(_repeated(ids, bars.codes), bars.stamps, bars.close, fields), count
+
+
+def _repeated(ids: list[str], codes: np.ndarray) -> pa.Array:
+    if len(ids) == 1:
+        return pa.repeat(pa.scalar(ids[0], pa.large_string()), len(codes))
+    return pa.array(ids, pa.large_string()).take(codes)
 
 
 def _frame(ids: pa.Array, stamps: pd.Index, close: np.ndarray, fields: dict[str, np.ndarray]) -> pd.DataFrame:
@@ -285,12 +291,11 @@ def _frame(ids: pa.Array, stamps: pd.Index, close: np.ndarray, fields: dict[str,
     if not _PANDAS_3:
         return pd.DataFrame({"item_id": ids.to_pandas(), "timestamp": times, "close": close, **fields})
     # The constructor's checks would take as long as all the rest of reading a short series.
-    from pandas.api.internals import create_dataframe_from_blocks
-
     columns = [pd.arrays.ArrowStringArray(ids, dtype=_TEXT), times.copy()[None], close[None]]
     columns += [values[None] for values in fields.values()]
     blocks = [(values, np.array([position])) for position, values in enumerate(columns)]
-    return create_dataframe_from_blocks(blocks, pd.RangeIndex(len(close)), _header(*fields).view())
+    rows = pd.RangeIndex.from_range(range(len(close)))
+    return pd.api.internals.create_dataframe_from_blocks(blocks, rows, _header(*fields).view())
 
 
 @cache
