@@ -71,7 +71,7 @@ def _holds_ids(name: str, cells: pd.Series) -> bool:
     if key(name) in ("itemid", "uniqueid"):
         return True
     head = as_text(cells if len(cells) <= 1000 else cells.iloc[np.r_[:900, -100:0]])
-    if roles(name)["id"] > 0 and matches(head, _NOT_AN_ID).mean() > 0.9:
+    if roles(name)["id"] > 0 and matches(head, _NOT_AN_ID).sum() > 0.9 * len(head):
         return False
     counts_rows = key(name) == "id" and len(head.unique()) == len(head)
     return len(cells) < 2 or not (counts_rows or matches(head, r"\d+\.\d*[1-9]\d*").any())
