@@ -21,7 +21,7 @@ FIELDS = ["open", "high", "low", "volume"]
 """They follow COLUMNS, each only if the source has it. NaN is unknown."""
 
 _TEXT = pd.Index([""]).dtype
-_PANDAS_3 = isinstance(_TEXT, pd.StringDtype)
+_PANDAS_3 = hasattr(pd.api, "internals") and getattr(_TEXT, "storage", None) == "pyarrow"
 _HOUR = np.timedelta64(1, "h")
 _WEEK_AT_LEAST = 6 * DAY
 _MOST_OF_A_YEAR = 300 * DAY
