@@ -87,7 +87,7 @@ def as_holidays(data: Any) -> Holidays:
     """From a table of dates, which may name each one's market, or from the dates themselves."""
     options = ReadOptions()
     if isinstance(data, str | os.PathLike):
-        found = []
+        found: list[tuple[str, str]] = []
         for document in documents_in(data):
             with blamed_on(document.label):
                 found += _holidays(load_table(document, options).cells)
