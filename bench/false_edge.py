@@ -1,6 +1,6 @@
 """How often a backtest's verdicts find an edge in noise, and how often they find a planted one.
 
-    python bench/false_edge.py [--trials 1000] [--seed 0]
+    python bench/false_edge.py [--tails] [--trials 1000] [--seed 0]
 
 A simulated market has one common factor, Student's t returns and slowly moving volatility. It is sampled,
 scored and judged by the backtest's own code.
@@ -12,6 +12,14 @@ sharpe          The Sharpe ratio of the market, whose mean return is zero. Any v
 direction       Momentum against the base rate. "Better" is false. "Worse" need not be, since the base
                 rate is chosen with hindsight.
 planted_*       A forecaster that knows a hidden drift, against no change. "Better" is right.
+
+With --tails, returns are independent from bar to bar, so that their true quantiles are known. They are
+jointly Student's t, so series also crash together. The level is 1%.
+
+kupiec, christoffersen   The true quantile. A rejection is false.
+plain_kupiec             The same without the design effect.
+tails                    Two equally good forecasters that err in width. Any verdict but a tie is false.
+found_kupiec             A quantile that is breached twice as often as it should be. A rejection is right.
 """
 
 import argparse
@@ -24,15 +32,16 @@ import pandas as pd
 from scipy import signal, special
 
 from dualcast.display import terminal_frame
-from dualcast.evaluate import scores
+from dualcast.evaluate import scores, tails
 from dualcast.evaluate.inference import Verdict, compare
-from dualcast.evaluate.panel import Panel, Quotes, Settings
+from dualcast.evaluate.panel import TAILS, Panel, Quotes, Settings
 from dualcast.evaluate.portfolio import sharpe_terms
 from dualcast.evaluate.scores import direction, ranking
 from dualcast.evaluate.windows import Windows, origin_range, sample_windows
 from dualcast.grammar import DECILES
 
-SETTINGS = Settings(windows=1500)
+SETTINGS = Settings(horizons=(16, 32, 64), windows=1500)
+TAIL_SETTINGS = Settings(horizons=(1, 5, 16, 64), windows=1500)
 CORRELATION = 0.4
 PERSISTENCE = 0.98
 """Per bar, of volatility, of the forecasters' errors and of the planted drift."""
@@ -56,11 +65,11 @@ SHAPES = {
 }
 
 
-def windows_for(shape: Shape) -> Windows:
+def windows_for(shape: Shape, settings: Settings = SETTINGS) -> Windows:
     """Sampling ignores prices, so one sample serves every trial."""
-    bars = np.arange(SETTINGS.min_history - 1 + shape.bars)
+    bars = np.arange(settings.min_history - 1 + shape.bars)
     market = Panel(pd.Index(bars), [Quotes(str(n), np.ones(len(bars)), bars) for n in range(shape.series)])
-    return sample_windows(market, origin_range(market, SETTINGS), SETTINGS)
+    return sample_windows(market, origin_range(market, settings), settings)
 
 
 def correlated(noise: np.ndarray) -> np.ndarray:
@@ -141,12 +150,61 @@ def study(shape: Shape, trials: int, seed: int = 0) -> pd.DataFrame:
     return table
 
 
+def crashing(rng: np.random.Generator, series: int, length: int) -> np.ndarray:
+    """Sums of jointly Student's t returns, [series, length]."""
+    return (
+        correlated(rng.standard_normal((series + 1, length))) / np.sqrt(rng.chisquare(5, length) / 5)
+    ).cumsum(1)
+
+
+def tail_study(shape: Shape, trials: int, seed: int = 0, settings: Settings = TAIL_SETTINGS) -> pd.DataFrame:
+    """The percentage of trials with a finding, by horizon and test."""
+    rng, windows, long = np.random.default_rng(seed), windows_for(shape, settings), 2_000_000
+    walk, levels = crashing(rng, 1, long)[0], (0.02, 0.1, *TAILS)
+    truth = {h: np.quantile((walk[h:] - walk[:-h])[:: -(-h // 4)], levels) for h in settings.horizons}
+    layouts = {h: tails.Layout.of(windows, h) for h in settings.horizons}
+    date = layouts[settings.horizon].date
+    found: dict[tuple[int, str], list[float]] = defaultdict(list)
+    for _ in range(trials):
+        level = crashing(rng, shape.series, len(windows.market.stamps))
+        errors = (wandering(rng, shape.series, date[-1] + 1, PERSISTENCE**windows.stride) for _ in range(2))
+        widths = [np.exp(0.2 * error[windows.series, date])[:, None, None] for error in errors]
+        for h, (doubled, decile, *edges) in truth.items():
+            moves = level[windows.series, windows.origin + h] - level[windows.series, windows.origin]
+            true, narrow = (
+                tails.breach_tests(moves < edge, moves < decile, 0.01, layouts[h])
+                for edge in (edges[0], doubled)
+            )
+            if true["kupiec"] is None:
+                continue
+            actual = np.exp(shape.volatility * moves)[:, None]
+            ours, theirs = (
+                scores.pinball(actual, np.exp(shape.volatility * width * edges), TAILS) for width in widths
+            )
+            counts, expected = (
+                np.array([true["count"], len(moves) - true["count"]]),
+                len(moves) * np.array([0.01, 0.99]),
+            )
+            for test, finding in {
+                "kupiec": true["kupiec"] < 0.05,
+                "plain_kupiec": 2 * special.rel_entr(counts, expected).sum() > special.chdtri(1, 0.05),
+                "christoffersen": true["christoffersen"] < 0.05,
+                "tails": compare(ours - theirs, date, layouts[h].overlap).verdict
+                in (Verdict.BETTER, Verdict.WORSE),
+                "found_kupiec": narrow["verdict"] == "too many",
+            }.items():
+                found[h, test].append(100 * finding)
+    return pd.Series({key: np.mean(own) for key, own in found.items()}).unstack().rename_axis("horizon")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--trials", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tails", action="store_true")
     args = parser.parse_args()
-    tables = {name: study(shape, args.trials, args.seed) for name, shape in SHAPES.items()}
+    run = tail_study if args.tails else study
+    tables = {name: run(shape, args.trials, args.seed) for name, shape in SHAPES.items()}
     print(terminal_frame(pd.concat(tables).map("{:.1f}".format, "ignore").fillna("-").reset_index()))
 
 

@@ -18,7 +18,7 @@ from dualcast.errors import DualcastError
 COMMANDS = {
     "forecast": "forecast prices from a file",
     "risk": "show VaR and expected shortfall, for each series and for a portfolio",
-    "backtest": "test whether a model beats doing nothing on your data",
+    "backtest": "test whether a model beats the baselines on your data",
     "train": "train a model from a recipe",
     "inspect": "show what is read from a file, and what is dropped",
     "info": "show versions, the device and each operator's back end",

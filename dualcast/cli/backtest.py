@@ -1,4 +1,4 @@
-"""`dualcast backtest`: test whether a model beats doing nothing."""
+"""`dualcast backtest`: test whether a model beats the baselines."""
 
 import argparse
 import logging

@@ -72,11 +72,16 @@ class _Index:
 class EventIndex(_Index):
     def __init__(self, events: Any, calendar: str | None) -> None:
         super().__init__(as_events(events, calendar=calendar))
+        self._frames: dict[str, pd.DataFrame] = {}
 
     def of(self, item_id: str) -> pd.DataFrame:
         """A series' events, past and to come. They hold nothing but what a schedule says beforehand."""
-        rows = np.union1d(self._own.index[self._spans.get(item_id.upper(), slice(0))], self._general.index)
-        return self.frame.take(rows).reset_index(drop=True)
+        if item_id not in self._frames:
+            own = self._own.index[self._spans.get(item_id.upper(), slice(0))]
+            self._frames[item_id] = self.frame.take(np.union1d(own, self._general.index)).reset_index(
+                drop=True
+            )
+        return self._frames[item_id].copy()
 
 
 class NewsIndex(_Index):

@@ -1,4 +1,4 @@
-"""Walk-forward backtests: does a forecaster beat doing nothing on these prices?"""
+"""Walk-forward backtests: does a forecaster beat the baselines on these prices?"""
 
 from dualcast.evaluate.walk import Backtest, backtest
 

@@ -38,6 +38,7 @@ class Store:
         self.path = path
         self._unsaved: list[tuple[str, str, float, bytes]] = []
         self._saved_at = time.monotonic()
+        self._events: dict[str, bytes] = {}
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._database = sqlite3.connect(path)
@@ -62,7 +63,7 @@ class Store:
         query = "SELECT forecast, seconds FROM batches WHERE key = ?"
         with self._transaction() as database:
             for histories in batches:
-                key = batch_key(name, model, horizon, levels, histories)
+                key = batch_key(name, model, horizon, levels, histories, self._events)
                 row = database.execute(query, [key]).fetchone()
                 if row is None and identity is not None:
                     row = database.execute(query, [_key_in_0_1(identity, histories)]).fetchone()
@@ -115,11 +116,17 @@ def _saved_by_0_1(database: sqlite3.Connection) -> set[str]:
 
 
 def batch_key(
-    name: str, model: Forecaster, horizon: int, levels: Sequence[float], histories: Iterable[History]
+    name: str,
+    model: Forecaster,
+    horizon: int,
+    levels: Sequence[float],
+    histories: Iterable[History],
+    events: dict[str, bytes],
 ) -> str:
     """A hash of values alone. What is unset or empty is left out, so a new field or column orphans nothing.
 
-    A user's class counts too, since a subclass inherits the name and fingerprint of its parent.
+    A user's class counts too, since a subclass inherits the name and fingerprint of its parent. `events`
+    keeps the hash of each series' events, which are the same at every origin of a run.
     """
     kind = type(model)
     own_class = None if kind.__module__.startswith("dualcast.") else kind.__qualname__
@@ -129,7 +136,10 @@ def batch_key(
         for field in sorted(fields(history), key=lambda field: field.name):
             value = vars(history)[field.name]
             if value is not None and not (isinstance(value, tuple) and not value):
-                digest.update(field.name.encode() + hashlib.sha256(_as_bytes(value)).digest())
+                known = events if field.name == "events" else {}
+                if history.item_id not in known:
+                    known[history.item_id] = hashlib.sha256(_as_bytes(value)).digest()
+                digest.update(field.name.encode() + known[history.item_id])
     return _FORMAT + digest.hexdigest()
 
 

@@ -1,15 +1,18 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import signal, stats
 
 from dualcast.evaluate import baselines, scores
-from dualcast.evaluate.baselines import Drift, Ewma, GarchT, NoChange
+from dualcast.evaluate.baselines import Drift, Ewma, GarchT, GjrFhs, Har, NoChange, ScaledGarchT
 from dualcast.forecaster import History
 from dualcast.grammar import DECILES
+from tests.evaluate.markets import sessions
 
 every_baseline = pytest.mark.parametrize(
-    "model", [NoChange(), Drift(), Ewma(), GarchT()], ids=lambda m: m.name
+    "model", [NoChange(), Drift(), Ewma(), GarchT(), ScaledGarchT(), GjrFhs(), Har()], ids=lambda m: m.name
 )
 
 
@@ -18,12 +21,12 @@ def history(returns, level=100.0):
     return History("x", close, pd.RangeIndex(len(close)))
 
 
-def garch_returns(rng, series, bars):
+def garch_returns(rng, series, bars, rise=0.1, fall=0.1):
     shocks = rng.standard_t(6, (bars, series)) * np.sqrt(4 / 6)
     variance = np.ones(series)
     for shock in shocks:
         shock *= np.sqrt(variance)
-        variance = 0.03 + 0.1 * shock**2 + 0.87 * variance
+        variance = 0.03 + np.where(shock < 0, fall, rise) * shock**2 + 0.87 * variance
     return 0.01 * shocks.T
 
 
@@ -36,7 +39,7 @@ def test_gaussian_bands_read_97_prices():
         assert forecast == pytest.approx([centre, centre + width])
 
 
-@pytest.mark.parametrize("model", [Ewma(), GarchT()], ids=lambda m: m.name)
+@pytest.mark.parametrize("model", [Ewma(), GarchT(), GjrFhs(), Har()], ids=lambda m: m.name)
 def test_a_recent_storm_widens_the_bands_more_than_an_old_one(model):
     returns = garch_returns(np.random.default_rng(0), 1, 499)[0]
     storm = np.tile([0.05, -0.05], 4)
@@ -98,9 +101,90 @@ def test_garch_finds_the_arch_packages_fit(bars):
         assert 1 / ours[3] == pytest.approx(1 / theirs.params["nu"], abs=2e-3)
 
 
-def test_garchs_gradient_is_that_of_its_loss():
-    loss = baselines._GarchLikelihood(100 * garch_returns(np.random.default_rng(5), 1, 200)[0]).loss
-    point, nudges = np.array([0.1, 0.15, 0.7, 4.5]), 1e-6 * np.eye(4)
+def test_gjr_finds_the_arch_packages_fit():
+    from arch import arch_model
+
+    for returns in garch_returns(np.random.default_rng(6), 4, 999, rise=0.03, fall=0.17):
+        returns /= np.sqrt(np.mean(returns**2))
+        theirs = arch_model(returns, mean="zero", o=1, dist="t", rescale=False).fit(disp="off")
+        ours, variances = baselines._fit_gjr(returns)
+        np.testing.assert_allclose(
+            [ours.omega, ours.alpha, ours.gamma, ours.beta], theirs.params[:4], atol=2e-3
+        )
+        np.testing.assert_allclose(variances, theirs.conditional_volatility**2, rtol=1e-2)
+        assert ours.variance == pytest.approx(theirs.forecast().variance.iloc[-1, 0], rel=5e-3)
+
+
+def test_gjr_widens_after_a_fall_and_its_paths_lean_down():
+    returns = garch_returns(np.random.default_rng(7), 1, 998, rise=0.0, fall=0.2)[0]
+    pasts = [history(np.append(returns, last)) for last in (-0.04, 0.04)]
+    fall, rise = (np.log(GjrFhs().predict([past], 16, (0.01, 0.99))[0] / past.close[-1]) for past in pasts)
+    assert np.ptp(fall[0]) > 1.5 * np.ptp(rise[0])
+    assert -fall[-1, 0] > 1.2 * fall[-1, 1]
+
+
+def test_filtered_simulation_keeps_the_shape_of_past_shocks():
+    past = history(0.01 * (1 - np.random.default_rng(8).exponential(size=999)))
+    levels = np.array([0.025, 0.5, 0.975])
+    forecast = 100 * np.log(GjrFhs().predict([past], 1, levels)[0, 0] / past.close[-1])
+    np.testing.assert_allclose(forecast, 1 + np.log(levels), rtol=0.2)
+
+
+def test_har_recovers_planted_weights():
+    rng, ranges = np.random.default_rng(9), [1.0] * 66
+    for surprise in rng.gamma(9, 1 / 9, 10_000):
+        ranges.append(
+            surprise * (0.1 + 0.2 * ranges[-1] + 0.4 * sum(ranges[-5:]) / 5 + 0.3 * sum(ranges[-22:]) / 22)
+        )
+    weights, _ = baselines._fit_har(np.array(ranges) / np.mean(ranges), Har.spans)
+    np.testing.assert_allclose(weights, [0.1, 0.2, 0.4, 0.3, 0], atol=0.06)
+
+
+def test_hars_paths_follow_its_recursion(monkeypatch):
+    """With no surprises and returns of one size, each move is the range expected."""
+    weights, ranges = np.array([0.1, 0.2, 0.3, 0.2, 0.2]), np.linspace(0.5, 1.5, 100)
+    monkeypatch.setattr(baselines, "_fit_har", lambda own, spans: (weights, own))
+    monkeypatch.setattr(baselines, "_symmetric_quantiles", lambda moves, levels: np.abs(moves))
+    coming = list(ranges)
+    for _ in range(80):
+        coming.append(weights @ [1, *(np.mean(coming[-span:]) for span in Har.spans)])
+    moves = Har().log_quantiles(ranges, 80, np.array([0.5]))
+    np.testing.assert_allclose(moves[:, 0], coming[100:], rtol=1e-4)
+
+
+def test_har_knows_volatility_better_with_ranges_and_manages_where_some_are_missing():
+    rng = np.random.default_rng(10)
+    volatility = 0.01 * np.exp(signal.lfilter([0.15], [1, -0.95], rng.normal(size=900)))
+    inside = (volatility[:, None] * rng.normal(0, 0.2, (900, 25))).ravel().cumsum().reshape(900, 25)
+    high, low, close = (100 * np.exp(own) for own in (inside.max(1), inside.min(1), inside[:, -1]))
+    gappy = np.where(rng.random(900) < 0.2, np.nan, high)
+
+    def error(highs):
+        widths = []
+        for stop in range(500, 900, 5):
+            past = History("x", close[:stop], pd.RangeIndex(stop))
+            past = past if highs is None else replace(past, high=highs[:stop], low=low[:stop])
+            widths.append(
+                np.log(Har().predict([past], 1, [0.9]).item() / close[stop - 1]) / stats.norm.ppf(0.9)
+            )
+        return np.sqrt(np.mean(np.log(widths / volatility[500::5]) ** 2))
+
+    assert max(error(high), error(gappy)) < 0.95 * error(None)
+    assert error(np.full(900, np.nan)) == error(None)
+
+
+def test_scaled_garch_knows_the_open():
+    prices = sessions(1).iloc[:-14]
+    past = History("x", prices["close"].to_numpy(), pd.DatetimeIndex(prices["timestamp"]))
+    upper = np.log(ScaledGarchT().predict([past], 3, [0.9])[0, :, 0] / past.close[-1])
+    np.testing.assert_allclose(upper, 0.002 * stats.norm.ppf(0.9) * np.sqrt([1, 26, 27]), rtol=0.2)
+
+
+@pytest.mark.parametrize("point", [[0.1, 0.15, 0.7, 4.5], [0.1, 0.05, 0.2, 0.7, 4.5]])
+def test_garchs_gradient_is_that_of_its_loss(point):
+    returns = 100 * garch_returns(np.random.default_rng(5), 1, 200)[0]
+    loss = baselines._GarchLikelihood(returns, asymmetric=len(point) == 5).loss
+    point, nudges = np.array(point), 1e-6 * np.eye(len(point))
     slopes = [(loss(point + nudge)[0] - loss(point - nudge)[0]) / 2e-6 for nudge in nudges]
     np.testing.assert_allclose(loss(point)[1], slopes, rtol=1e-5)
 

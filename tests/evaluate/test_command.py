@@ -5,9 +5,12 @@ from html.parser import HTMLParser
 import numpy as np
 import pandas as pd
 import pytest
+from wcwidth import wcswidth
 
+from bench import accuracy
 from dualcast.cli import main
 from dualcast.evaluate import backtest
+from dualcast.evaluate.panel import TAILS
 from tests.evaluate.markets import Spy, walks
 
 OWN_MODEL = """
@@ -45,6 +48,7 @@ def folder(tmp_path, monkeypatch):
 def test_a_users_model_is_scored_and_the_files_agree(folder, capsys):
     (folder / "own_model.py").write_text(OWN_MODEL)
     words = "backtest prices.csv --output out --model own_model:Up --horizons 8,4 --cost 0 --rebalance 10"
+    words += " --quantiles 0.05"
     assert main(words.split()) == 0
 
     scores = json.loads((folder / "out/scores.json").read_text())
@@ -57,6 +61,12 @@ def test_a_users_model_is_scored_and_the_files_agree(folder, capsys):
     rows = table.query("model == 'up' and step <= 4")
     mape = 100 * (rows["predictions"] / rows["actual"] - 1).abs().mean()
     assert scores["horizons"]["4"]["models"]["up"]["mape"] == pytest.approx(mape)
+    rows = table.query("model == 'ewma' and step <= 4")
+    errors = 1 - rows[list(map(str, TAILS))].to_numpy() / rows[["actual"]].to_numpy()
+    losses, last = 200 * np.maximum(errors * TAILS, errors * TAILS - errors), rows["step"] == 4
+    card = scores["horizons"]["4"]["models"]["ewma"]
+    assert (card["tails"], card["at_step"]["tails"]) == pytest.approx((losses.mean(), losses[last].mean()))
+    assert card["at_step"]["breaches"]["0.05"]["count"] == (rows["actual"] < rows["0.05"])[last].sum() > 0
     benchmark, always_long, *_ = scores["portfolios"]
     assert always_long["total_return"] == pytest.approx(benchmark["total_return"])
     assert f"{mape:.3f}" in capsys.readouterr().out
@@ -78,6 +88,30 @@ def test_errors_are_one_line_and_touch_nothing(folder, capsys, words, message):
     assert main(["backtest", *words.split()]) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.fixture(scope="module")
+def rivals():
+    return backtest(walks(1), [Spy(name="浦发" * 30, factor=1.02), "garch-t"], horizons=[1, 5], windows=40)
+
+
+def test_the_terminal_opens_with_the_answer_and_fits(rivals):
+    lines = str(rivals).splitlines()
+    assert max(map(wcswidth, lines)) <= 100
+    answer = str(rivals).split("\n\n")[0]
+    assert "against the best baseline" in " ".join(answer.split())
+    for horizon, result in rivals.scores["horizons"].items():
+        own, *others = result["models"].items()
+        best, card = min(others, key=lambda other: other[1]["pinball"])
+        (line,) = (line for line in answer.splitlines() if line.startswith(f"{horizon} "))
+        assert line.split()[1:5:3] == [f"{100 * (own[1]['pinball'] / card['pinball'] - 1):+.2f}", best]
+
+
+def test_the_published_tables_hold_the_scores(rivals):
+    figures = json.loads(json.dumps(accuracy.figures(rivals.scores)))
+    cards = [result["models"] for result in rivals.scores["horizons"].values()]
+    one, five = (100 * (own["ewma"]["tails"] / own["garch-t"]["tails"] - 1) for own in cards)
+    assert f"| {one:+.1f} / {five:+.1f} / - / - |" in "\n".join(accuracy.tables({"walks": figures}))
 
 
 def test_the_report_is_self_contained_and_names_stay_text():

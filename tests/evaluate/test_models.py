@@ -6,12 +6,12 @@ import pandas as pd
 import pytest
 import torch
 
-from dualcast import DualCast
+from dualcast import DualCast, backtest
 from dualcast.errors import BackendError, InputError
 from dualcast.evaluate import peers
 from dualcast.evaluate.baselines import Har
-from dualcast.evaluate.models import load_models, match_peers
-from dualcast.evaluate.panel import Panel
+from dualcast.evaluate.models import Withheld, load_models, match_peers
+from dualcast.evaluate.panel import TAILS, Panel
 from dualcast.forecaster import History
 from tests.evaluate.markets import Spy, walks
 
@@ -28,6 +28,7 @@ def test_specs_name_models_and_the_simple_baselines_come_last():
         ([""], "unknown model"),
         (["garch-t,decode=greedy"], "takes only name="),
         (["dualcast,speed=11"], "not speed"),
+        (["dualcast,without=prices"], "without takes events, ranges, volume, dates"),
         (["no_such_module:Model"], "cannot import"),
         (["math:pi"], "not a forecaster"),
         (["tests.evaluate.markets:frame"], "needs arguments"),
@@ -56,6 +57,37 @@ def test_checkpoint_options_reach_the_model(monkeypatch, tmp_path):
     shared = {"device": "cpu", "precision": "auto", "backbone": None, "seed": 3}
     assert models["spy"].asked == {"folder": None, **shared}
     assert models["other"].asked == {"folder": str(folder), "decode": "greedy", **shared}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "emptied"),
+    [
+        (["events"], {"events"}),
+        (["volume", "ranges"], {"open", "high", "low", "volume"}),
+        (["dates"], {"events", "news", "all_timestamps"}),
+    ],
+)
+def test_withheld_inputs_never_reach_the_model(inputs, emptied):
+    days, close, table = pd.bdate_range("2024-01-01", periods=9), np.arange(1.0, 10), pd.DataFrame({"a": [1]})
+    whole = History("x", close, days, table, "XNYS", (), close, close, close, close, table, days)
+    model = Withheld(spy := Spy(provenance=None, fingerprint="a"), inputs)
+    model.predict([whole], 1, [0.5])
+    assert {name for name, value in vars(spy.seen[0]).items() if value is None} == emptied
+    assert isinstance(spy.seen[0].timestamps, pd.DatetimeIndex) == ("dates" not in inputs)
+    assert model.fingerprint != spy.fingerprint
+
+
+def test_a_checkpoint_takes_paths_and_withholds_inputs(patch_checkpoint):
+    prices, small = walks(1), {"horizons": [1], "windows": 4, "allow_in_sample": True}
+    specs = [
+        f"{patch_checkpoint},{own}" for own in ("name=all", "paths=128,name=few", "without=dates,name=bare")
+    ]
+    result = backtest(prices, specs, quantiles=[0.05], **small)
+    whole, few, bare = (result.forecasts[name] for name in ("all", "few", "bare"))
+    assert whole.has(whole.levels) and few.has(TAILS) and not few.has([0.0025])
+    assert bare.has(whole.levels)
+    with pytest.raises(InputError, match=r"few cannot resolve the level 0\.001.*paths="):
+        backtest(prices, specs[1], quantiles=[0.001], **small)
 
 
 def test_a_missing_peer_package_names_the_extra(monkeypatch):

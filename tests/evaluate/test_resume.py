@@ -100,7 +100,7 @@ def test_a_key_follows_values_and_nothing_else():
         added: object = None
 
     def key(history, model=None, levels=(0.1, 0.9)):
-        return batch_key("m", model or GarchT(), 4, levels, [history])
+        return batch_key("m", model or GarchT(), 4, levels, [history], {})
 
     days = pd.bdate_range("2024-01-01", periods=3)
     news = pd.DataFrame({"timestamp": days[:1], "text": ["up"]})
@@ -188,6 +188,12 @@ def test_0_1s_other_runs_resume(rerun):
     rerun(reader, news=RELEASED / "news.csv", start="2020-10-01", windows=6)
     rerun(undated, pd.read_csv(RELEASED / "prices.csv")["close"].to_numpy()[:260], start=200, windows=6)
     assert reader.batches == undated.batches == []
+
+
+def test_a_folder_that_0_1_began_keeps_that_releases_windows(rerun):
+    """With more series than a date can hold, 0.1 traded on every other date at most."""
+    begun, fresh = (rerun([], walks(8), start=None, **own).windows for own in ({}, {"output": None}))
+    assert (begun.rebalance, fresh.rebalance) == (2 * begun.stride, fresh.stride)
 
 
 def test_0_1s_batches_serve_no_other_model(rerun):
