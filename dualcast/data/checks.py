@@ -17,6 +17,8 @@ from dualcast.grammar import JUMPS, MIN_PRICES
 
 MARGIN = 64
 """The bars before a history that the rules look at."""
+ENOUGH = 257
+"""With this many prices since a jump or a bad price, a history starts after it and does not fail."""
 
 _NEARBY = np.arange(32)
 """The usual move at a bar is the median of so many moves before it, less those of zero."""
@@ -101,7 +103,9 @@ def checked(track: Track, context: int, jumps: str | None) -> Checked:
     track = track.take(slice(-reach - repeats, None))
     found, notes = findings(track), []
     kept, mends = _sound(track, found), []
-    for finding in reversed([finding for finding in found if finding.fault in _BREAKS]):
+    fatal = (Fault.PRICE, Fault.JUMP) if jumps is None else (Fault.PRICE,)
+    old = [finding for finding in found if finding.fault in fatal and kept[finding.stop :].sum() >= ENOUGH]
+    for finding in reversed([finding for finding in found if finding.fault in _BREAKS or finding in old]):
         if finding.stop <= np.flatnonzero(kept)[-context:][0]:
             break
         if (since := int(kept[finding.stop :].sum())) >= MIN_PRICES:

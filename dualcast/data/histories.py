@@ -1,6 +1,7 @@
 """What a forecaster may see of each series at an origin. Every `History` is made here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -129,7 +130,7 @@ class Historian:
 def histories_at(
     prices: pd.DataFrame,
     origin: Any,
-    context: int,
+    context: int | Callable[[np.ndarray], int],
     *,
     news: Any = None,
     events: Any = None,
@@ -141,6 +142,7 @@ def histories_at(
 
     `prices` is a frame from `as_prices`. `origin` is the last bar that may be seen; a bare date means that
     day's close, and None each series' newest bar. `news`, `events` and `holidays` are paths or frames.
+    `context` may be a function of a series' stamps up to the origin.
     """
     historian = Historian(news=news, events=events, calendar=calendar, holidays=holidays, jumps=jumps)
     tracks = tracks_of(prices)
@@ -148,7 +150,9 @@ def histories_at(
     cutter = Cutter(origin, tracks, calendar)
     seen, failures = _seen(tracks, cutter)
     histories, notes = [], []
-    for track, entry in zip(seen, historian.entries(seen, context), strict=True):
+    alike = groupby(seen, lambda track: context(track.stamps) if callable(context) else context)
+    entries = (entry for count, some in alike for entry in historian.entries(list(some), count))
+    for track, entry in zip(seen, entries, strict=True):
         if entry.history is None:
             failures[track.item_id] = str(entry.failure)
         else:

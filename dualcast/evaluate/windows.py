@@ -13,7 +13,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from dualcast.data.checks import Fault, findings
+from dualcast.data.checks import ENOUGH, Fault, findings
 from dualcast.data.histories import Entry, Historian
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
@@ -244,7 +244,7 @@ def _first_busy(open_series: np.ndarray, period: int) -> np.ndarray:
 
 def sound_windows(windows: Windows, contexts: set[int], settings: Settings) -> Windows:
     """Those in which every model has a history. What a target holds is named, and never leaves one out."""
-    _name_faults(windows, max(contexts))
+    _name_faults(windows, min(max(contexts), ENOUGH))
     historian, reasons = Historian(jumps=settings.jumps), {}
     for context in sorted(contexts):
         least = min(context, settings.min_history)

@@ -6,7 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -116,6 +116,10 @@ class Pipeline(ABC):
     def context(self) -> int:
         """The most prices that a forecast reads."""
 
+    def context_on(self, stamps: np.ndarray, with_events: bool) -> int:
+        """The prices that it reads of bars like these."""
+        return self.context
+
     def forecast(
         self,
         prices: Any,
@@ -202,7 +206,8 @@ class Pipeline(ABC):
         return Configured(self, name, request)
 
     def _prepare(self, prices: Any, origin: Any, known: dict[str, Any]) -> Prepared:
-        prepared = histories_at(as_prices(prices), origin, self.context, **known)
+        context = partial(self.context_on, with_events=known.get("events") is not None)
+        prepared = histories_at(as_prices(prices), origin, context, **known)
         if not prepared.histories:
             raise nothing_to_forecast(prepared.failures)
         return prepared

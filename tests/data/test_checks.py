@@ -90,6 +90,20 @@ def test_a_jump_at_no_round_ratio_is_taken_out_whole():
     )
 
 
+@pytest.mark.parametrize(("factor", "stop", "first"), [(0.25, None, 100), (-1, 101, 101)])
+def test_an_old_fault_shortens_a_long_history_and_does_not_fail_it(factor, stop, first):
+    series = scaled(walk(), factor, 100, stop)
+    (history,), _, (note,) = prepare(series, DAYS[first + 256], context=2048)
+    assert history.timestamps.equals(DAYS[first : first + 257]) and "only the 257 prices" in note
+    assert "A" in prepare(series, DAYS[first + 255], context=2048).failures
+
+
+def test_the_context_may_follow_each_series_stamps():
+    prices = pd.concat([walk(), walk()[:390].rename("B"), walk().rename("C")], axis=1)
+    histories = prepare(prices, context=lambda stamps: len(stamps) // 10).histories
+    assert [len(history.close) for history in histories] == [40, 39, 40]
+
+
 def test_a_week_in_pence_is_mended():
     mended = prepare(scaled(walk(), 100, 380, 386), jumps="adjust").histories[0]
     np.testing.assert_allclose(mended.close, walk()[-257:], rtol=1e-12)
