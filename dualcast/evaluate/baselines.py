@@ -3,7 +3,7 @@
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from itertools import product
 from typing import NamedTuple
@@ -120,9 +120,11 @@ class GarchT(_Fitted):
         self, unit: np.ndarray, horizon: int, levels: np.ndarray, **known: np.ndarray
     ) -> np.ndarray:
         fit = _fit_garch(unit)
-        shocks, rng = _student_shocks(fit.freedom), np.random.default_rng(zlib.crc32(unit.tobytes()))
-        moves = _garch_moves(fit, (rng.permutation(shocks) for _ in range(horizon)))
-        return _symmetric_quantiles(moves, levels)
+        strata, rng = _student_shocks(fit.freedom), np.random.default_rng(zlib.crc32(unit.tobytes()))
+        shocks = np.empty((horizon, PATHS), np.float32)
+        for row in shocks:
+            row[:] = rng.permutation(strata)
+        return _symmetric_quantiles(_garch_moves(fit, shocks), levels)
 
 
 class ScaledGarchT(_Fitted):
@@ -260,16 +262,16 @@ class _Garch(NamedTuple):
     """What a fall adds to alpha."""
 
 
-def _garch_moves(fit: _Garch, shocks: Iterable[np.ndarray], highest: float = np.inf) -> np.ndarray:
-    """Returns, [step, path]."""
-    moves, variances = [], np.float32(fit.variance)
-    for shock in shocks:
-        moves.append(move := np.sqrt(variances) * shock)
+def _garch_moves(fit: _Garch, shocks: np.ndarray, highest: float = 1e30) -> np.ndarray:
+    """Turn shocks [step, path] into returns, in place. The default limit only keeps float32 finite."""
+    variances = np.full(PATHS, fit.variance, np.float32)
+    for move in shocks:
+        move *= np.sqrt(variances)
         variances = fit.omega + fit.alpha * move**2 + fit.beta * variances
         if fit.gamma:
             variances += fit.gamma * np.minimum(move, 0) ** 2
         np.minimum(variances, highest, out=variances)
-    return np.stack(moves)
+    return shocks
 
 
 def _accumulated(moves: np.ndarray) -> np.ndarray:
@@ -281,7 +283,7 @@ def _accumulated(moves: np.ndarray) -> np.ndarray:
 
 def _symmetric_quantiles(moves: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """Each path serves both tails, and the median is exactly zero."""
-    distances = np.abs(_accumulated(moves)).astype(np.float32, copy=False)
+    distances = np.abs(_accumulated(moves), out=moves)
     distances.sort(axis=1)
     return np.sign(levels - 0.5) * distances[:, (np.abs(2 * levels - 1) * PATHS).astype(int)]
 
