@@ -65,7 +65,8 @@ def in_order(bars: Bars, options: ReadOptions, report: FileReport, row_number: C
 
     if falls.any():
         rises = same & (times[1:] > times[:-1])
-        wavering = np.intersect1d(*(np.bincount(bars.codes[1:][steps]).nonzero() for steps in (falls, rises)))
+        falling, rising = (np.flatnonzero(np.bincount(bars.codes[1:][steps])) for steps in (falls, rises))
+        wavering = np.intersect1d(falling, rising)
         if options.order is None and dated and len(wavering):
             bars = replace(bars, stamps=_true_stamps(bars, wavering, options, report, place))
         order = np.lexsort((_ticks(bars.stamps), bars.codes))
