@@ -70,10 +70,9 @@ def joint_scores(
     defined = {name: (shortfalls[name] < 0) & (own[:, -1] < own[:, 0]) for name, own in forecasts.items()}
     names = [name for name in forecasts if defined[name].mean() > 0.5]
     rows = np.all([np.ones(len(realised), bool), *(defined[name] for name in names)], axis=0)
+    actual = 100 * realised[rows]
     losses = {
-        name: fz0(
-            *(100 * own[rows] for own in (realised, forecasts[name][:, 0], shortfalls[name])), SHORTFALL[0]
-        )
+        name: fz0(actual, 100 * forecasts[name][rows, 0], 100 * shortfalls[name][rows], SHORTFALL[0])
         for name in names
     }
     return losses if rows.any() else {}, rows
