@@ -112,7 +112,7 @@ class PatchCodec:
             raise InputError(
                 f"patches must be numbers of the shape [..., {PATCH}], not {list(patches.shape)}"
             )
-        rows = np.require(patches.reshape(-1, PATCH), np.float64, "CAE")
+        rows = np.require(patches.reshape(-1, PATCH), np.float64, ["C", "A", "E"])
         tokens = None
         if self._runs_natively(backend):
             tokens = self._native.encode(rows, torch.get_num_threads())
@@ -127,7 +127,7 @@ class PatchCodec:
         tokens = np.asarray(tokens)
         if tokens.shape[-1:] != (TOKENS_PER_PATCH,) or tokens.dtype.kind not in "iu":
             raise InputError(f"tokens must be integers of the shape [..., {TOKENS_PER_PATCH}]")
-        rows = np.require(tokens.reshape(-1, TOKENS_PER_PATCH), np.int64, "CAE")
+        rows = np.require(tokens.reshape(-1, TOKENS_PER_PATCH), np.int64, ["C", "A", "E"])
         patches = None
         if self._runs_natively(backend):
             patches = self._native.decode(rows, torch.get_num_threads())
