@@ -21,6 +21,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from bench import machine
@@ -95,6 +96,11 @@ class Bench(Settings):
             self.row.rate, self.row.unit = items[0] / stats.median, items[1]
         self._compare_with_limits(self.row, flops, dtype, bytes_moved)
         return result
+
+    def record(self, work: str, contender: str, seconds: list[float], *, target: float | None = None) -> None:
+        """A row for rounds that another program timed."""
+        low, median, high = np.percentile(seconds, [25, 50, 75]).tolist()
+        self.row = Row(work, contender, median, high - low, len(seconds), target=target)
 
     def note(self, **fields: float | str) -> None:
         """Add free fields to the row that was just timed."""

@@ -67,7 +67,7 @@ def simulate(split: str, count: int, seed: int = 0, history: int = HISTORY) -> t
 
 
 def write_sets(
-    folder: Path, seed: int = 0, train: int = 2400, validation: int = 400, test: int = 800
+    folder: Path, seed: int = 0, train: int = 2400, validation: int = 400, test: int = 400
 ) -> pd.DataFrame:
     """Write train/ (split at TRAIN_END) and test/, and return the truth about the test series."""
     splits = {"train": {"train": train, "validation": validation}, "test": {"test": test}}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from bench import models
+from bench import llama, models
 from bench.harness import OURS
 from dualcast.decode.trajectories import trajectory_uniforms
 from dualcast.model.backbone import load_backbone
@@ -89,6 +89,13 @@ class TestGreedy:
         logits = torch.einsum("ptw,tkw->ptk", reference.vocabulary.head_inputs(states, tokens), weight) + bias
         shortfall = logits.amax(-1) - logits.take_along_dim(tokens[..., None], -1)[..., 0]
         assert (shortfall / (logits.amax(-1) - logits.mean(-1))).max() < 0.1
+
+
+def test_llama_cpp(bench):
+    if reason := llama.absence() or (not models.uses_mini(bench) and "it is compared on a CPU"):
+        pytest.skip(reason)
+    bench.record(GREEDY, llama.NAME, llama.time_decoding(torch.get_num_threads(), rounds=5), target=1)
+    assert bench.row.seconds > 0.001
 
 
 class TestSampling:

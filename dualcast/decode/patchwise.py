@@ -29,7 +29,8 @@ class PatchDecoder:
     @torch.no_grad()
     def __init__(self, runner: Runner, vocabulary: PatchVocabulary, trajectories: int) -> None:
         assert vocabulary.readout is not None
-        self.runner, self._vocabulary, self._device = runner, vocabulary, vocabulary.unit.device
+        self.runner, self._device = runner, vocabulary.unit.device
+        self._points = _on_host(vocabulary.points)
         self.series_at_once = 1 if runner.series_at_once == 1 else 4 * runner.series_at_once
         first, second = vocabulary.entry()
         self._entry = Dense(*first, rectified=TRAITS), Dense(*second)
@@ -39,16 +40,17 @@ class PatchDecoder:
         self._shape_readout = Dense(weight[1:].flatten(0, 1), bias[1:].flatten())
         self._heads = [Dense(*head, softmax=True) for head in zip(*vocabulary.heads(), strict=True)]
         self._moments = Dense(torch.cat([vocabulary.points, vocabulary.points.square()], 1).T)
-        centres = torch.from_numpy(np.vstack([_CENTRES, np.array([0.6, 0], np.float32)])).to(self._device)
-        given = given_summary(*centres.T)
+        self._summary_into_shapes = Dense(vocabulary.summary_into_shapes.mT.flatten(0, 1))
+        self._shapes_into_shapes = _on_host(vocabulary.earlier_shapes())
+        given = given_summary(*torch.tensor([*_CENTRES.tolist(), [0.6, 0]]).T).numpy()
         given[-1, 0] = 0  # The usual summary moves either way.
-        offsets = (given @ vocabulary.summary_into_shapes).cpu().numpy()
-        self._given_centres, self._given_usual = offsets[0, :-1], offsets[1:, -1]
+        offsets = self._summary_into_shapes(given).reshape(len(given), 3, -1)
+        self._given_centres, self._given_usual = offsets[:-1, 0], offsets[-1, 1:]
         self._nodes = _nodes(trajectories)
         self._lock = threading.Lock()
 
     def distributions(self, past: Past, patches: int, seed: int) -> Distributions:
-        series, count, codes = len(past.lengths), self._nodes.shape[1], len(self._vocabulary.points)
+        series, count, codes = len(past.lengths), self._nodes.shape[1], len(self._points)
         summaries = np.empty((series, patches, count, codes), np.float32)
         nodes = np.empty((series, patches, count, 2), np.float32)
         centres = np.tile(_CENTRES, (series, patches, 1, 1))
@@ -74,25 +76,27 @@ class PatchDecoder:
         fine = np.stack([self._heads[2 + level](finer[:, :, level].copy()) for level in range(2)], 2)
         return Distributions(summaries, nodes, coarse, centres, fine)
 
-    @torch.no_grad()
     def greedy(self, past: Past, patches: int) -> np.ndarray:
         """The likeliest token each time, [series, patch, type]."""
-        vocabulary, (weight, bias) = self._vocabulary, self._vocabulary.heads()
-        tokens = torch.zeros(
-            len(past.lengths), patches, TOKENS_PER_PATCH, dtype=torch.int64, device=self._device
-        )
+        tokens = np.zeros((patches, TOKENS_PER_PATCH, len(past.lengths)), np.int64)
         with self._lock:
             branches = self._read(past, 1)
-            states = branches.states[:, None]
-            for patch in range(patches):
-                # A series at a time, since a matrix product's last bits depend on its number of rows.
-                for own, state in zip(tokens[:, patch], states.float(), strict=True):
-                    for kind in range(TOKENS_PER_PATCH):
-                        inputs = vocabulary.head_inputs(state[None], own[None])[0, kind]
-                        own[kind] = torch.addmv(bias[kind], weight[kind], inputs).argmax()
-                points = vocabulary.points[tokens[:, patch, :1]].cpu().numpy()
-                states = branches.run(self._embed(summary_traits(points)), patch)
-        return tokens.cpu().numpy()
+            states = _on_host(branches.states)
+            for patch, (summary, first, second, third) in enumerate(tokens):
+                shares = self._heads[0](self._summary_readout(states))
+                summary[:] = shares.argmax(-1)
+                points = self._points[summary]
+                relative = points - self._moments(shares)[:, :2] * np.array([0, 1], np.float32)
+                # A series at a time, since torch's last bits depend on a value's place in its array.
+                given = np.stack([given_summary(*torch.from_numpy(own)).numpy() for own in relative])
+                before = self._shape_readout(states) + self._summary_into_shapes(given)
+                inputs, into = self._rectified(before.reshape(len(states), 3, -1)), self._shapes_into_shapes
+                first[:] = self._heads[1](inputs[:, 0]).argmax(-1)
+                second[:] = self._heads[2](inputs[:, 1] + into[0, first]).argmax(-1)
+                third[:] = self._heads[3](inputs[:, 2] + into[1, first] + into[2, second]).argmax(-1)
+                if patch + 1 < patches:
+                    states = _on_host(branches.run(self._embed(summary_traits(points[:, None])), patch))[:, 0]
+        return tokens.transpose(2, 0, 1)
 
     def _read(self, past: Past, count: int) -> Branches:
         real = np.arange(1 + past.whitened.values.shape[1]) <= past.lengths[:, None]

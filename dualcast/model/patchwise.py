@@ -91,7 +91,6 @@ class PatchVocabulary(Vocabulary):
         self.register_buffer("points", torch.zeros(features.shape[1], 2))
         self.summary_into_shapes = nn.Parameter(0.5 * torch.randn(SHAPE_LEVELS, _GIVEN, config.head_rank))
         self.shapes_into_shapes = nn.Parameter(torch.zeros(3, FEATURES, config.head_rank))
-        """L0 into L1, L0 into L2, and L1 into L2."""
 
     def _new_embedding(self, features: Tensor, width: int) -> nn.Module:
         emphasis = torch.full((TRAITS + _HIDDEN, 1), 0.4)
@@ -134,6 +133,10 @@ class PatchVocabulary(Vocabulary):
         rows = self._embed(torch.from_numpy(traits).to(self.unit.device))
         return rows * self.unit / self.config.embedding_scale / rows.square().mean().sqrt()
 
+    def earlier_shapes(self) -> Tensor:
+        """[3, code, rank]: what an L0 adds to the inputs of L1 and L2, and an L1 to that of L2."""
+        return self.features[[1, 1, 2]] @ self.shapes_into_shapes / FEATURES**0.5
+
     def head_inputs(self, states: Tensor, tokens: Tensor) -> Tensor:
         assert self.readout is not None
         before, tokens = self.readout.linear(states.expand(-1, TOKENS_PER_PATCH, -1)), tokens.clamp_min(0)
@@ -144,9 +147,12 @@ class PatchVocabulary(Vocabulary):
             drift, log_variance = self.points[tokens[:, 0]].T
         given = given_summary(drift, log_variance - expected) @ self.summary_into_shapes
         shapes = rectify(before[:, 1:] + given.transpose(0, 1))
-        first, second = (self.features[kind, tokens[:, kind]] / FEATURES**0.5 for kind in (1, 2))
-        into = self.shapes_into_shapes
-        later = shapes[:, 1] + first @ into[0], shapes[:, 2] + first @ into[1] + second @ into[2]
+        into, first, second = self.earlier_shapes(), tokens[:, 1], tokens[:, 2]
+        rows = nn.functional.embedding
+        later = (
+            shapes[:, 1] + rows(first, into[0]),
+            shapes[:, 2] + rows(first, into[1]) + rows(second, into[2]),
+        )
         return torch.stack([summary, shapes[:, 0], *later], 1)
 
 
