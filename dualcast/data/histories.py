@@ -104,7 +104,8 @@ class Historian:
         if (axis := axes.get(key)) is None or axis.stamps != stamps.tobytes():
             whole, even = track.axis(slice(-len(stamps), None)), is_even(stamps[-context - MARGIN :])
             axis = axes[key] = _Axis(stamps.tobytes(), whole, whole[-context:], even)
-        recent, notes = axis.recent, []
+        recent = axis.recent
+        notes: list[str] = []
         if (doubted or not axis.even) and not self._mended:
             track, notes, failure = checked(track, context, self.jumps)
             if failure is not None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,7 @@ class Cutter:
             return []
         lasts = np.concatenate([track.stamps[-1:] for track in seen]).view(np.int64)
         newest = int(lasts.max())
-        ended = [seen[at] for at in np.flatnonzero(lasts < newest - _DAY) if _ended_by(seen[at], newest)]
+        ended = [track for track in compress(seen, lasts < newest - _DAY) if _ended_by(track, newest)]
         if not ended:
             return []
         named = ", ".join(
@@ -136,12 +137,12 @@ class Cutter:
 
     def _until_midnight(self, stamps: pd.DatetimeIndex, day: pd.Timestamp, item_id: str) -> int:
         """The day is the market's: Sydney's next session opens before midnight in UTC."""
-        zone, lag = stamps.tz, np.timedelta64(0, "us")
+        zone, end = stamps.tz, day + DAY
         if (earlier := stamps.searchsorted(day.tz_localize("UTC" if zone else None))) > 1:
             schedule = schedule_of(stamps[:earlier], self._calendar, item_id)
             zone = schedule.market.zone if zone and schedule.market else zone
-            lag = lag if schedule.intraday else schedule.lag
-        return int(stamps.searchsorted(_localised(day + DAY - lag, zone)))
+            end = end if schedule.intraday else end - schedule.lag
+        return int(stamps.searchsorted(_localised(end, zone)))
 
     def _until_moment(self, stamps: pd.DatetimeIndex, moment: pd.Timestamp, item_id: str) -> int:
         if moment.tz and not stamps.tz:

@@ -29,7 +29,7 @@ def intraday_schedule(clues: Clues, bar: np.timedelta64) -> Schedule:
     wall, last = clues.wall(), clues.moments[-1]
     all_day = len(np.unique(_distinct(_time_of_day(wall)) // _HOUR)) * _HOUR + bar > 22 * _HOUR
     unbroken = bool((np.diff(clues.moments) == bar).all())
-    rests = not unbroken and clues.hint != "24/7" and _rests(clues, bar, all_day)
+    rests = not unbroken and clues.hint != "24/7" and _rests(clues, bar, bool(all_day))
 
     if not erratic and (clues.named or not (all_day or clues.hint == "24/7")):
         for market, pointed_to in clues.markets():
