@@ -182,11 +182,10 @@ class DualCast(Pipeline):
         return Studied(self, name, request)
 
     def _unused_news(self, histories: Sequence[History]) -> list[str]:
-        if not (given := [own.held_news for own in histories if own.held_news is not None]):
+        if all(own.held_news is None for own in histories):
             return []
         if not self.config.adapters:
-            known = sum(map(len, given))
-            return [f"{self.name} reads prices only, so the {known} known news items are not used"]
+            return [f"{self.name} reads prices only, so the news is not used"]
         bars = self.config.slow.recent_bars
         return [f"no series is revised: none has news from the {bars} bars up to its origin"]
 

@@ -19,6 +19,7 @@ from dualcast.moe.config import MoeConfig
 from dualcast.moe.outlook import ITEM_COLUMNS, Explanation, MoeOutlook, expert_use, item_effects
 from dualcast.moe.rollout import MoeWindow
 from dualcast.moe.text import Embedder, select_known
+from dualcast.ops.backends import beside_torch
 from dualcast.pipeline.base import Outcome, Pipeline, Request
 
 
@@ -56,6 +57,7 @@ class TextMoE(Pipeline):
     def reads_news(self) -> bool:
         return self.config.reads_news
 
+    @beside_torch()
     def run(
         self, histories: Sequence[History], horizon: int, levels: np.ndarray, request: Request, progress: bool
     ) -> Outcome:
