@@ -162,7 +162,7 @@ def tail_study(shape: Shape, trials: int, seed: int = 0, settings: Settings = TA
     rng, windows, long = np.random.default_rng(seed), windows_for(shape, settings), 2_000_000
     walk, levels = crashing(rng, 1, long)[0], (0.02, 0.1, *TAILS)
     truth = {h: np.quantile((walk[h:] - walk[:-h])[:: -(-h // 4)], levels) for h in settings.horizons}
-    layouts = {h: tails.Layout.of(windows, h) for h in settings.horizons}
+    layouts = {h: tails.Overlaps.of(windows, h) for h in settings.horizons}
     date = layouts[settings.horizon].date
     found: dict[tuple[int, str], list[float]] = defaultdict(list)
     for _ in range(trials):

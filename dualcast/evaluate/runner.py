@@ -53,7 +53,7 @@ class Examiner:
     def run(self, name: str, model: Forecaster) -> Run:
         """The levels that a model cannot give, or that 0.1 did not store, are left as NaN."""
         horizon, control = self.windows.horizon, getattr(model, "control", None)
-        asked = tuple(np.compress(within_reach(model, self.levels), self.levels).tolist())
+        asked = self._asked(model)
 
         def predict(inputs: _Inputs) -> np.ndarray:
             answer = model.predict(list(inputs[control]), horizon, asked)
@@ -76,17 +76,22 @@ class Examiner:
         return Run(quantiles, seconds)
 
     def study(self, name: str, model: Reviser) -> dict[str, np.ndarray]:
-        """Each variant's prices, [window, step, quantile + 1]."""
+        """Each variant's prices, [window, step, decile + 1]. It asks as `run` does, to get the same paths."""
         horizon, controls = self.windows.horizon, list(CONTROLS.values())
+        asked = self._asked(model)
+        kept = [*map(asked.index, DECILES), -1]
 
         def predict(inputs: _Inputs) -> np.ndarray:
-            tables = model.study(inputs[None], {c: inputs[c] for c in controls}, horizon, DECILES)
-            return np.stack([tables[variant] for variant in model.variants], 1)
+            tables = model.study(inputs[None], {c: inputs[c] for c in controls}, horizon, asked)
+            return np.stack([tables[variant][..., kept] for variant in model.variants], 1)
 
         title = f"{name}, with and without news"
-        rows, _ = self._walk(title, model, [None, *controls], DECILES, predict, lambda batch: batch)
+        rows, _ = self._walk(title, model, [None, *controls], asked, predict, lambda batch: batch)
         tables = rows.reshape(len(rows), len(model.variants), horizon, -1).swapaxes(0, 1)
         return dict(zip(model.variants, tables, strict=True))
+
+    def _asked(self, model: Forecaster) -> tuple[float, ...]:
+        return tuple(np.compress(within_reach(model, self.levels), self.levels).tolist())
 
     def _walk(
         self,

@@ -116,7 +116,7 @@ def scorecard(
         alone.add_score(score, *tails.joint_scores(side * realised, returns))
 
     cards, last_steps = means.compared(), alone.compared()
-    layout = tails.Layout.of(windows, horizon)
+    layout = tails.Overlaps.of(windows, horizon)
     for name, card in cards.items():
         given = [level for level in final[name].levels if final[name].has([level])]
         prices = dict(zip(given, final[name].at(given)[:, 0].T, strict=True))

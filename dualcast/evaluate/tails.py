@@ -24,7 +24,7 @@ _SHORTFALL_WEIGHTS = np.linalg.solve(
 """Exact if the quantile is a parabola in the log of its level, since that log is exponential in the tail."""
 
 
-class Layout(NamedTuple):
+class Overlaps(NamedTuple):
     """How the scored windows depend on one another."""
 
     date: np.ndarray
@@ -85,7 +85,7 @@ def histogram(actual: np.ndarray, prices: Mapping[float, np.ndarray]) -> dict[st
     return {"edges": [0.0, *edges, 1.0], "shares": (100 * np.diff([0, *below, 1])).tolist()}
 
 
-def breaches(actual: np.ndarray, prices: Mapping[float, np.ndarray], layout: Layout) -> dict[str, Any]:
+def breaches(actual: np.ndarray, prices: Mapping[float, np.ndarray], layout: Overlaps) -> dict[str, Any]:
     """For each level but the deciles, how often the price lay beyond it, and whether that can be chance."""
 
     def beyond(level: float) -> np.ndarray:
@@ -100,7 +100,7 @@ def breaches(actual: np.ndarray, prices: Mapping[float, np.ndarray], layout: Lay
     }
 
 
-def breach_tests(hits: np.ndarray, common: np.ndarray, rate: float, layout: Layout) -> dict[str, Any]:
+def breach_tests(hits: np.ndarray, common: np.ndarray, rate: float, layout: Overlaps) -> dict[str, Any]:
     """The p-values are None with too little data.
 
     A few breaches may not show how they bunch, so a design effect is at least that of `common`, the breaches
@@ -145,6 +145,6 @@ def _design_effect(scores: np.ndarray, date: np.ndarray, overlap: float) -> floa
     return max(float(together / apart), 1.0) if (apart := np.square(scores).sum()) > 1e-12 else 1.0
 
 
-def _p_value(statistic: float, degrees: int, layout: Layout) -> float:
+def _p_value(statistic: float, degrees: int, layout: Overlaps) -> float:
     """From F and not chi-squared, since the design effect is estimated from few spans."""
     return float(special.fdtrc(degrees, layout.spans / 2, statistic / degrees))

@@ -58,7 +58,7 @@ def test_the_study_scores_what_the_separate_models_forecast(revising, walks, hea
     for variant, model in {"slow": "tiny", **{name: name for name in options}}.items():
         assert variants[variant]["pinball"] == pytest.approx(cards[model]["pinball"], rel=1e-12)
     assert variants["slow"]["raw_mape"] != variants["slow"]["mape"] != variants["fast"]["mape"]
-    for text in (str(result), (tmp_path / "out" / "report.html").read_text()):
+    for text in (" ".join(str(result).split()), (tmp_path / "out" / "report.html").read_text()):
         assert all(
             part in text for part in ("Fast, SFT and slow", "news shuffled", "GRPO drift 1, volatility 0.5")
         )

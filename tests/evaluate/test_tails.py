@@ -42,7 +42,7 @@ def test_the_histogram_splits_a_tie():
 
 def one_series(hits, copies=1):
     count = len(hits) * copies
-    layout = tails.Layout(np.arange(count) // copies, 1.0, np.maximum(np.arange(count) - copies, -1))
+    layout = tails.Overlaps(np.arange(count) // copies, 1.0, np.maximum(np.arange(count) - copies, -1))
     return tails.breach_tests(hits.repeat(copies), hits.repeat(copies), 0.01, layout)
 
 
@@ -71,7 +71,7 @@ def test_copies_of_a_series_add_no_evidence_and_runs_of_breaches_are_found():
 
 def test_a_breach_is_paired_with_the_last_outcome_known_of_its_series():
     windows = backtest(walks(3), [], horizons=[5]).windows
-    earlier = tails.Layout.of(windows, 5).earlier
+    earlier = tails.Overlaps.of(windows, 5).earlier
     later = earlier >= 0
     assert (later == (windows.origin >= windows.origin[0] + 5)).all()
     assert (windows.series[earlier] == windows.series)[later].all()
