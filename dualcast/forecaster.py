@@ -151,7 +151,7 @@ def check_steps(steps: Any, horizon: int) -> np.ndarray:
     """Some steps of a forecast, counted from 1, in rising order."""
     steps = list(steps) if isinstance(steps, Iterable) else [steps]
     if not (steps and all(isinstance(step, Integral) and 1 <= int(step) <= horizon for step in steps)):
-        raise InputError(f"steps must be whole numbers from 1 to the horizon, {horizon}; got {steps!r}")
+        raise InputError(f"steps must be whole numbers from 1 to {horizon}; got {steps!r}")
     return np.unique(np.array(steps, np.int64))
 
 

@@ -20,7 +20,7 @@ STAGES = ("tokenizer", "fast", "sft", "grpo")
 PRECISIONS = ("auto", "int8", "full", "4bit", "8bit")
 JUMPS = ("adjust", "keep")
 DECILES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
-RISK_LEVELS = (0.975, 0.99)
+RISK_LEVELS, RISK_STEPS = (0.975, 0.99), (1, 10)
 
 
 def patches_for(horizon: int) -> int:

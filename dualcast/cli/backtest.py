@@ -10,11 +10,14 @@ from pathlib import Path
 from dualcast.cli.reading import (
     add_history_arguments,
     add_reading_arguments,
+    add_weights_argument,
     load_events,
     load_news,
     load_prices,
+    load_weights,
     refuse_overwrite,
     show,
+    weights_file,
 )
 
 
@@ -45,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Repeat it for more models. no-change, drift and ewma always run "
         "(default: dualcast and garch-t)",
     )
+    add_weights_argument(parser)
+    add("--steps", type=horizons, metavar="N,N", help="bars ahead for its VaR and ES (default: 1,10)")
     add("--device", help="such as cpu or cuda")
 
     add = parser.add_argument_group("windows").add_argument
@@ -75,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
 
     options = {f.name: value for f in fields(Settings) if (value := getattr(args, f.name)) is not None}
     outputs = [Path(args.output, name) for name in FILES]
-    refuse_overwrite(outputs, [*args.prices, args.news, args.events, args.holidays])
+    refuse_overwrite(outputs, [*args.prices, args.news, args.events, args.holidays, weights_file(args)])
     sys.path.append(os.getcwd())  # for module:attribute
     reading = load_prices(args)
     reading.warn_of_empty_series()
@@ -85,6 +90,7 @@ def run(args: argparse.Namespace) -> int:
         news=load_news(args),
         events=load_events(args),
         holidays=args.holidays,
+        weights=load_weights(args),
         output=args.output,
         device=args.device,
         **options,

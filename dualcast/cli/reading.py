@@ -129,6 +129,10 @@ def load_weights(args: argparse.Namespace) -> Book | None:
     return None if args.weights is None else as_book(args.weights)
 
 
+def weights_file(args: argparse.Namespace) -> str | None:
+    return None if args.weights == "equal" else args.weights
+
+
 def _load(kind: str, scan: Callable[[], Reading]) -> pd.DataFrame:
     """The frame, with errors and notes that name the options for its own file."""
     flags = "|".join(name.replace("_", "-") for name in _NEWS)

@@ -4,8 +4,8 @@ import argparse
 import sys
 
 from dualcast.cli import forecast as command
-from dualcast.cli.reading import add_weights_argument, load_weights, show
-from dualcast.grammar import MAX_PATHS, RISK_LEVELS
+from dualcast.cli.reading import add_weights_argument, load_weights, show, weights_file
+from dualcast.grammar import MAX_PATHS, RISK_LEVELS, RISK_STEPS
 
 _PATHS = 4096
 
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_weights_argument(parser)
     add("--levels", type=_levels, default=RISK_LEVELS, metavar="LIST", help="(default: 0.975,0.99)")
-    add("--steps", type=_steps, default=[1, 10], metavar="LIST", help="bars ahead (default: 1,10)")
+    add("--steps", type=_steps, default=RISK_STEPS, metavar="LIST", help="bars ahead (default: 1,10)")
     add("--plot", metavar="FILE", help="write the portfolio's fan and each position's share of its ES")
     command.add_shared_arguments(parser, f"{_PATHS}, and more for a level beyond 0.99")
 
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     from dualcast.forecaster import check_risk_levels
 
     levels = check_risk_levels(args.levels)
-    inputs = command.read_inputs(args, args.weights)
+    inputs = command.read_inputs(args, weights_file(args))
     if (book := load_weights(args)) is not None:
         book.among(inputs.reading.frame["item_id"].unique().tolist(), inputs.unpriced)
     model = command.load(args)

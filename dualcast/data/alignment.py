@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data.calendar.markets import Market, hinted_market
-from dualcast.data.calendar.schedule import all_stamps, joined_future, schedule_of
+from dualcast.data.calendar.schedule import all_stamps, evidence_in, joined_future, schedule_of
+from dualcast.data.calendar.spacing import MICROSECONDS_A_DAY
 from dualcast.data.stamps import instants, stamp_text
 from dualcast.forecaster import History
 
-_FEWEST_SHARED = 8
-"""Returns. Series with other bar sizes, or other labels for a week, share none."""
+_FEWEST_SHARED, _COMPARED = 8, 512
+"""Of the latest returns. Series with other bar sizes, or other labels for a week, share none."""
 _IN_EUROS = ("XETR", "XFRA", "XPAR", "XAMS", "XBRU", "XLIS", "XMIL", "XMAD", "XWBO", "XHEL", "XDUB")
 _MIXER = np.int64(0x2545F4914F6CDD1D)
 
@@ -38,7 +39,8 @@ class Timing(NamedTuple):
         return lead > 0 or (lead == 0 and self.market != other.market)
 
     def shares_bars_with(self, other: "Timing") -> bool:
-        return len(np.intersect1d(self.spans, other.spans, assume_unique=True)) >= _FEWEST_SHARED
+        shared = np.intersect1d(self.spans[-_COMPARED:], other.spans[-_COMPARED:], assume_unique=True)
+        return len(shared) >= _FEWEST_SHARED
 
 
 class Cohort(NamedTuple):
@@ -69,6 +71,8 @@ def cohorts_of(histories: Sequence[History]) -> list[Cohort]:
 
 def strays_of(histories: Sequence[History], cohorts: Sequence[Cohort], rows: np.ndarray) -> dict[str, str]:
     """Those of `rows` that lie outside the cohort that holds the most of them, each with the reason."""
+    if len(cohorts) == 1:
+        return {}
     wanted = set(rows.tolist())
     held = [[own for own in cohort.timings if wanted.intersection(own.rows)] for cohort in cohorts]
     main = max(held, key=lambda timings: sum(len(wanted.intersection(own.rows)) for own in timings))
@@ -109,29 +113,48 @@ def abroad(histories: Sequence[History], cohorts: Sequence[Cohort], rows: np.nda
 def _timings(histories: Sequence[History]) -> list[Timing]:
     by_object: dict[Hashable, Timing] = {}
     by_value: dict[Hashable, Timing] = {}
+    clocks: dict[Hashable, _Clock] = {}
     for row, history in enumerate(histories):
         stamps, clues = history.timestamps, (history.calendar, hinted_market(history.item_id))
         if (timing := by_object.get((id(stamps), clues))) is None:
-            key = _ticks(stamps).tobytes(), str(stamps.dtype), clues
-            timing = by_object[id(stamps), clues] = by_value[key] = by_value.get(key) or _timing(history)
+            ticks = _ticks(stamps)
+            if (timing := by_value.get((ticks.tobytes(), clues))) is None:
+                # Series that differ only in an old halt keep one schedule.
+                known = instants(all_stamps(history))
+                recent = known[-evidence_in(known) :].tobytes(), clues
+                clock = clocks[recent] = clocks.get(recent) or _Clock.of(history)
+                ends = clock.ends(stamps)
+                spans = ends[:-1] * _MIXER + ends[1:]
+                timing = Timing([], spans, int(ends[-1]), clock.following, clock.market, clock.by_date)
+            by_object[id(stamps), clues] = by_value[ticks.tobytes(), clues] = timing
         timing.rows.append(row)
     return list(by_value.values())
 
 
-def _timing(history: History) -> Timing:
-    stamps, known = history.timestamps.append(joined_future([history], 1)), all_stamps(history)
-    market, by_date = None, False
-    if isinstance(known, pd.DatetimeIndex):
-        schedule = schedule_of(known, history.calendar, history.item_id)
-        market, by_date = schedule.market, not schedule.intraday
-        if not by_date:
-            stamps = stamps + schedule.lag
-        elif stamps.tz or not stamps.is_normalized:
-            if stamps.tz and market and not stamps.is_normalized:
-                stamps = stamps.tz_convert(market.zone)
-            stamps = (stamps.tz_localize(None) + schedule.lag // 2).normalize()
-    ticks = _ticks(stamps)
-    return Timing([], ticks[:-2] * _MIXER + ticks[1:-1], int(ticks[-2]), int(ticks[-1]), market, by_date)
+class _Clock(NamedTuple):
+    market: Market | None = None
+    by_date: bool = False
+    lag: int = 0
+    following: int = 0
+
+    @classmethod
+    def of(cls, history: History) -> "_Clock":
+        clock, known = cls(), all_stamps(history)
+        if isinstance(known, pd.DatetimeIndex):
+            schedule = schedule_of(known, history.calendar, history.item_id)
+            clock = cls(schedule.market, not schedule.intraday, int(schedule.lag // np.timedelta64(1, "us")))
+        return clock._replace(following=int(clock.ends(joined_future([history], 1))[0]))
+
+    def ends(self, stamps: pd.Index) -> np.ndarray:
+        if not self.by_date:
+            return _ticks(stamps) + self.lag
+        if stamps.tz:
+            local = (
+                stamps.tz_convert(self.market.zone) if self.market and not stamps.is_normalized else stamps
+            )
+            stamps = local.tz_localize(None)
+        # A bar that is stamped at its start lies mostly on the date of its middle.
+        return (_ticks(stamps) + self.lag // 2) // MICROSECONDS_A_DAY
 
 
 def _ticks(stamps: pd.Index) -> np.ndarray:

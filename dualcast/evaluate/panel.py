@@ -15,7 +15,8 @@ from dualcast.data.histories import tracks_of
 from dualcast.data.origin import Cutter, parse_origin
 from dualcast.data.stamps import instants
 from dualcast.errors import InputError
-from dualcast.grammar import DECILES, MAX_HORIZON, MIN_PRICES
+from dualcast.forecaster import check_steps
+from dualcast.grammar import DECILES, MAX_HORIZON, MIN_PRICES, RISK_STEPS
 
 HORIZONS = (1, 5, 16, 32, 64)
 TAILS = (0.01, 0.025, 0.975, 0.99)
@@ -33,6 +34,8 @@ class Settings:
     """Bars ahead. Every horizon is scored on the same origins."""
     quantiles: Sequence[float] = ()
     """Levels to forecast and score besides the deciles and the tails."""
+    steps: Sequence[int] = RISK_STEPS
+    """Bars ahead at which a portfolio's risk is scored."""
     start: Any = None
     """The earliest origin. Earlier prices still serve as history."""
     end: Any = None
@@ -64,6 +67,7 @@ class Settings:
         if not horizons or not all(isinstance(h, Integral) and 1 <= int(h) <= MAX_HORIZON for h in horizons):
             raise InputError(f"horizons must be whole numbers from 1 to {MAX_HORIZON}, not {self.horizons!r}")
         object.__setattr__(self, "horizons", tuple(sorted({int(h) for h in horizons})))
+        object.__setattr__(self, "steps", tuple(check_steps(self.steps, MAX_HORIZON).tolist()))
         levels = list(self.quantiles) if isinstance(self.quantiles, Iterable) else [self.quantiles]
         if len(levels) > MOST_QUANTILES or not all(isinstance(q, Real) and 0 < float(q) < 1 for q in levels):
             raise InputError(

@@ -35,13 +35,18 @@ class Overlaps(NamedTuple):
 
     @classmethod
     def of(cls, windows: Windows, horizon: int) -> Self:
-        series, position = windows.series[windows.scored], windows.position[windows.scored]
+        scored = (own[windows.scored] for own in (windows.series, windows.position, windows.origin))
+        return cls.among(horizon, windows.overlap(horizon), *scored)
+
+    @classmethod
+    def among(
+        cls, horizon: int, overlap: float, series: np.ndarray, position: np.ndarray, origin: np.ndarray
+    ) -> Self:
         keys = series * (position.max() + horizon + 1) + position
         order = keys.argsort()
         before = keys[order].searchsorted(keys - horizon, side="right") - 1
         earlier = np.where((before >= 0) & (series[order[before]] == series), order[before], -1)
-        date = np.unique(windows.origin[windows.scored], return_inverse=True)[1]
-        return cls(date, windows.overlap(horizon), earlier)
+        return cls(np.unique(origin, return_inverse=True)[1], overlap, earlier)
 
     @property
     def spans(self) -> float:

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from dualcast import __version__
-from dualcast.data import Historian, as_prices
+from dualcast.data import Historian, as_book, as_prices
 from dualcast.distributed import ALONE, Team, is_launched, new_accelerator
 from dualcast.errors import InputError
 from dualcast.evaluate.conditions import bars_before_events, coverage_by_condition
@@ -112,6 +112,7 @@ def backtest(
     news: Any = None,
     events: Any = None,
     holidays: Any = None,
+    weights: Any = None,
     output: str | os.PathLike[str] | None = None,
     device: str | None = None,
     **options: Any,
@@ -119,7 +120,8 @@ def backtest(
     """Forecast from rolling origins with each model and the simple baselines, then score and trade.
 
     `prices` is anything that `as_prices` takes. `models` holds forecasters, or specs as `--model` takes
-    them. `options` are the fields of `Settings`. With `output`, the results are written to that folder, and
+    them. `options` are the fields of `Settings`. With `weights`, as `Forecast.risk` takes them, that
+    portfolio's VaR and ES are scored too. With `output`, the results are written to that folder, and
     a run that was interrupted there resumes. Under `accelerate launch` every process must call this: they
     divide the forecasts, all get the result, and the first writes it.
     """
@@ -133,6 +135,7 @@ def backtest(
     for note in historian.unmatched([series.item_id for series in market.series]):
         log.warning("%s", note)
     origins = origin_range(market, settings)
+    book = None if weights is None else as_book(weights).among([own.item_id for own in market.series], {})
     index = None if news is None else index_news(news, market)
     eligible = None
     if settings.news_within is not None:
@@ -154,6 +157,11 @@ def backtest(
     match_peers(forecasters.values(), market, events is not None)
     if not settings.allow_in_sample:
         origins = unseen_origins(market, origins, forecasters)
+    if book is not None:
+        from dualcast.evaluate.books import BookTest  # It imports torch, which baselines do not need.
+
+        books = BookTest(market, [book], np.array(settings.steps), historian, settings.min_history, team=team)
+        book_bars = books.origins(range(origins.start, len(market.stamps)), settings.windows)
     folder = None if output is None or not team.leads else Path(output).expanduser()
     released = team.first(lambda: folder is not None and begun_by_0_1(folder / RESUME_FILE))
     windows = sample_windows(market, origins, settings, eligible, released)
@@ -171,6 +179,9 @@ def backtest(
         revisers = {name: m for name, m in forecasters.items() if known and getattr(m, "revises", False)}
         studies = {name: _study(runner, name, model, settings) for name, model in revisers.items()}
         result = _result(runner, settings, protocol, forecasters, runs, studies)
+        result.scores["risk"] = (
+            None if book is None else replace(books, store=store).report(forecasters, book_bars)
+        )
         team.first(lambda: None if folder is None else result.save(folder))
         if store is not None:
             # With no fingerprint, nothing shows that the next run's model is the same one.

@@ -175,6 +175,10 @@ class Pipeline(ABC):
         """Price quantiles [series, step, quantile] with the default settings, as a Forecaster."""
         return self.forecaster().predict(histories, horizon, quantiles)
 
+    def joint(self, histories: Sequence[History], horizon: int) -> Joint:
+        """The joint paths with the default settings, as a backtest of a portfolio takes them."""
+        return self.forecaster().joint(histories, horizon)
+
     def forecaster(self, *, name: str | None = None, **settings: Any) -> "Configured":
         """This model with other settings, for a backtest: `mode`, `decode`, `seed`, `adapter` or `paths`."""
         request = Request(**settings)
@@ -241,7 +245,6 @@ class Configured:
         return self.model.run(histories, horizon, levels, self.request_for(levels), False).quantiles
 
     def joint(self, histories: Sequence[History], horizon: int) -> Joint:
-        """The joint paths, for a backtest of a portfolio."""
         source = self.model.run(histories, horizon, np.array([0.5]), self.request, False).paths
         return Joint(histories, source, horizon, self.request.seed)
 

@@ -148,7 +148,7 @@ def _draw(axes: Axes, fan: Fan, narrow: bool) -> None:
     axes.grid(color="#e6e8eb", linewidth=0.7)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=8.5)
-    axes.ticklabel_format(axis="y", useOffset=False)
+    axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-5, 10))
     labels = _labels(stamps.append(fan.future))
     axes.xaxis.set_major_locator(MaxNLocator(4 if narrow else 7, integer=True))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: labels[int(x)] if 0 <= x < len(labels) else ""))

@@ -22,6 +22,7 @@ _MOST_FACTORS, _BARS_A_FACTOR = 32, 8
 _ANCHORS = 512  # The most series from which factors are taken, and the most in a block of pairs.
 _PROBES = 48  # The most series that are asked whether correlations have changed.
 _TWINS = 0.95
+_LEAST_LAG = 0.2  # In bars. Less is a slow stock and no other hour.
 _LAG_EVIDENCE = 3.0, 4.0
 """Standard errors from which a market, and a single series, is believed to close at another hour."""
 
@@ -198,7 +199,7 @@ def _earliness(now: np.ndarray, before: np.ndarray, markets: np.ndarray) -> np.n
     members = (groups == np.arange(groups.max() + 1)[:, None]).astype(np.float32)
     now, before, largest = members @ now, members @ before, members.sum(1).argmax()
     lags, clarity = _lag(now, before, now[largest], before[largest])
-    lags = (lags * (np.abs(clarity) > _LAG_EVIDENCE[0])).clip(-1, 1)
+    lags = (lags * (np.abs(clarity) > _LAG_EVIDENCE[0]) * (np.abs(lags) > _LEAST_LAG)).clip(-1, 1)
     return (lags - lags.min()).clip(0, 1).round(1)[groups].astype(np.float64)
 
 

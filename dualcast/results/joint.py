@@ -68,11 +68,9 @@ class Joint:
     def cohorts(self) -> list[Cohort]:
         return cohorts_of(self.histories)
 
-    def strays(self, rows: np.ndarray | None = None) -> dict[str, str]:
-        """Those of some rows, or of all, that cannot be aligned with most of the others, and why."""
-        return strays_of(
-            self.histories, self.cohorts, np.arange(len(self.histories)) if rows is None else rows
-        )
+    def strays(self) -> dict[str, str]:
+        """The series that cannot be aligned with most of the others, and why."""
+        return strays_of(self.histories, self.cohorts, np.arange(len(self.histories)))
 
     @cached_property
     def whole(self) -> np.ndarray:
@@ -211,7 +209,7 @@ def _factor_shocks(
     variance, total, late = np.ones(paths), np.zeros((0, paths)), np.zeros((len(hours), factors, paths))
     for step in count(0 if hours.any() else 1):
         # The largest factor takes evenly spread values, and the scale is drawn given those.
-        leading = random.permutation(_student_quantiles(paths))
+        leading = random.permutation(_student_quantiles(_DEGREES, paths))
         mixing = (_DEGREES + leading**2) / random.chisquare(_DEGREES + 1, paths)
         scale = np.sqrt(variance * mixing / np.mean(variance * mixing))
         shocks = random.standard_normal((factors, paths), np.float32) * scale
@@ -244,10 +242,10 @@ def _balanced(shocks: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(maxsize=4)
-def _student_quantiles(paths: int) -> np.ndarray:
+def _student_quantiles(degrees: float, paths: int) -> np.ndarray:
     from scipy.special import stdtrit
 
-    return stdtrit(_DEGREES, (np.arange(paths) + 0.5) / paths)
+    return stdtrit(degrees, (np.arange(paths) + 0.5) / paths)
 
 
 def _reorder(values: np.ndarray, rows: np.ndarray, guide: np.ndarray, block: slice) -> None:

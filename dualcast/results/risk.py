@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data import joined_future
-from dualcast.data.alignment import abroad
+from dualcast.data.alignment import Cohort, abroad, strays_of
 from dualcast.data.read.weights import Holdings, as_book
 from dualcast.data.stamps import stamp_text
 from dualcast.display import named_reasons, terminal_table, terminal_text
@@ -48,28 +48,28 @@ def measures(returns: np.ndarray, levels: np.ndarray) -> np.ndarray:
 
 
 def portfolio_returns(log_returns: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """[step, path] of positions that are held from the origin, from every series' [series, step, path]."""
-    parts = (slice(first, first + _AT_ONCE) for first in range(0, len(rows), _AT_ONCE))
-    start = np.zeros(log_returns.shape[1:])
-    return sum(
-        (np.einsum("s,stp->tp", weights[some], simple_returns(log_returns[rows[some]])) for some in parts),
-        start,
-    )
+    """[..., step, path] of weights [..., row] that are held from the origin, from [series, step, path]."""
+    total = np.zeros(weights.shape[:-1] + log_returns.shape[1:])
+    for some in (slice(first, first + _AT_ONCE) for first in range(0, len(rows), _AT_ONCE)):
+        total += np.tensordot(weights[..., some], simple_returns(log_returns[rows[some]]), 1)
+    return total
 
 
-def weights_in(joint: Joint, holdings: Holdings) -> tuple[np.ndarray, float | None, str]:
+def weights_at(
+    histories: Sequence[History], cohorts: Sequence[Cohort], holdings: Holdings
+) -> tuple[np.ndarray, float | None, str]:
     """`Holdings.at` the origin, once it is known that they can be added up."""
-    if strays := joint.strays(holdings.rows):
+    if strays := strays_of(histories, cohorts, holdings.rows):
         raise InputError(
             f"these positions cannot be aligned with the others: {named_reasons(strays)}. Give all the same "
             "bar size, and an --origin at which all have a price"
         )
-    if holdings.kind == "shares" and (markets := abroad(joint.histories, joint.cohorts, holdings.rows)):
+    if holdings.kind == "shares" and (markets := abroad(histories, cohorts, holdings.rows)):
         raise InputError(
             f"shares in several markets may be priced in several currencies: {named_reasons(markets)}. Give "
             "weights, or values in one currency"
         )
-    return holdings.at(joint.last_close[holdings.rows])
+    return holdings.at(np.array([histories[row].close[-1] for row in holdings.rows]))
 
 
 class Portfolio(NamedTuple):
@@ -103,7 +103,7 @@ class Risk:
             if PORTFOLIO in item_ids:
                 raise InputError(f"a series is called {PORTFOLIO}, which names the whole; rename it")
             holdings = as_book(weights).among(item_ids, failures)
-            sizes, value, basis = weights_in(joint, holdings)
+            sizes, value, basis = weights_at(joint.histories, joint.cohorts, holdings)
         returns = joint.at(steps, together=weights is not None)
         if (needed := paths_for(levels)) > returns.shape[-1]:
             remedy = f"sample {needed:,} or more" if needed <= MAX_PATHS else "no number of them can"

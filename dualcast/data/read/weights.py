@@ -46,7 +46,7 @@ _VAGUE = r"positions?|holdings?|amount|size"
 _SIDE = r"side|direction|longshort|ls|(position)?type|buysell|方向|多空"
 _SHORT, _LONG = r"(?i)short|s|sell|sold|空|空头|卖出?", r"(?i)long|l|b|buy|bought|多|多头|买入?"
 _CASH = r"cash(and.*|balance|equivalents?|usd|cashinvestments)?|(usd|total)cash|usd|eur|gbp|jpy|cny|现金|現金"
-_TOTAL = r"(grand|sub|account|portfolio)?totals?|sum|summe|gesamt|合计|总计|合計"
+_TOTAL = r"(grand|sub|account|portfolio)?totals?|summe|gesamt|合计|总计|合計"
 _NUMBER = re.compile(r"\W{0,4}\d[\d.,\s]*(e[+-]?\d+)?[kKmM\W]{0,3}")
 _MOST_LEVERAGE, _PERCENTAGES = 10.0, (20.0, 500.0)
 """Limits on the sum of bare weights, shorts counted as positive. Between and beyond them they are unclear."""
@@ -190,6 +190,7 @@ def _book(table: Table, options: ReadOptions) -> Book:
     is_cash, is_total = (
         np.array([bool(re.fullmatch(pattern, key(name))) for name in ids]) for pattern in (_CASH, _TOTAL)
     )
+    is_total |= np.isin(ids, ["Sum", "sum"])  # SUM is a ticker.
     # A footnote is a sentence with no amount, and a broker's cash has no count of shares.
     kept = ~is_total & ~(blank & (is_cash | (ids == "") | np.array([name.count(" ") > 2 for name in ids])))
     cells, ids, percent = cells[kept], ids[kept], percent[kept]

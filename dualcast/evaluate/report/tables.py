@@ -395,8 +395,45 @@ def weights_text(study: Scores) -> str:
     )
 
 
+def portfolio_risk(scores: Scores) -> list[ScoreTable]:
+    """Nothing, unless the backtest had weights."""
+    if not (risk := scores.get("risk")):
+        return []
+    breaches, losses = [], []
+    for step, cards in risk["steps"].items():
+        for name, card in cards.items():
+            row = [Cell(step), Cell(name)]
+            for own in card["levels"].values():
+                tested = own["breaches"]
+                row += [number(own["var"], ".2f"), Cell(f"{tested['rate']:.1f}%", tested["verdict"])]
+            tail = next(iter(card["levels"].values()))
+            breaches.append([*row, number(tail["es"], ".2f"), number(tail["loss_over_es"], ".2f")])
+            row = [Cell(step), Cell(name), number(card["tail_loss"], ".4f"), number(card["fz0"], ".3f")]
+            for other in risk["methods"]:
+                found, base = card["against"].get(other), cards[other]["tail_loss"]
+                row.append(
+                    Cell(f"{found['difference'] / base:+.1%}", found["verdict"]) if found and base else Cell()
+                )
+            losses.append(row)
+    about = (
+        f"Risk of the portfolio, in percent of its value: {risk['positions']:,} positions at "
+        f"{risk['origins']:,} origins from {risk['first_origin']} to {risk['last_origin']}"
+        + f", with {risk['origins_refused']:,} more left out"
+        * bool(risk["origins_refused"])
+    )
+    levels = ["VaR 97.5%", "Breached", "VaR 99%", "Breached", "ES 97.5%", "Loss/ES"]
+    against = ["Tail loss", "FZ0", *(f"vs {name}" for name in risk["methods"])]
+    return [
+        ScoreTable(about, ["Step", "Model", *levels], breaches, keys=2),
+        ScoreTable(
+            "The portfolio's tail loss against each method's", ["Step", "Model", *against], losses, keys=2
+        ),
+    ]
+
+
 def summary(scores: Scores) -> str:
     parts: list[ScoreTable | str] = [*warnings(scores), *(answer(scores, name) for name in subjects(scores))]
+    parts += portfolio_risk(scores)
     parts += [losses(scores, horizon, compared=("mape", "pinball")) for horizon in scores["horizons"]]
     parts += [
         breach_rates(scores, next(iter(scores["horizons"]))),

@@ -1,0 +1,289 @@
+"""A portfolio's VaR and expected shortfall at each past origin, beside three methods in common use."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from dualcast.config import canonical
+from dualcast.data import Historian
+from dualcast.data.alignment import cohorts_of, strays_of
+from dualcast.data.read.weights import Holdings
+from dualcast.data.stamps import instants
+from dualcast.display import named_reasons
+from dualcast.distributed import ALONE, Team
+from dualcast.errors import InputError
+from dualcast.evaluate.baselines import PATHS, Ewma, GjrFhs
+from dualcast.evaluate.inference import compare, dates_covered
+from dualcast.evaluate.panel import TAILS, Panel
+from dualcast.evaluate.store import Answer, Store
+from dualcast.evaluate.tails import Layout, breach_tests, fz0
+from dualcast.forecaster import History
+from dualcast.grammar import RISK_LEVELS
+from dualcast.results.risk import measures, portfolio_returns, weights_at
+
+HISTORICAL, RISKMETRICS, FILTERED = METHODS = "historical", "riskmetrics", "filtered historical"
+LEVELS = np.array([*TAILS, 0.1])
+"""Of the return. A forecast is its quantile at each, and then its mean below each of the first two."""
+_REPLAYED = 500
+"""Bars in historical simulation: five beyond the 99% level, where a year's would leave two."""
+_ORIGINS_AT_ONCE = 8
+
+log = logging.getLogger("dualcast")
+
+
+class Records(NamedTuple):
+    """What was forecast and what came, for each book at each origin, oldest first."""
+
+    book: np.ndarray
+    origin: np.ndarray
+    """A bar of the market."""
+    realised: np.ndarray
+    """[record, step], in simple returns."""
+    forecasts: dict[str, np.ndarray]
+    """[record, step, figure], as LEVELS says."""
+
+    def take(self, rows: np.ndarray) -> "Records":
+        forecasts = {name: own[rows] for name, own in self.forecasts.items()}
+        return Records(self.book[rows], self.origin[rows], self.realised[rows], forecasts)
+
+
+class _Day(NamedTuple):
+    """The books at one origin."""
+
+    bar: int
+    histories: dict[int, list[History]]
+    """By context."""
+    weights: np.ndarray
+    """[book, series]"""
+    realised: np.ndarray
+
+
+@dataclass(frozen=True)
+class BookTest:
+    """Weights are restored at each origin, and each position is then held for a number of its own bars.
+
+    The books share each origin's forecasts. An origin at which any position has none is left out whole.
+    """
+
+    market: Panel
+    books: Sequence[Holdings]
+    """Their rows are the market's series."""
+    steps: np.ndarray
+    historian: Historian
+    min_history: int
+    store: Store | None = None
+    team: Team = ALONE
+
+    @property
+    def held(self) -> np.ndarray:
+        return np.unique(np.concatenate([book.rows for book in self.books]))
+
+    def origins(self, within: range, most: int) -> np.ndarray:
+        """Bars at which every position has its history and its outcome, evenly thinned to at most `most`."""
+        own = [self.market.series[row].bars for row in self.held]
+        bars = np.unique(np.concatenate(own))
+        seen = np.array([known.searchsorted(bars, "right") for known in own])
+        ahead = np.array([len(known) for known in own])[:, None] - seen
+        fits = (
+            (seen >= self.min_history)
+            & (ahead >= self.steps[-1])
+            & (bars >= within.start)
+            & (bars < within.stop)
+        )
+        if not len(bars := bars[fits.all(0)]):
+            item_id = self.market.series[self.held[fits.sum(1).argmin()]].item_id
+            reason = {item_id: f"it needs {self.min_history} prices before one and {self.steps[-1]} after"}
+            raise InputError(f"no origin suits every position: {named_reasons(reason)}")
+        return bars[:: math.ceil(len(bars) / most)]
+
+    def report(self, models: Mapping[str, Any], origins: np.ndarray) -> dict[str, Any]:
+        """The scores of those models that have joint paths, and of METHODS."""
+        joint = {name: model for name, model in models.items() if _has_joint_paths(model)}
+        if clash := joint.keys() & set(METHODS):
+            raise InputError(
+                f"two models are called {clash.pop()!r}: rename one, as in --model SPEC,name=other"
+            )
+        records = self.run(joint, origins)
+        return {
+            "positions": len(self.held),
+            "first_origin": self.market.when(records.origin[0]),
+            "last_origin": self.market.when(records.origin[-1]),
+            "origins": len(records.origin),
+            "origins_refused": len(origins) - len(records.origin),
+            "methods": list(METHODS),
+            "steps": book_scores(records, self.steps.tolist()),
+        }
+
+    def run(self, models: Mapping[str, Any], origins: np.ndarray) -> Records:
+        """Each model needs `joint(histories, horizon)`."""
+        contexts = {model.context for model in models.values()}
+        contexts |= (
+            {max(contexts, default=0)} if max(contexts, default=0) > GjrFhs.context else {GjrFhs.context}
+        )
+        kept: list[tuple[int, np.ndarray]] = []
+        forecasts: dict[str, list[np.ndarray]] = {name: [] for name in (*models, *METHODS)}
+        refused: dict[int, str] = {}
+        quiet, size = None if self.team.leads else True, _ORIGINS_AT_ONCE * self.team.size
+        with tqdm(None, "portfolio", len(origins), False, unit="origin", disable=quiet) as bar:
+            for bars in np.split(origins, range(size, len(origins), size)):
+                days = list(self._days(bars, contexts, refused))
+                kept += [(day.bar, day.realised) for day in days]
+                for name, model in models.items():
+                    forecasts[name] += self._stored(name, model, days)
+                for figures in self.team.map(lambda own: list(map(self._usual, own)), days):
+                    for name, own in zip(METHODS, figures, strict=True):
+                        forecasts[name].append(own)
+                bar.update(len(bars))
+        if refused:
+            example = f"At {self.market.when(min(refused))}: {refused[min(refused)]}"
+            if not kept:
+                raise InputError(f"the portfolio has a forecast at no origin. {example}")
+            log.warning(
+                "the portfolio has no forecast at %d of %d origins. %s", len(refused), len(origins), example
+            )
+        return Records(
+            np.tile(np.arange(len(self.books)), len(kept)),
+            np.repeat([bar for bar, _ in kept], len(self.books)),
+            np.concatenate([realised for _, realised in kept]),
+            {name: np.concatenate(parts) for name, parts in forecasts.items()},
+        )
+
+    def _days(self, bars: np.ndarray, contexts: set[int], refused: dict[int, str]) -> Iterator[_Day]:
+        market, held = self.market, self.held
+        for bar in bars.tolist():
+            places = [int(market.series[row].bars.searchsorted(bar, "right")) - 1 for row in held]
+            tracks = [market.tracks[row].take(slice(at + 1)) for row, at in zip(held, places, strict=True)]
+            histories, faults = {}, {}
+            for context in contexts:
+                entries = list(self.historian.entries(tracks, context))
+                histories[context] = [entry.history for entry in entries if entry.history is not None]
+                faults |= {
+                    own.item_id: e.failure for own, e in zip(tracks, entries, strict=True) if e.failure
+                }
+            longest = histories[max(contexts)]
+            faults |= {
+                own.item_id: f"it has {len(own.close)} sound prices"
+                for own in longest
+                if len(own.close) < min(self.min_history, max(contexts))
+            }
+            cohorts = [] if faults else cohorts_of(longest)
+            if faults := faults or strays_of(longest, cohorts, np.arange(len(held))):
+                refused[bar] = named_reasons(faults, most=1)
+                continue
+            weights = np.zeros((len(self.books), len(held)))
+            for own, book in zip(weights, self.books, strict=True):
+                rows = held.searchsorted(book.rows)
+                own[rows] = weights_at(longest, cohorts, book._replace(rows=rows))[0]
+            closes = [
+                market.outcomes[row][at + np.r_[0, self.steps]] for row, at in zip(held, places, strict=True)
+            ]
+            growth = np.array(closes)
+            yield _Day(bar, histories, weights, weights @ (growth[:, 1:] / growth[:, :1] - 1))
+
+    def _stored(self, name: str, model: Any, days: list[_Day]) -> list[np.ndarray]:
+        """Each day's [book, step, figure], from an earlier run where there is one."""
+        books = [[own.rows, own.amounts, own.kind, own.cash] for own in self.books]
+        title = f"{name}, portfolio {hashlib.sha256(canonical([books, self.steps]).encode()).hexdigest()}"
+        store = self.store if getattr(model, "fingerprint", None) else None
+
+        def find() -> list[tuple[str, Answer | None]]:
+            if store is None:
+                return [("", None)] * len(days)
+            seen = (day.histories[model.context] for day in days)
+            return store.find(title, model, int(self.steps[-1]), LEVELS.tolist(), seen)
+
+        def forecast(day: _Day) -> np.ndarray:
+            returns = model.joint(day.histories[model.context], int(self.steps[-1])).at(self.steps)
+            return _figures(portfolio_returns(returns, np.arange(len(returns)), day.weights))
+
+        found = self.team.first(find)
+        missing = [at for at, (_, answer) in enumerate(found) if answer is None]
+        made = dict(
+            zip(missing, self.team.map(lambda own: [forecast(days[at]) for at in own], missing), strict=True)
+        )
+        answers = {found[at][0]: Answer(figures.ravel(), 0.0) for at, figures in made.items()}
+        self.team.first(partial(store.keep, title, answers) if store else lambda: None)
+        shape = len(self.books), len(self.steps), -1
+        return [
+            made[at] if answer is None else answer.values.reshape(shape)
+            for at, (_, answer) in enumerate(found)
+        ]
+
+    def _usual(self, day: _Day) -> list[np.ndarray]:
+        """Each of METHODS works on the returns that today's weights would have had."""
+        histories = day.histories[max(day.histories)]
+        axes = [instants(history.timestamps) for history in histories]
+        stamps = max(axes, key=lambda own: (own[-1], len(own)))[-GjrFhs.context :]
+        stamps = stamps[stamps >= max(own[0] for own in axes)]
+        closes = np.array(
+            [
+                own.close[axis.searchsorted(stamps, "right") - 1]
+                for own, axis in zip(histories, axes, strict=True)
+            ]
+        )
+
+        def over(step: int) -> np.ndarray:
+            step = min(step, len(stamps) - 1)
+            return day.weights @ (closes[:, step:] / closes[:, :-step] - 1)
+
+        figures = [np.stack([_figures(over(step)[:, -_REPLAYED:]) for step in self.steps], 1)]
+        daily, strata = np.log1p(over(1).clip(-0.99)), (np.arange(PATHS) + 0.5) / PATHS
+        for method in Ewma(), GjrFhs():
+            paths = [method.log_quantiles(own, int(self.steps[-1]), strata)[self.steps - 1] for own in daily]
+            figures.append(_figures(np.expm1(paths)))
+        return figures
+
+
+def _has_joint_paths(model: Any) -> bool:
+    return hasattr(model, "joint") and not getattr(getattr(model, "request", None), "greedy", False)
+
+
+def _figures(returns: np.ndarray) -> np.ndarray:
+    """[..., figure] of equally likely returns [..., path]."""
+    var, es, _ = measures(returns, 1 - LEVELS)
+    return -np.concatenate([var, es[..., :2]], -1)
+
+
+def book_scores(records: Records, steps: Sequence[int]) -> dict[str, Any]:
+    """For each step and forecaster, pooled over the books. Returns and losses are in percent."""
+    return {str(step): _step_scores(records, at, step) for at, step in enumerate(steps)}
+
+
+def _step_scores(records: Records, at: int, step: int) -> dict[str, Any]:
+    actual, dates = 100 * records.realised[:, at], records.origin
+    overlap = max(dates_covered(dates, dates + step), 1.0)
+    layout = Layout.among(step, overlap, records.book, dates, dates)
+    figures = {name: 100 * own[:, at] for name, own in records.forecasts.items()}
+    errors = {name: actual[:, None] - own[:, : len(TAILS)] for name, own in figures.items()}
+    losses = {name: 2 * (own * (np.array(TAILS) - (own < 0))).mean(1) for name, own in errors.items()}
+    # FZ0 needs a tail that is a loss, and is compared on the same days.
+    defined = np.all([own[:, -1] < 0 for own in figures.values()], axis=0)
+
+    cards = {}
+    for name, own in figures.items():
+        card: dict[str, Any] = {"tail_loss": float(losses[name].mean()), "levels": {}, "fz0": None}
+        if defined.any():
+            card["fz0"] = float(fz0(actual[defined], own[defined, 1], own[defined, -1], TAILS[1]).mean())
+        for level in RISK_LEVELS:
+            column = int(np.abs(LEVELS - (1 - level)).argmin())
+            var, es, hits = -own[:, column], -own[:, len(LEVELS) + column], actual < own[:, column]
+            card["levels"][str(level)] = {
+                "var": float(var.mean()),
+                "es": float(es.mean()),
+                "loss_over_es": float(-actual[hits].sum() / es[hits].sum()) if es[hits].sum() > 0 else None,
+                "breaches": breach_tests(hits, actual < own[:, len(TAILS)], float(LEVELS[column]), layout),
+            }
+        card["against"] = {
+            other: asdict(compare(losses[name] - losses[other], dates, overlap, lower_is_better=True))
+            for other in METHODS
+            if other != name
+        }
+        cards[name] = card
+    return cards

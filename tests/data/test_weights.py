@@ -1,0 +1,121 @@
+import pandas as pd
+import pytest
+
+from dualcast.data import as_book, read_weights
+from dualcast.errors import InputError
+
+CLOSES = {"000001": 10.0, "AAPL": 200.0, "BRK-B": 400.0, "XOM": 100.0}
+
+
+def weights_of(book):
+    holdings = book.among(list(CLOSES), {"NEW": "it has 3 prices"})
+    closes = pd.Series(CLOSES).iloc[holdings.rows]
+    return dict(zip(closes.index, holdings.at(closes.to_numpy())[0].tolist(), strict=True))
+
+
+def from_text(tmp_path, text, name="book.csv", encoding="utf-8"):
+    (tmp_path / name).write_text(text, encoding)
+    return weights_of(read_weights(tmp_path / name))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ticker,weight\nAAPL,1.25\nXOM,-0.25\n",
+        "AAPL,1.25\nXOM,-0.25",
+        "AAPL\t125\nXOM\t-25\n",
+        ",0\nAAPL,1.25\nXOM,-0.25\n",
+        ",shares\nAAPL,250\nXOM,-100\n",
+        "AAPL,XOM\n1.25,-0.25\n",
+        "Symbol,Weight\naapl , 125%\nxom,(25%)\n,\nTotal,100%\n",
+        "Symbol,Weight (%)\nAAPL,125\nXOM,-25\n,100\n",
+        "Symbol,% of NAV\nAAPL,1.25\nXOM,-0.25\n",
+        "Ticker;Gewicht\nAAPL;125,0 %\nXOM;−25,0 %\n",
+        'Ticker,Market Value\nAAPL US Equity,"$50,000"\nXOM US Equity,"($10,000)"\n',
+        "name,amount\nAAPL,$50k\nXOM,-$10k\n",
+        'Symbol,Shares\nAAPL,"2,500"\nXOM,"-1,000"\n',
+        "Symbol,Position\nAAPL,250\nXOM,-100\n",
+        "Symbol,Side,Qty\nAAPL,Long,250\nXOM,Short,100\n",
+        "Symbol,Quantity,Value\nAAPL,1,50000\nXOM,-1,10000\n",
+        "Symbol,Bought,Shares\nAAPL,2021-03-01,100\nXOM,2022-01-05,-100\nAAPL,2023-05-02,150\n",
+        "symbol,weight\nAAPL,1.25\nXOM,-0.25\nNEW,0\nGONE,0\n",
+        "Positions as of 04/22/2024,\nAccount,X-1\n\nName,Symbol,Quantity,Last Price\nApple,AAPL,250,1\n"
+        'Exxon,XOM,-100,1\n,Cash,--,\n,Account Total,--,\n"Prices may be delayed, and are not advice",,,\n',
+        "证券代码,持仓市值\nAAPL,5万\nXOM,-1万\n",
+    ],
+)
+def test_one_book_in_many_forms(tmp_path, text):
+    assert from_text(tmp_path, text) == pytest.approx({"AAPL": 1.25, "XOM": -0.25})
+
+
+def test_other_formats_and_objects(tmp_path):
+    wanted = {"AAPL": 0.6, "XOM": 0.4}
+    frame = pd.DataFrame({"ticker": list(wanted), "weight %": [0.6, 0.4]})
+    frame.to_excel(tmp_path / "book.xlsx", index=False, startrow=2)
+    frame.to_parquet(tmp_path / "book.parquet")
+    frame.to_json(tmp_path / "records.json", orient="records")
+    pd.Series(wanted).to_json(tmp_path / "object.json")
+    shares = pd.Series({"AAPL": 30, "XOM": 40}, name="shares")
+    given = [*tmp_path.iterdir(), frame, frame.set_index("ticker"), wanted, pd.Series(wanted), shares]
+    for data in [*given, {"AAPL": 60, "XOM": 40}, {"AAPL": "60%", "XOM": "40%"}]:
+        assert weights_of(as_book(data)) == pytest.approx(wanted)
+
+
+def test_ids_as_a_spreadsheet_or_a_vendor_spells_them(tmp_path):
+    assert from_text(tmp_path, "code,weight\n1,0.5\nBRK.B,0.5\n") == {"000001": 0.5, "BRK-B": 0.5}
+    assert from_text(tmp_path, "000001,1\n") == {"000001": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("id,weight\nAAPL,0.3\nXOM,0.2\n", [0.3, 0.2]),
+        ("id,weight\nAAPL,30\nXOM,20\nCash,50\n", [0.3, 0.2]),
+        ("id,weight\nAAPL,1\nXOM,-1\n", [1, -1]),
+        ("id,value\nAAPL,300\nXOM,200\nUSD,500\n", [0.3, 0.2]),
+        ("id,value\nAAPL,300\nXOM,-300\ncash,300\n", [1, -1]),
+        ("id,value\nAAPL,301\nXOM,-299\n", [301 / 600, -299 / 600]),
+        ("id,shares\nAAPL,-3\nXOM,-4\n", [-0.6, -0.4]),
+    ],
+)
+def test_what_the_weights_are_shares_of(tmp_path, text, wanted):
+    assert list(from_text(tmp_path, text).values()) == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,weight\nAAPL,0.5\nNEW,0.5\n", r"NEW \(it has 3 prices\)"),
+        ("id,weight\nAAPL,0.5\nAPPL,0.5\n", r"APPL \(the prices have no such series\)"),
+        ("id,weight\nAAPL,0.5\nXOM,\n", "row 3, 'XOM', has no amount"),
+        ("id,weight\nAAPL,0.5\nXOM,inf\n", "row 3"),
+        ("id,weight\nAAPL,0.5\nXOM,half\n", "row 3: 'half' is not a number"),
+        ("id,weight\nAAPL,0.5\n,0.2\nXOM,0.3\n", "row 3: '0.2' has no id"),
+        ("id,weight\nAAPL,50%\nXOM,0.5\n", "row 3: '0.5' has no % sign"),
+        ("AAPL,100\nXOM,250\n", "unit is unclear"),
+        ("AAPL,3\nXOM,2\n", "unit is unclear"),
+        ("id,weight\nAAPL,6000\nXOM,4000\n", "unit is unclear"),
+        ("id;shares\nAAPL;1.200\nXOM;2.500\n", "decimals or thousands"),
+        ("id,side,shares\nAAPL,long,-5\n", "beside a negative amount"),
+        ("date,id,weight\n2024-01-02,AAPL,1\n2024-01-03,AAPL,1\n", "several dates"),
+        ("id,weight,target weight\nAAPL,1,0.5\n", "keep one"),
+        ("id,a,b\nAAPL,1,2\nXOM,3,4\n", "no column called weight"),
+        ("AAPL\nXOM\n", "needs a column of ids and one of weights"),
+        ("id,weight\n", "empty"),
+        ("id,weight\ncash,1\nAAPL,0\n", "nothing but cash"),
+    ],
+)
+def test_what_is_unclear_is_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        from_text(tmp_path, text)
+
+
+def test_equal_weights_need_every_series():
+    assert as_book("equal").among(["A", "B"], {}).amounts.tolist() == [0.5, 0.5]
+    with pytest.raises(InputError, match="NEW"):
+        weights_of(as_book("equal"))
+
+
+def test_a_ticker_that_reads_like_cash_or_a_total_is_a_position():
+    holdings = as_book({"CASH": 0.2, "Cash": 0.5, "SUM": 0.3}).among(["CASH", "SUM"], {})
+    assert holdings.amounts.tolist() == [0.2, 0.3] and holdings.cash == 0.5
