@@ -148,7 +148,8 @@ def test_short_histories_and_halts_do_not_dilute_a_correlation():
     prices.iloc[:-1, 3:6] = prices.iloc[:-1, 3:6].mask(np.random.default_rng(0).random((599, 3)) < 0.15)
     prices.iloc[500:540, 6] = np.nan
     found = correlations(forecast_of(prices), 10)
-    assert found[:3, 7:].mean() == pytest.approx(0.6, abs=0.12)
+    seen = np.log(prices).diff().corr().to_numpy()[:3, 7:].mean()
+    assert min(seen, 0.6) - 0.02 < found[:3, 7:].mean() < max(seen, 0.6) + 0.02
     assert found[3:7, 7:].mean() == pytest.approx(0.6, abs=0.05)
 
 

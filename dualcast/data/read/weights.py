@@ -16,7 +16,6 @@ from dualcast.data.read.cells import (
     as_text,
     clean_id,
     first_cell,
-    is_numeric,
     key,
     marks_shown,
     matches,
@@ -47,6 +46,7 @@ _SIDE = r"side|direction|longshort|ls|(position)?type|buysell|方向|多空"
 _SHORT, _LONG = r"(?i)short|s|sell|sold|空|空头|卖出?", r"(?i)long|l|b|buy|bought|多|多头|买入?"
 _CASH = r"cash(and.*|balance|equivalents?|usd|cashinvestments)?|(usd|total)cash|usd|eur|gbp|jpy|cny|现金|現金"
 _TOTAL = r"(grand|sub|account|portfolio)?totals?|summe|gesamt|合计|总计|合計"
+_BLANK = r"|-+|(?i)n/?a"
 _NUMBER = re.compile(r"\W{0,4}\d[\d.,\s]*(e[+-]?\d+)?[kKmM\W]{0,3}")
 _MOST_LEVERAGE, _PERCENTAGES = 10.0, (20.0, 500.0)
 """Limits on the sum of bare weights, shorts counted as positive. Between and beyond them they are unclear."""
@@ -178,7 +178,7 @@ def _book(table: Table, options: ReadOptions) -> Book:
     if cells.empty:
         raise InputError("the portfolio is empty")
     has_titles = not any(name.startswith("(column") or _kind_named(name) == "shares" for name in cells)
-    if len(cells) == 1 and has_titles and not named("id", cells) and all(is_numeric(cells[n]) for n in cells):
+    if len(cells) == 1 and has_titles and not named("id", cells) and all(_is_amount(cells[n]) for n in cells):
         cells = _as_table(list(cells.iloc[0].items())).cells
     column = _amount_column(cells)
     others = [name for name in cells if name != column and not re.fullmatch(_SIDE, key(name))]
@@ -186,7 +186,7 @@ def _book(table: Table, options: ReadOptions) -> Book:
         raise InputError(f"found no column of ids beside {column!r}")
     ids = np.array([clean_id(cell) for cell in cells[(named("id", others) or others)[0]]], object)
     text = as_text(cells[column])
-    percent, blank = matches(text, r".*[%％]\)?"), matches(text, r"|-+|(?i)n/?a")
+    percent, blank = matches(text, r".*[%％]\)?"), matches(text, _BLANK)
     is_cash, is_total = (
         np.array([bool(re.fullmatch(pattern, key(name))) for name in ids]) for pattern in (_CASH, _TOTAL)
     )
@@ -213,17 +213,22 @@ def _book(table: Table, options: ReadOptions) -> Book:
 def _amount_column(cells: pd.DataFrame) -> str:
     for pattern in (*_COLUMNS.values(), _VAGUE):
         found = [name for name in cells if re.fullmatch(pattern, key(name))]
-        found = [name for name in found if len(found) == 1 or is_numeric(cells[name])]
-        if pattern == _VAGUE:
-            found = [name for name in found if is_numeric(cells[name])]
+        if len(found) > 1 or pattern == _VAGUE:
+            found = [name for name in found if _is_amount(cells[name])]
         if len(found) > 1:
             raise InputError(f"{listing(found)} may each hold the positions; keep one")
         if found and (cells.shape[1] == 2 or not matches(as_text(cells[found[0]]), "").all()):
             return str(found[0])
-    numeric = [name for name in cells.columns[1:] if is_numeric(cells[name])]
+    numeric = [name for name in cells.columns[1:] if _is_amount(cells[name])]
     if len(numeric) != 1:
         raise InputError(f"found no column called weight, value or shares among {listing(cells)}")
     return str(numeric[0])
+
+
+def _is_amount(cells: pd.Series) -> bool:
+    """Whether most of a column's filled cells are."""
+    text = as_text(cells)
+    return bool(2 * matches(text, _NUMBER.pattern).sum() >= max((~matches(text, _BLANK)).sum(), 1))
 
 
 def _amounts(
