@@ -1,11 +1,11 @@
 """Portfolio VaR and ES on daily shares, pooled over equal-weight, single-sector and long-short books.
 
-    python bench/risk.py DATA/us_daily DATA/cn_daily --start 2023-07-01 --end 2024-06-30 --vary joint._DEGREES=8
-    python bench/risk.py DATA/us_daily DATA/cn_daily DATA/jp_daily --start 2024-07-01 --save
+    python bench/risk.py DATA/{us,cn}_daily --start 2023-07-01 --end 2024-06-30 --vary joint._DEGREES=8
+    python bench/risk.py DATA/{us,cn,jp}_daily --start 2024-07-01 --save
     python bench/risk.py
 
-The first scores a change to a constant on validation dates, the second writes results/risk.json, and the third
-prints the tables of docs/risk.md from that file.
+The first scores a change to a constant on validation dates, the second writes results/risk.json, and the
+third prints the tables of docs/risk.md from that file.
 """
 
 import argparse
@@ -67,14 +67,14 @@ class Varied:
     """The model with one constant changed. Every variant of a day shares that day's forecast."""
 
     def __init__(self, model: Any, change: str, made: dict[int, Any]) -> None:
-        self.model, self.change, self.made, self.context = model, change, made, model.context
+        self.model, self.change, self.made, self.context_on = model, change, made, model.context_on
 
-    def joint(self, histories: list[Any], horizon: int) -> "Varied":
+    def joint(self, histories: list[Any], horizon: int, earlier: Any) -> "Varied":
         key = hash((histories[0].timestamps[-1], histories[0].item_id))
         if key not in self.made:
             if len(self.made) > 8:
                 del self.made[next(iter(self.made))]
-            self.made[key] = self.model.joint(histories, horizon)
+            self.made[key] = self.model.joint(histories, horizon, earlier)
         self.paths = copy(self.made[key])
         return self
 

@@ -22,7 +22,11 @@ def market(series):
     """Shares in ten sectors."""
     random = np.random.default_rng(0)
     common = random.standard_normal((11, BARS))
-    moves = 0.5 * common[10] + 0.4 * common[np.arange(series) % 10] + 0.77 * random.standard_normal((series, BARS))
+    moves = (
+        0.5 * common[10]
+        + 0.4 * common[np.arange(series) % 10]
+        + 0.77 * random.standard_normal((series, BARS))
+    )
     return long_frame(100 * np.exp(0.015 * moves.cumsum(1)))
 
 

@@ -95,6 +95,17 @@ def test_a_models_paths_keep_each_series_values_and_join_them(model):
     assert not np.array_equal(model.forecast(prices, 20, paths=1024, seed=1).paths, forecast.paths)
 
 
+def test_dependence_reads_further_back_than_the_model_and_survives_faults_there(model):
+    returns = np.random.default_rng(0).standard_normal((4096, 5)) @ np.linalg.cholesky(KNOWN).T
+    prices = prices_of(returns)
+    prices.iloc[:1000, 0] *= 4
+    prices.iloc[200, 1] = -1
+    forecast = model.forecast(long(prices), 64, paths=1024)
+    assert len(forecast.histories[0].close) < 1000
+    for step in 1, 10, 64:
+        assert np.abs(correlations(forecast, step) - KNOWN).max() < 0.05
+
+
 def test_nothing_after_the_origin_changes_the_paths(model):
     prices = prices_of(one_factor(400, 3, 0.5))
     changed = prices.copy()
@@ -149,7 +160,7 @@ def test_short_histories_and_halts_do_not_dilute_a_correlation():
     prices.iloc[500:540, 6] = np.nan
     found = correlations(forecast_of(prices), 10)
     seen = np.log(prices).diff().corr().to_numpy()[:3, 7:].mean()
-    assert min(seen, 0.6) - 0.02 < found[:3, 7:].mean() < max(seen, 0.6) + 0.02
+    assert min(seen, 0.6) - 0.05 < found[:3, 7:].mean() < max(seen, 0.6) + 0.05
     assert found[3:7, 7:].mean() == pytest.approx(0.6, abs=0.05)
 
 

@@ -6,14 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dualcast import DualCast, TextMoE
+from dualcast import DualCast
 from dualcast.cli import main
 from dualcast.errors import InputError
 from tests.test_joint import long, on_sessions, one_factor, prices_of, two_markets
 
 PRICES = prices_of(one_factor(400, 4, 0.5), names=["A", "B", "C", "=1+1"])
 WEIGHTS = {"A": 0.9, "B": 0.4, "C": -0.3}
-MOE = Path(__file__).parent / "train" / "runs-0.1" / "moe-finished"
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +39,9 @@ def test_risk_is_that_of_the_scenarios(forecast):
             for level, worst in (0.975, 25), (0.99, 10):
                 var, es = -np.quantile(returns, 1 - level, method="hazen"), -returns.nsmallest(worst).mean()
                 assert risk.loc[name, step, level].tolist() == pytest.approx([var, es, returns.std(ddof=0)])
-    assert risk.loc["=1+1", 10, 0.99]["var"] == pytest.approx(1 - forecast.quantiles[0, -1, 0] / last[0], rel=1e-4)
+    assert risk.loc["=1+1", 10, 0.99]["var"] == pytest.approx(
+        1 - forecast.quantiles[0, -1, 0] / last[0], rel=1e-4
+    )
 
 
 def test_risk_is_the_same_before_and_after_the_paths_are_made(model):
@@ -73,17 +74,12 @@ def test_touch(forecast):
     last, paths = PRICES.iloc[-1], dict(zip(forecast.item_ids, forecast.paths, strict=True))
     chances = forecast.touch({"A": 1.03 * last["A"], "B": 0.98 * last["B"], "C": last["C"]})
     assert chances["A"] == (paths["A"].max(1) >= 1.03 * last["A"]).mean()
-    assert chances["B"] == (paths["B"].min(1) <= 0.98 * last["B"]).mean() > (paths["B"][:, -1] <= 0.98 * last["B"]).mean()
+    assert (
+        chances["B"]
+        == (paths["B"].min(1) <= 0.98 * last["B"]).mean()
+        > (paths["B"][:, -1] <= 0.98 * last["B"]).mean()
+    )
     assert chances["C"] == 1
-
-
-def test_text_moe_has_joint_paths_too():
-    forecast = TextMoE.from_pretrained(MOE).forecast(PRICES, 10)
-    found = forecast.scenarios().corr("spearman").to_numpy()[np.triu_indices(4, 1)]
-    assert found.mean() == pytest.approx(0.5, abs=0.12)
-    risk = forecast.risk({"A": 0.5, "B": 0.5}, levels=[0.9], steps=[10]).set_index("item_id")["volatility"]
-    assert 0.75 < risk["portfolio"] / risk[["A", "B"]].mean() < 0.95
-    assert 0 < forecast.touch({"A": 1.02 * PRICES["A"].iloc[-1]})["A"] < 1
 
 
 @pytest.mark.parametrize(
@@ -148,10 +144,17 @@ def test_the_command(run, model):
     assert f"net value of {value:,.0f}" in out and "share of ES 99%" in out
     assert max(map(len, out.splitlines())) <= 100
     assert Path("risk.png").read_bytes().startswith(b"\x89PNG")
-    saved, wanted = pd.read_csv("risk.csv"), model.forecast(PRICES, 10, paths=4096).risk("book.csv", [0.95, 0.99])
+    saved, wanted = (
+        pd.read_csv("risk.csv"),
+        model.forecast(PRICES, 10, paths=4096).risk("book.csv", [0.95, 0.99]),
+    )
     assert saved["item_id"].unique().tolist() == ["'=1+1", "A", "B", "C", "portfolio"]
-    np.testing.assert_allclose(saved[["var", "es", "volatility"]], wanted[["var", "es", "volatility"]], rtol=1e-4)
-    assert run("risk prices.csv --steps 2")[1].startswith("item_id,step,level,var,es,volatility\n'=1+1,2,0.975,")
+    np.testing.assert_allclose(
+        saved[["var", "es", "volatility"]], wanted[["var", "es", "volatility"]], rtol=1e-4
+    )
+    assert run("risk prices.csv --steps 2")[1].startswith(
+        "item_id,step,level,var,es,volatility\n'=1+1,2,0.975,"
+    )
 
 
 @pytest.mark.parametrize(
@@ -177,4 +180,7 @@ def test_saved_paths(run, model, monkeypatch):
     assert saved.columns.tolist() == ["item_id", "path", "step", "timestamp", "price"]
     np.testing.assert_allclose(saved["price"].to_numpy().reshape(4, 64, 3), forecast.paths, rtol=1e-5)
     columns = ["item_id", "timestamp"]
-    assert saved.query("path == 7")[columns].to_numpy().tolist() == forecast.to_frame()[columns].to_numpy().tolist()
+    assert (
+        saved.query("path == 7")[columns].to_numpy().tolist()
+        == forecast.to_frame()[columns].to_numpy().tolist()
+    )

@@ -1,18 +1,20 @@
 """Which series can share a scenario, and which of their past returns cover the same time."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from dualcast.data.calendar.markets import Market, hinted_market
 from dualcast.data.calendar.schedule import all_stamps, evidence_in, joined_future, schedule_of
-from dualcast.data.calendar.spacing import MICROSECONDS_A_DAY
+from dualcast.data.calendar.spacing import MICROSECONDS_A_DAY, as_axis
+from dualcast.data.checks import Track
 from dualcast.data.stamps import instants, stamp_text
 from dualcast.forecaster import History
 
+_CELLS, _BARS = 2**19, (512, 4096)
 _FEWEST_SHARED, _COMPARED = 8, 512
 """Of the latest returns. Series with other bar sizes, or other labels for a week, share none."""
 _IN_EUROS = ("XETR", "XFRA", "XPAR", "XAMS", "XBRU", "XLIS", "XMIL", "XMAD", "XWBO", "XHEL", "XDUB")
@@ -51,6 +53,46 @@ class Cohort(NamedTuple):
     @property
     def rows(self) -> np.ndarray:
         return np.sort(np.concatenate([timing.rows for timing in self.timings]))
+
+
+def bars_compared(series: int) -> int:
+    """The returns of each from which their dependence is taken. Many series tell their factors sooner."""
+    return min(max(_CELLS // series, _BARS[0]), _BARS[1])
+
+
+def earlier_bars(histories: Sequence[History], tracks: Iterable[Track]) -> dict[str, Track]:
+    """Copies of the bars before each history, to its first. A correlation needs more than a model reads."""
+    bars = bars_compared(len(histories)) + 1
+    short = {own.item_id: own for own in histories if len(own.close) < bars and len(histories) > 1}
+    found = {}
+    for track in tracks if short else ():
+        if (history := short.get(track.item_id)) is not None and len(track.close) > len(history.close):
+            first = int(track.stamps.searchsorted(instants(history.timestamps)[0]))
+            rows = slice(max(first + len(history.close) - bars, 0), first + 1)
+            stamps, close = track.stamps[rows].copy(), track.close[rows].copy()
+            found[track.item_id] = Track(track.item_id, stamps, track.dtype, close, {})
+    return found
+
+
+def lengthened(histories: Sequence[History], earlier: Mapping[str, Track]) -> list[History]:
+    """Closes alone, and unchecked: a split among them is one outlier of thousands."""
+    axes: dict[Hashable, pd.Index] = {}
+
+    def longer(history: History, track: Track) -> History:
+        start = np.flatnonzero(~((track.close > 0) & (track.close < np.inf))).max(initial=-1) + 1
+        stamps, close, recent = track.stamps[start:-1], track.close[start:], history.timestamps
+        if not len(stamps):
+            return history
+        if (axis := axes.get(key := (stamps.tobytes(), id(recent)))) is None:
+            axis = axes[key] = as_axis(
+                np.concatenate([stamps, instants(recent)]), getattr(recent, "tz", None)
+            )
+        closes = np.concatenate([close[:-1] * (history.close[0] / close[-1]), history.close])
+        known = max(axis, all_stamps(history), key=len)
+        market: dict[str, Any] = {"calendar": history.calendar, "holidays": history.holidays}
+        return History(history.item_id, closes, axis, events=history.events, all_timestamps=known, **market)
+
+    return [longer(own, earlier[own.item_id]) if own.item_id in earlier else own for own in histories]
 
 
 def cohorts_of(histories: Sequence[History]) -> list[Cohort]:

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from dualcast.config import canonical
 from dualcast.data import Historian
-from dualcast.data.alignment import cohorts_of, strays_of
+from dualcast.data.alignment import cohorts_of, earlier_bars, lengthened, strays_of
 from dualcast.data.read.weights import Holdings
 from dualcast.data.stamps import instants
 from dualcast.display import named_reasons
@@ -21,6 +21,7 @@ from dualcast.distributed import ALONE, Team
 from dualcast.errors import InputError
 from dualcast.evaluate.baselines import PATHS, Ewma, GjrFhs
 from dualcast.evaluate.inference import compare, dates_covered
+from dualcast.evaluate.models import prices_read
 from dualcast.evaluate.panel import TAILS, Panel
 from dualcast.evaluate.store import Answer, Store
 from dualcast.evaluate.tails import Layout, breach_tests, fz0
@@ -122,11 +123,8 @@ class BookTest:
         }
 
     def run(self, models: Mapping[str, Any], origins: np.ndarray) -> Records:
-        """Each model needs `joint(histories, horizon)`."""
-        contexts = {model.context for model in models.values()}
-        contexts |= (
-            {max(contexts, default=0)} if max(contexts, default=0) > GjrFhs.context else {GjrFhs.context}
-        )
+        """Each model needs `joint`, as a Pipeline has it."""
+        contexts = {GjrFhs.context, *map(self._context, models.values())}
         kept: list[tuple[int, np.ndarray]] = []
         forecasts: dict[str, list[np.ndarray]] = {name: [] for name in (*models, *METHODS)}
         refused: dict[int, str] = {}
@@ -154,6 +152,9 @@ class BookTest:
             np.concatenate([realised for _, realised in kept]),
             {name: np.concatenate(parts) for name, parts in forecasts.items()},
         )
+
+    def _context(self, model: Any) -> int:
+        return prices_read(model, self.market, self.historian.events is not None)
 
     def _days(self, bars: np.ndarray, contexts: set[int], refused: dict[int, str]) -> Iterator[_Day]:
         market, held = self.market, self.held
@@ -193,21 +194,23 @@ class BookTest:
         title = f"{name}, portfolio {hashlib.sha256(canonical([books, self.steps]).encode()).hexdigest()}"
         store = self.store if getattr(model, "fingerprint", None) else None
 
+        tracks = [self.market.tracks[row] for row in self.held]
+        shown = [day.histories[self._context(model)] for day in days]
+        earlier = [earlier_bars(own, tracks) for own in shown]
+
         def find() -> list[tuple[str, Answer | None]]:
             if store is None:
                 return [("", None)] * len(days)
-            seen = (day.histories[model.context] for day in days)
+            seen = ([*own, *lengthened(own, more)] for own, more in zip(shown, earlier, strict=True))
             return store.find(title, model, int(self.steps[-1]), LEVELS.tolist(), seen)
 
-        def forecast(day: _Day) -> np.ndarray:
-            returns = model.joint(day.histories[model.context], int(self.steps[-1])).at(self.steps)
-            return _figures(portfolio_returns(returns, np.arange(len(returns)), day.weights))
+        def forecast(at: int) -> np.ndarray:
+            returns = model.joint(shown[at], int(self.steps[-1]), earlier[at]).at(self.steps)
+            return _figures(portfolio_returns(returns, np.arange(len(returns)), days[at].weights))
 
         found = self.team.first(find)
         missing = [at for at, (_, answer) in enumerate(found) if answer is None]
-        made = dict(
-            zip(missing, self.team.map(lambda own: [forecast(days[at]) for at in own], missing), strict=True)
-        )
+        made = dict(zip(missing, self.team.map(lambda own: list(map(forecast, own)), missing), strict=True))
         answers = {found[at][0]: Answer(figures.ravel(), 0.0) for at, figures in made.items()}
         self.team.first(partial(store.keep, title, answers) if store else lambda: None)
         shape = len(self.books), len(self.steps), -1

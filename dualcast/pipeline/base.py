@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from numbers import Integral
@@ -12,10 +12,14 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
 
 from dualcast.config import canonical
 from dualcast.data import Prepared, as_prices, histories_at, nothing_to_forecast
+from dualcast.data.alignment import earlier_bars
+from dualcast.data.checks import Track
+from dualcast.data.histories import tracks_of
 from dualcast.errors import InputError
 from dualcast.forecaster import History, Provenance, check_levels
 from dualcast.grammar import DECILES, MAX_PATHS, MIN_PATHS, PRECISIONS
@@ -151,7 +155,10 @@ class Pipeline(ABC):
         )
         self._check(request)
         known = {"news": news, "events": events, "calendar": calendar, "holidays": holidays, "jumps": jumps}
+        prices = as_prices(prices)
         histories, failures, notes = self._prepare(prices, origin, known)
+        has_more = len(histories) > 1 and len(prices) > sum(len(history.close) for history in histories)
+        earlier = earlier_bars(histories, tracks_of(prices)) if has_more else {}
 
         outcome = self.run(histories, horizon, np.array([*levels, *_EDGES_AND_MEDIAN]), request, progress)
 
@@ -169,15 +176,16 @@ class Pipeline(ABC):
             revisions=outcome.revisions,
             notes=notes + outcome.notes,
             seed=seed,
+            earlier=earlier,
         )
 
     def predict(self, histories: Sequence[History], horizon: int, quantiles: Sequence[float]) -> np.ndarray:
         """Price quantiles [series, step, quantile] with the default settings, as a Forecaster."""
         return self.forecaster().predict(histories, horizon, quantiles)
 
-    def joint(self, histories: Sequence[History], horizon: int) -> Joint:
+    def joint(self, histories: Sequence[History], horizon: int, earlier: Mapping[str, Track]) -> Joint:
         """The joint paths with the default settings, as a backtest of a portfolio takes them."""
-        return self.forecaster().joint(histories, horizon)
+        return self.forecaster().joint(histories, horizon, earlier)
 
     def forecaster(self, *, name: str | None = None, **settings: Any) -> "Configured":
         """This model with other settings, for a backtest: `mode`, `decode`, `seed`, `adapter` or `paths`."""
@@ -209,9 +217,9 @@ class Pipeline(ABC):
     def _configured(self, name: str, request: Request) -> "Configured":
         return Configured(self, name, request)
 
-    def _prepare(self, prices: Any, origin: Any, known: dict[str, Any]) -> Prepared:
+    def _prepare(self, prices: pd.DataFrame, origin: Any, known: dict[str, Any]) -> Prepared:
         context = partial(self.context_on, with_events=known.get("events") is not None)
-        prepared = histories_at(as_prices(prices), origin, context, **known)
+        prepared = histories_at(prices, origin, context, **known)
         if not prepared.histories:
             raise nothing_to_forecast(prepared.failures)
         return prepared
@@ -244,9 +252,9 @@ class Configured:
         levels = check_levels(horizon, quantiles)
         return self.model.run(histories, horizon, levels, self.request_for(levels), False).quantiles
 
-    def joint(self, histories: Sequence[History], horizon: int) -> Joint:
+    def joint(self, histories: Sequence[History], horizon: int, earlier: Mapping[str, Track]) -> Joint:
         source = self.model.run(histories, horizon, np.array([0.5]), self.request, False).paths
-        return Joint(histories, source, horizon, self.request.seed)
+        return Joint(histories, source, horizon, self.request.seed, earlier)
 
     def request_for(self, levels: np.ndarray) -> Request:
         return self.request

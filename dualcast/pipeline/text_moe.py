@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
+from dualcast.data import as_prices
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import History, check_levels
@@ -85,7 +86,7 @@ class TextMoE(Pipeline):
     ) -> Explanation:
         """What lies behind `forecast` with the same arguments. It costs a forecast for each kept item."""
         check_levels(horizon, DECILES)
-        histories = self._prepare(prices, origin, {"news": news, **known}).histories
+        histories = self._prepare(as_prices(prices), origin, {"news": news, **known}).histories
         network, weights = self.checkpoint.network, self.checkpoint.calibration.step_weights(horizon)
         reading = self._read(histories, self.reads_news, progress)
         effects, experts = [], []

@@ -8,12 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualcast.data.alignment import Cohort
+from dualcast.data.alignment import Cohort, bars_compared
 from dualcast.data.rhythm import event_bars
 from dualcast.forecaster import History
 
-_CELLS, _BARS = 2**19, (512, 4096)
-"""Series times bars that are read, and the limits on the bars. Many series tell their factors sooner."""
 _BLOCK = 16  # A return is measured against the volatility of its block of bars and the two beside it.
 _CLIP = 4.0
 _HALF_LIFE = 60.0  # In bars, of the recent correlations.
@@ -79,8 +77,7 @@ class _Pairs:
 
     def __init__(self, histories: Sequence[History], cohort: Cohort) -> None:
         rows = cohort.rows
-        bars = int(np.clip(_CELLS // len(rows), *_BARS))
-        shocks = _standardised([histories[row] for row in rows], bars)
+        shocks = _standardised([histories[row] for row in rows], bars_compared(len(rows)))
         spans = [timing.spans[-shocks.shape[1] :] for timing in cohort.timings]
         sizes = np.repeat([len(timing.rows) for timing in cohort.timings], list(map(len, spans)))
         columns = np.unique(np.concatenate(spans), return_inverse=True)[1]

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data import future_notes, joined_future, stamp_text
+from dualcast.data.checks import Track
 from dualcast.display import terminal_table, terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import History, check_steps
@@ -53,6 +54,8 @@ class Forecast:
     notes: list[str] = field(default_factory=list)
     """What was left out, mended or not used. Each is also logged."""
     seed: int = 0
+    earlier: Mapping[str, Track] = field(default_factory=dict)
+    """Closes before the histories, from which only the series' dependence is taken."""
 
     @property
     def item_ids(self) -> list[str]:
@@ -77,7 +80,7 @@ class Forecast:
 
     @cached_property
     def _joint(self) -> Joint:
-        return Joint(self.histories, self.source, self.horizon, self.seed)
+        return Joint(self.histories, self.source, self.horizon, self.seed, self.earlier)
 
     @cached_property
     def _timestamps(self) -> pd.Index:

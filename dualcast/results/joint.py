@@ -5,7 +5,7 @@ Random numbers are used step by step here, so a shorter forecast's paths are the
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,7 +17,8 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from dualcast.data.alignment import Cohort, cohorts_of, strays_of
+from dualcast.data.alignment import Cohort, cohorts_of, lengthened, strays_of
+from dualcast.data.checks import Track
 from dualcast.data.rhythm import bar_scales, event_bars
 from dualcast.display import named_reasons
 from dualcast.forecaster import History
@@ -59,6 +60,12 @@ class Joint:
     source: PathSource
     horizon: int
     seed: int
+    earlier: Mapping[str, Track]
+    """As `earlier_bars` gives them."""
+
+    @cached_property
+    def _pasts(self) -> list[History]:
+        return lengthened(self.histories, self.earlier)
 
     @cached_property
     def last_close(self) -> np.ndarray:
@@ -66,7 +73,7 @@ class Joint:
 
     @cached_property
     def cohorts(self) -> list[Cohort]:
-        return cohorts_of(self.histories)
+        return cohorts_of(self._pasts)
 
     def strays(self) -> dict[str, str]:
         """The series that cannot be aligned with most of the others, and why."""
@@ -119,7 +126,7 @@ class Joint:
                 "these series cannot be aligned with the rest, so their paths are drawn apart: %s",
                 named_reasons(strays),
             )
-        return [dependence_of(self.histories, own) if len(own.rows) > 1 else None for own in self.cohorts]
+        return [dependence_of(self._pasts, own) if len(own.rows) > 1 else None for own in self.cohorts]
 
     def _own(self, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The model's own paths at those steps, and the size of the shocks [series, step] up to the last."""

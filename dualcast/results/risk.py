@@ -199,8 +199,8 @@ class Risk:
             row = [str(self.steps[step]), percent(self.levels[level]), *(f"{x:.2%}" for x in figures)]
             rows.append(row + ([] if value is None else [f"{x * value:,.0f}" for x in figures[:2]]))
         return [
-            f"Portfolio at {origin}: {len(weights):,} position{'s' * (len(weights) > 1)}, {held}. "
-            f"Losses are shares of its {portfolio.basis}{worth}.",
+            f"Portfolio at {origin}: {len(weights):,} position{'s' * (len(weights) > 1)}, {held}",
+            f"Losses are shares of its {portfolio.basis}{worth}",
             *terminal_table(rows, left=()),
         ]
 

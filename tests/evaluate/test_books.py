@@ -82,8 +82,8 @@ def test_the_command_reports_and_resumes(tmp_path, monkeypatch, capsys, patch_ch
     monkeypatch.chdir(tmp_path)
     PRICES.rename_axis("date").to_csv("prices.csv")
     Path("book.csv").write_text("id,weight\nA,60%\nB,40%\n")
-    line = f"backtest prices.csv --output out --model {patch_checkpoint},name=tiny --weights book.csv --windows 6"
-    words = [*line.split(), "--horizons", "1", "--steps", "1,5", "--allow-in-sample"]
+    line = f"backtest prices.csv --output out --model {patch_checkpoint},name=tiny --weights book.csv"
+    words = [*line.split(), "--windows", "6", "--horizons", "1", "--steps", "1,5", "--allow-in-sample"]
     assert main(words) == 0
     out, first = capsys.readouterr().out, json.loads(Path("out/scores.json").read_text())["risk"]
     assert "Risk of the portfolio" in out and "Portfolio risk" in Path("out/report.html").read_text()

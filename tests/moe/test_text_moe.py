@@ -16,6 +16,7 @@ from dualcast.errors import CheckpointError, InputError
 from dualcast.grammar import DECILES
 from dualcast.pipeline.loading import load_model
 from dualcast.pipeline.text_moe import TextMoE
+from tests.test_joint import one_factor, prices_of
 
 ORIGIN = "2019-06-14"
 
@@ -56,6 +57,17 @@ def test_an_item_counts_only_if_it_precedes_the_origins_close(model, market):
     early = medians(item(f"{ORIGIN} 19:59Z", "profit soars"))
     assert (early[0] != plain[0]).all()
     np.testing.assert_allclose(early[1], plain[1], rtol=1e-6)
+
+
+def test_paths_are_joint(model):
+    prices = prices_of(one_factor(1000, 4, 0.5), names=list("ABCD"))
+    forecast = model.forecast(prices, 10)
+    assert forecast.scenarios().corr().to_numpy()[np.triu_indices(4, 1)].mean() == pytest.approx(
+        0.5, abs=0.05
+    )
+    risk = forecast.risk({"A": 0.5, "B": 0.5}, steps=[10]).groupby("item_id")["volatility"].first()
+    assert risk["portfolio"] / risk[["A", "B"]].mean() == pytest.approx(np.sqrt(0.75), abs=0.04)
+    assert 0 < forecast.touch({"A": 1.02 * prices["A"].iloc[-1]})["A"] < 1
 
 
 @pytest.mark.parametrize("horizon", [1, 41, 256])
