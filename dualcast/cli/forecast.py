@@ -34,7 +34,7 @@ _MOST_QUANTILES = 999
 log = logging.getLogger("dualcast")
 
 
-class Inputs(NamedTuple):
+class Given(NamedTuple):
     reading: Reading
     known: dict[str, Any]
     """The keywords that say what a forecast may see."""
@@ -137,7 +137,7 @@ def run(args: argparse.Namespace) -> int:
 
 def read_inputs(
     args: argparse.Namespace, also_read: str | None = None, also_written: str | None = None
-) -> Inputs:
+) -> Given:
     """Everything that can be refused is refused here, before the model loads."""
     from dualcast import data
     from dualcast.results.saving import CHART_SUFFIXES, check_output
@@ -152,7 +152,7 @@ def read_inputs(
     known = {"news": load_news(args), "events": load_events(args), "origin": args.origin, "jumps": args.jumps}
     holidays = None if args.holidays is None else data.as_holidays(args.holidays)
     data.check_forecastable(reading.frame, args.origin, args.calendar)
-    return Inputs(reading, known | {"calendar": args.calendar, "holidays": holidays})
+    return Given(reading, known | {"calendar": args.calendar, "holidays": holidays})
 
 
 def load(args: argparse.Namespace) -> Pipeline:
@@ -162,7 +162,7 @@ def load(args: argparse.Namespace) -> Pipeline:
 
 
 def make_forecast(
-    args: argparse.Namespace, model: Pipeline, inputs: Inputs, horizon: int, **settings: Any
+    args: argparse.Namespace, model: Pipeline, inputs: Given, horizon: int, **settings: Any
 ) -> tuple[Forecast, int]:
     """With the exit status. Each series that has no forecast is named."""
     from dualcast.display import terminal_text

@@ -122,7 +122,7 @@ def strays_of(histories: Sequence[History], cohorts: Sequence[Cohort], rows: np.
     def last_bar(timing: Timing) -> str:
         return str(stamp_text(histories[timing.rows[0]].timestamps[-1:])[0])
 
-    strays = {}
+    strays: dict[str, str] = {}
     for timing in (own for timings in held if timings is not main for own in timings):
         rival = next((other for other in main if not timing.is_level_with(other)), None)
         if rival is None or not timing.shares_bars_with(rival):

@@ -24,7 +24,7 @@ from dualcast.evaluate.inference import compare, dates_covered
 from dualcast.evaluate.models import prices_read
 from dualcast.evaluate.panel import TAILS, Panel
 from dualcast.evaluate.store import Answer, Store
-from dualcast.evaluate.tails import Layout, breach_tests, fz0
+from dualcast.evaluate.tails import Overlaps, breach_tests, fz0
 from dualcast.forecaster import History
 from dualcast.grammar import RISK_LEVELS
 from dualcast.results.risk import measures, portfolio_returns, weights_at
@@ -55,7 +55,7 @@ class Records(NamedTuple):
         return Records(self.book[rows], self.origin[rows], self.realised[rows], forecasts)
 
 
-class _Day(NamedTuple):
+class _Morning(NamedTuple):
     """The books at one origin."""
 
     bar: int
@@ -156,12 +156,13 @@ class BookTest:
     def _context(self, model: Any) -> int:
         return prices_read(model, self.market, self.historian.events is not None)
 
-    def _days(self, bars: np.ndarray, contexts: set[int], refused: dict[int, str]) -> Iterator[_Day]:
+    def _days(self, bars: np.ndarray, contexts: set[int], refused: dict[int, str]) -> Iterator[_Morning]:
         market, held = self.market, self.held
         for bar in bars.tolist():
             places = [int(market.series[row].bars.searchsorted(bar, "right")) - 1 for row in held]
             tracks = [market.tracks[row].take(slice(at + 1)) for row, at in zip(held, places, strict=True)]
-            histories, faults = {}, {}
+            histories: dict[int, list[History]] = {}
+            faults: dict[str, str] = {}
             for context in contexts:
                 entries = list(self.historian.entries(tracks, context))
                 histories[context] = [entry.history for entry in entries if entry.history is not None]
@@ -186,9 +187,9 @@ class BookTest:
                 market.outcomes[row][at + np.r_[0, self.steps]] for row, at in zip(held, places, strict=True)
             ]
             growth = np.array(closes)
-            yield _Day(bar, histories, weights, weights @ (growth[:, 1:] / growth[:, :1] - 1))
+            yield _Morning(bar, histories, weights, weights @ (growth[:, 1:] / growth[:, :1] - 1))
 
-    def _stored(self, name: str, model: Any, days: list[_Day]) -> list[np.ndarray]:
+    def _stored(self, name: str, model: Any, days: list[_Morning]) -> list[np.ndarray]:
         """Each day's [book, step, figure], from an earlier run where there is one."""
         books = [[own.rows, own.amounts, own.kind, own.cash] for own in self.books]
         title = f"{name}, portfolio {hashlib.sha256(canonical([books, self.steps]).encode()).hexdigest()}"
@@ -219,7 +220,7 @@ class BookTest:
             for at, (_, answer) in enumerate(found)
         ]
 
-    def _usual(self, day: _Day) -> list[np.ndarray]:
+    def _usual(self, day: _Morning) -> list[np.ndarray]:
         """Each of METHODS works on the returns that today's weights would have had."""
         histories = day.histories[max(day.histories)]
         axes = [instants(history.timestamps) for history in histories]
@@ -262,7 +263,7 @@ def book_scores(records: Records, steps: Sequence[int]) -> dict[str, Any]:
 def _step_scores(records: Records, at: int, step: int) -> dict[str, Any]:
     actual, dates = 100 * records.realised[:, at], records.origin
     overlap = max(dates_covered(dates, dates + step), 1.0)
-    layout = Layout.among(step, overlap, records.book, dates, dates)
+    layout = Overlaps.among(step, overlap, records.book, dates, dates)
     figures = {name: 100 * own[:, at] for name, own in records.forecasts.items()}
     errors = {name: actual[:, None] - own[:, : len(TAILS)] for name, own in figures.items()}
     losses = {name: 2 * (own * (np.array(TAILS) - (own < 0))).mean(1) for name, own in errors.items()}

@@ -29,7 +29,8 @@ def forecast_columns(
     wide = pd.DataFrame(prices.to_numpy(float), stamps.rename("timestamp"), pd.Index(names, name="item_id"))
     long = wide.stack().dropna().rename("close").reset_index()
     files = () if model is None else Path(model).expanduser().glob("*.json")
-    loaded = _loaded(model, device, max((file.stat().st_mtime_ns for file in files), default=0))
+    source = None if model is None else os.fspath(model)
+    loaded = _loaded(source, device, max((file.stat().st_mtime_ns for file in files), default=0))
     forecast = loaded.forecast(long, horizon, progress=False, **settings)
     rows = {item_id: row for row, item_id in enumerate(forecast.item_ids)}
     if lacking := {
@@ -40,6 +41,6 @@ def forecast_columns(
 
 
 @lru_cache(maxsize=2)
-def _loaded(model: str | os.PathLike[str] | None, device: str | None, saved_at: int) -> Pipeline:
+def _loaded(model: str | None, device: str | None, saved_at: int) -> Pipeline:
     """Estimators are cloned and pickled for every fold, so they hold a model's name and not the model."""
     return load_model(model, device=device)
