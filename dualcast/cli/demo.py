@@ -52,7 +52,9 @@ def run(args: argparse.Namespace) -> int:
     prices = demo_prices().reset_index(names="timestamp")
     prices = prices.melt("timestamp", var_name="item_id", value_name="close").dropna()
     model = DualCast.from_pretrained(args.model)
-    forecast = model.forecast(prices, horizon=64, news=demo_news(), calendar="XNYS")
+    forecast = model.forecast(
+        prices, horizon=64, news=demo_news(), origin="2018-12-28", paths=4096, calendar="XNYS"
+    )
     forecast.plot(args.plot, weights=WEIGHTS)
     print(forecast.summary(), forecast.risk_report(WEIGHTS, steps=[10]).summary(), sep="\n\n")
     logger.info("wrote %s", args.plot)

@@ -79,7 +79,8 @@ def lengthened(histories: Sequence[History], earlier: Mapping[str, Track]) -> li
     axes: dict[Hashable, pd.Index] = {}
 
     def longer(history: History, track: Track) -> History:
-        start = np.flatnonzero(~((track.close > 0) & (track.close < np.inf))).max(initial=-1) + 1
+        sound = np.isfinite(track.close) & (track.close > 0)
+        start = 0 if sound.all() else np.flatnonzero(~sound)[-1] + 1
         stamps, close, recent = track.stamps[start:-1], track.close[start:], history.timestamps
         if not len(stamps):
             return history

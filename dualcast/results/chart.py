@@ -58,7 +58,7 @@ class _Chart(Figure):
 
 def fan_chart(fans: Sequence[Fan], title: str | None = None, risk: RiskPicture | None = None) -> Figure:
     """Any risk stands in a row above the fans."""
-    columns = 1 if len(fans) <= 3 else 2 if len(fans) == 4 else 3
+    columns = 2 if len(fans) == 4 else 3 if len(fans) > 4 else max(len(fans), 1) if risk else 1
     rows = math.ceil(len(fans) / columns)
     width, height = (9, 4.8) if len(fans) == 1 else (max(9, 4.6 * columns), 2.9 * rows + 0.4)
     height += 0.8 * len({at // columns for at, fan in enumerate(fans) if fan.revision})
@@ -79,7 +79,7 @@ def fan_chart(fans: Sequence[Fan], title: str | None = None, risk: RiskPicture |
     if risk:
         places = grid[0].subgridspec(1, 2, width_ratios=[3, 2]) if risk.fan else grid[0].subgridspec(1, 1)
         if risk.fan:
-            _draw(axes := figure.add_subplot(places[0]), risk.fan, narrow=True)
+            _draw(axes := figure.add_subplot(places[0]), risk.fan, narrow=columns < 3)
             axes.legend(loc="best", fontsize=8, frameon=False, ncols=2)
         _draw_bars(figure.add_subplot(places[-1]), risk)
     if title:
@@ -167,7 +167,7 @@ def _draw_bars(axes: Axes, risk: RiskPicture) -> None:
     bars = axes.barh(range(len(sizes)), sizes, color=colours, height=0.7)
     axes.bar_label(bars, [f"{size:.1%}" for size in sizes], fontsize=8, padding=2)
     axes.set_yticks(range(len(names)), names, fontfamily=chart_fonts())
-    axes.set_ylim(max(len(sizes), 6) - 0.4, -0.6)
+    axes.set_ylim(max(len(sizes), 4) - 0.4, -0.6)
     low, high = min(*sizes, 0), max(*sizes, 1e-4)
     axes.set_xlim(low - 0.25 * (high - low) * (low < 0), high + 0.2 * (high - low))
     axes.axvline(0, color=_INK, linewidth=0.6)

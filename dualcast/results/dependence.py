@@ -14,7 +14,7 @@ from dualcast.forecaster import History
 
 _BLOCK = 16  # A return is measured against the volatility of its block of bars and the two beside it.
 _CLIP = 4.0
-_HALF_LIFE = 60.0  # In bars, of the recent correlations.
+_HALF_LIFE = 60.0  # In bars, of the recent correlations. 30 scores the same, and 150 a little worse.
 _TRUST = 8.0  # The returns that count as much as the mean correlation of all pairs.
 _MOST_FACTORS, _BARS_A_FACTOR = 32, 8
 _ANCHORS = 512  # The most series from which factors are taken, and the most in a block of pairs.

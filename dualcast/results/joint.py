@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from itertools import count
-from typing import Protocol
+from operator import call
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -24,7 +25,8 @@ from dualcast.display import named_reasons
 from dualcast.forecaster import History
 from dualcast.results.dependence import Dependence, dependence_of
 
-_DEGREES = 5.0  # Of the Student's t whose one scale all series share, which makes them crash together.
+_DEGREES = 5.0
+"""Of the Student's t whose one scale all series share, so that they crash together. 10 scores the same."""
 _REACTION, _MEMORY, _LEVERAGE = 0.08, 0.88, 0.6
 """That scale follows a GJR-GARCH, whose clustering is about that of a model's own paths."""
 _WILDEST = 5.0  # Of its variance. A wilder path would leap from the lowest value to the highest.
@@ -90,10 +92,10 @@ class Joint:
         prices = np.empty(returns.shape)
 
         def fill(block: slice) -> None:
-            prices[block] = prices_from(last_close[block], returns[block])
+            prices_from(last_close[block], returns[block], prices[block])
 
-        with _threads() as each:
-            each(fill, _blocks(returns))
+        with threads() as each:
+            each(fill, blocks_of(returns))
         return prices.swapaxes(1, 2)
 
     def at(self, steps: Sequence[int] | np.ndarray, *, together: bool = True) -> np.ndarray:
@@ -101,22 +103,22 @@ class Joint:
         wanted = np.asarray(steps) - 1
         if "whole" in vars(self):
             return self.whole[:, wanted]
-        values, sizes = self._own(wanted)
-        paths = values.shape[-1]
-        if not together or len(values) == 1 or paths == 1:
-            return values
-        for number, (cohort, dependence) in enumerate(zip(self.cohorts, self._dependences, strict=True)):
-            rows, random = cohort.rows, np.random.default_rng([self.seed, number])
-            if dependence is None:
-                values[rows] = values[rows][..., random.permutation(paths)]
-                continue
-            events = self._event_factors(rows, sizes.shape[1])
-            market = _Market(dependence, self.source.persistence[rows], paths, random)
-            with _threads() as each:
+        if not together or len(self.histories) == 1:
+            return self._own(wanted)[0]
+        with threads() as each:
+            jobs: list[Callable[[], Any]] = [partial(self._own, wanted), lambda: self._dependences]
+            (values, sizes), dependences = each(call, jobs)
+            for number, (cohort, dependence) in enumerate(zip(self.cohorts, dependences, strict=True)):
+                rows, random = cohort.rows, np.random.default_rng([self.seed, number])
+                if dependence is None or values.shape[-1] == 1:
+                    values[rows] = values[rows][..., random.permutation(values.shape[-1])]
+                    continue
+                events = self._event_factors(rows, sizes.shape[1])
+                market = _Market(dependence, self.source.persistence[rows], values.shape[-1], random)
                 for step in range(sizes.shape[1]):
-                    totals = market.advance(sizes[rows, step], events[:, step])
-                    for place in np.flatnonzero(wanted == step):
-                        each(partial(_reorder, values[:, place], rows, totals), _blocks(totals))
+                    advance = market.step(sizes[rows, step], events[:, step])
+                    target = values[:, wanted.searchsorted(step)] if step in wanted else None
+                    each(partial(_follow, advance, target, rows), market.blocks)
         return values
 
     @cached_property
@@ -167,24 +169,28 @@ class _Market:
     ) -> None:
         self._paths, self._random, self._twins = paths, random, dependence.twins
         loadings, series = dependence.loadings, len(persistence)
-        self._links = [
-            (row, int(dependence.parents[row]), dependence.links[row])
-            for row in np.flatnonzero(dependence.links).tolist()
-        ]
+        self._links, self._parents = dependence.links, dependence.parents
         self._persistence = persistence.astype(np.float32)[:, None]
         self._own_size: np.ndarray | None = np.sqrt((1 - np.square(loadings).sum(1)).clip(0))
         if series <= _FEW:
-            shocks = self._linked(np.eye(series, dtype=np.float32))
+            shocks = np.eye(series, dtype=np.float32)
+            for row, mixed in self._linked(shocks.__getitem__).items():
+                shocks[row] = mixed
             loadings, self._own_size = np.hstack([loadings, self._own_size[:, None] * shocks]), None
         self._totals = np.zeros((series, paths), np.float32)
+        self._common = np.empty_like(self._totals)
         self._moves = np.zeros_like(self._totals) if persistence.any() else None
         hours, groups = np.unique(dependence.earliness, return_inverse=True)
         # Each closing hour has factors of its own, in columns of its own.
         self._loadings = np.hstack([loadings * (groups == at)[:, None] for at in range(len(hours))])
         self._factors = _factor_shocks(loadings.shape[1], hours, paths, random)
 
-    def advance(self, sizes: np.ndarray, events: np.ndarray) -> np.ndarray:
-        """One step. It returns the sums so far, [series, path]."""
+    @property
+    def blocks(self) -> list[slice]:
+        return blocks_of(self._totals)
+
+    def step(self, sizes: np.ndarray, events: np.ndarray) -> Callable[[slice], np.ndarray]:
+        """Draw one step. The result moves a block of series on, and gives their sums [series, path]."""
         factors, scale = next(self._factors)
         series = len(sizes)
         pool = self._random.standard_normal(_POOL * series + self._paths, np.float32)
@@ -192,20 +198,33 @@ class _Market:
         places, spare = self._random.choice(_POOL * series, (2, series), replace=False)
         # What an event adds is the series' own news, and leaves its share of the market's as it was.
         ordinary, rows = sizes / events, np.flatnonzero(events > 1)
-        moves = (ordinary[:, None] * self._loadings) @ factors
-        if self._own_size is not None:
-            own = self._linked(windows[places])
-            own *= (ordinary * self._own_size)[:, None]
-            moves += np.multiply(own, scale, out=own)
-        moves[rows] += np.sqrt(sizes**2 - ordinary**2)[rows, None] * windows[spare[self._twins[rows]]] * scale
-        if self._moves is not None:
-            moves = self._moves = moves + self._persistence * self._moves
-        self._totals += moves
-        return self._totals
+        common = np.matmul(ordinary[:, None] * self._loadings, factors, out=self._common)
+        added = np.sqrt(sizes**2 - ordinary**2)[rows, None]
+        common[rows] += added * windows[spare[self._twins[rows]]] * scale
+        linked = {} if self._own_size is None else self._linked(lambda row: windows[places[row]])
 
-    def _linked(self, shocks: np.ndarray) -> np.ndarray:
-        for row, parent, link in self._links:
-            shocks[row] = link * shocks[parent] + np.sqrt(1 - link**2) * shocks[row]
+        def advance(block: slice) -> np.ndarray:
+            moves = common[block]
+            if self._own_size is not None:
+                own = windows[places[block]]
+                for at in np.flatnonzero(self._links[block]).tolist():
+                    own[at] = linked[block.start + at]
+                own *= (ordinary[block] * self._own_size[block])[:, None]
+                moves += np.multiply(own, scale, out=own)
+            if self._moves is not None:
+                moves = self._moves[block] = moves + self._persistence[block] * self._moves[block]
+            self._totals[block] += moves
+            return self._totals[block]
+
+        return advance
+
+    def _linked(self, independent: Callable[[int], np.ndarray]) -> dict[int, np.ndarray]:
+        """The own shocks of the series that follow another's."""
+        shocks: dict[int, np.ndarray] = {}
+        for row in np.flatnonzero(self._links).tolist():
+            parent, link = int(self._parents[row]), self._links[row]
+            followed = shocks[parent] if parent in shocks else independent(parent)
+            shocks[row] = link * followed + np.sqrt(1 - link**2) * independent(row)
         return shocks
 
 
@@ -242,7 +261,7 @@ def _factor_shocks(
 def _balanced(shocks: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Without the means and the correlations, among themselves and with `others`, that chance gave them."""
     most = shocks.shape[1] // 8
-    stack = np.vstack([np.ones(shocks.shape[1]), others[:most], shocks[:most]])
+    stack = np.vstack([np.ones(shocks.shape[1]), others[:most], shocks[:most]], dtype=np.float32)
     inverse = np.linalg.inv(np.linalg.cholesky(stack @ stack.T / stack.shape[1]))
     shocks[:most] = inverse[1 + len(others[:most]) :] @ stack
     return shocks
@@ -255,11 +274,16 @@ def _student_quantiles(degrees: float, paths: int) -> np.ndarray:
     return stdtrit(degrees, (np.arange(paths) + 0.5) / paths)
 
 
-def _reorder(values: np.ndarray, rows: np.ndarray, guide: np.ndarray, block: slice) -> None:
-    """Put some `rows` of `values` in the order of the same block of `guide`."""
+def _follow(
+    advance: Callable[[slice], np.ndarray], values: np.ndarray | None, rows: np.ndarray, block: slice
+) -> None:
+    """Move a block of the market on, and put its rows of `values`, if that step is wanted, in its order."""
+    guide = advance(block)
+    if values is None:
+        return
     paths, ordered = guide.shape[1], values[rows[block]]
     # With each path's number in its last bits a plain sort will do, in a quarter of argsort's time.
-    keys = guide[block].astype(np.float32 if paths <= 4096 else np.float64)
+    keys = guide.astype(np.float32 if paths <= 4096 else np.float64)
     bits, mask = keys.view(f"i{keys.itemsize}"), 2 ** (paths - 1).bit_length() - 1
     bits &= ~mask
     bits |= np.arange(paths, dtype=bits.dtype)
@@ -271,23 +295,23 @@ def _reorder(values: np.ndarray, rows: np.ndarray, guide: np.ndarray, block: sli
     values[rows[block]] = ranked
 
 
-def _blocks(values: np.ndarray) -> list[slice]:
+def blocks_of(values: np.ndarray) -> list[slice]:
     rows = max(_AT_ONCE // values[0].size, 1)
     return [slice(first, first + rows) for first in range(0, len(values), rows)]
 
 
 @contextmanager
-def _threads() -> Iterator[Callable[[Callable[[slice], None], list[slice]], object]]:
-    """Yield a function that does some work on each block, on as many threads as a forecast has."""
-    threads = torch.get_num_threads()
-    with ThreadPoolExecutor(threads) as pool:
-        yield lambda work, blocks: list((pool.map if min(threads, len(blocks)) > 1 else map)(work, blocks))
+def threads() -> Iterator[Callable[[Callable[[Any], Any], list[Any]], list[Any]]]:
+    """Yield a `map` that runs on as many threads as a forecast has. NumPy's loops release the lock."""
+    most = torch.get_num_threads()
+    with ThreadPoolExecutor(most) as pool:
+        yield lambda work, parts: list((pool.map if min(most, len(parts)) > 1 else map)(work, parts))
 
 
-def prices_from(last_close: np.ndarray, log_returns: np.ndarray) -> np.ndarray:
+def prices_from(last_close: np.ndarray, log_returns: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """From returns since the origin, whose leading axes are those of `last_close`."""
     level = np.log(last_close).reshape(last_close.shape + (1,) * (log_returns.ndim - last_close.ndim))
-    log_prices = level + log_returns
+    log_prices = np.add(level, log_returns, out=out)
     return np.exp(log_prices.clip(-_LARGEST_LOG_PRICE, _LARGEST_LOG_PRICE, out=log_prices), out=log_prices)
 
 

@@ -20,7 +20,7 @@ from dualcast.errors import InputError
 from dualcast.forecaster import History, check_risk_levels, check_steps, paths_for
 from dualcast.grammar import MAX_PATHS
 from dualcast.ops.paths import sorted_quantiles
-from dualcast.results.joint import Joint, simple_returns
+from dualcast.results.joint import Joint, blocks_of, simple_returns, threads
 from dualcast.results.saving import write_table
 
 if TYPE_CHECKING:
@@ -108,8 +108,8 @@ class Risk:
         if (needed := paths_for(levels)) > returns.shape[-1]:
             remedy = f"sample {needed:,} or more" if needed <= MAX_PATHS else "no number of them can"
             raise InputError(f"{returns.shape[-1]:,} paths cannot resolve the level {levels[-1]:g}; {remedy}")
-        blocks = np.split(returns, range(_AT_ONCE, len(returns), _AT_ONCE))
-        figures = [measures(simple_returns(block), levels) for block in blocks]
+        with threads() as each:
+            figures = each(lambda block: measures(simple_returns(returns[block]), levels), blocks_of(returns))
         if weights is None:
             return cls(joint, levels, steps, np.concatenate(figures, 1), None)
 
