@@ -118,6 +118,47 @@ def test_volatility_carries_over_from_one_patch_to_the_next(mini):
     assert across > 0.5 * within > 0.02
 
 
+def test_a_new_listings_run_of_limit_moves_is_not_carried_on(mini):
+    forecast = mini.forecast(prices_of(np.log(1.1) + 1e-4 * np.random.default_rng(0).standard_normal(18)), 32)
+    assert forecast.band[0, 0] < forecast.histories[0].close[-1] < forecast.band[0, 1]
+
+
+def test_a_whole_patch_without_a_move_changes_little(mini):
+    returns = 0.015 * np.random.default_rng(8).standard_normal((10, 257))
+    most, whole = (mini.forecast(prices_of(returns * (np.arange(257) < 257 - flat)), 16) for flat in (15, 16))
+    assert 0.7 < np.mean(band_width(whole, 16) / band_width(most, 16)) < 1.2
+
+
+@pytest.mark.parametrize("fault", ["no open", "another basis", "nearly the same basis"])
+def test_ranges_that_would_mislead_are_not_used(mini, fault):
+    close = prices_of(0.015 * np.random.default_rng(9).standard_normal(257))
+    opening = np.r_[close[0], close[:-1]]
+    bars = {
+        "open": opening,
+        "high": np.maximum(opening, close) * 1.005,
+        "low": np.minimum(opening, close) / 1.005,
+    }
+    factor = {"no open": 1, "another basis": 2, "nearly the same basis": 1.02}[fault]
+    closes = pd.DataFrame({"item_id": "a", "timestamp": pd.bdate_range("2024", periods=257), "close": close})
+    faulty = closes.assign(**{name: factor * values for name, values in bars.items()})
+    faulty = faulty.drop(columns="open") if fault == "no open" else faulty
+    assert np.array_equal(mini.forecast(faulty).quantiles, mini.forecast(closes).quantiles)
+    assert not np.array_equal(mini.forecast(closes.assign(**bars)).quantiles, mini.forecast(closes).quantiles)
+
+
+def test_a_price_on_a_coarse_tick_keeps_its_moves(mini):
+    forecast = mini.forecast(np.where(np.arange(257) % 45 == 44, 0.06, 0.05), 32)
+    assert not forecast.notes
+    assert forecast.band[0, 1] > 1.02 * forecast.band[0, 0]
+
+
+def test_two_bars_a_day_get_the_bands_of_their_returns(mini):
+    stamps = pd.bdate_range("2024", periods=200).repeat(2) + pd.to_timedelta(["10:30:00", "15:00:00"] * 200)
+    close = prices_of(0.01 * np.random.default_rng(10).standard_normal(400))
+    dated, plain = (band_width(mini.forecast(own, 32), 32) for own in (pd.Series(close, stamps), close))
+    assert dated == pytest.approx(plain, rel=0.1)
+
+
 def test_earnings_widen_their_own_bar(mini):
     prices = demo_prices()[["NASDAQ"]]
     events = pd.DataFrame(

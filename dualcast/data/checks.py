@@ -238,7 +238,13 @@ def _usual(sizes: np.ndarray, at: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     nearby = sizes[np.maximum(at - len(_NEARBY), first)[:, None] + steps]
     nearby.sort()
     zeros = 0 if nearby[:, 0].all() else (nearby == 0).sum(1)
-    return nearby[np.arange(len(at)), (len(_NEARBY) - 1 + zeros) // 2]
+    usual = nearby[np.arange(len(at)), (len(_NEARBY) - 1 + zeros) // 2]
+    for which in np.flatnonzero(usual == 0):
+        # On a coarse tick a price seldom moves. Its earlier moves show the tick, or else this one does.
+        earlier = sizes[first[which] : at[which]]
+        earlier = earlier[earlier > 0]
+        usual[which] = np.median(earlier) if len(earlier) else min(sizes[at[which]], _GROSS) / _TICK
+    return usual
 
 
 def _ticks(moves: np.ndarray, sizes: np.ndarray, bounds: np.ndarray, width: int = 1) -> np.ndarray:

@@ -169,9 +169,16 @@ def _bars(axis: _Stamps) -> _Bars:
     wall += schedule.lag // np.timedelta64(1, "us")
     if schedule.intraday:
         gaps = np.diff(np.concatenate([_wall(part, None) for part in parts]))
-        bars = _intraday(wall, gaps, schedule.market, history.holidays)
+        bars = _intraday(wall, gaps, schedule.market, history.holidays, schedule.erratic)
     else:
         bars = _daily((wall // _DAY).astype("M8[D]"), schedule.market, history.holidays)
+    if schedule.market is not None and schedule.market.sudden_closures().size:
+        # A calendar lists past storms like holidays. The bar after one was due to be ordinary.
+        days = (wall[-MAX_HORIZON - 1 :] // _DAY).astype("M8[D]")
+        after = np.diff(schedule.market.sudden_closures().searchsorted(days)) > 0
+        ordinary = np.diff(days) == np.timedelta64(1, "D")
+        if after.any() and ordinary.any():
+            bars.prior[-MAX_HORIZON:][after] = np.median(bars.prior[-MAX_HORIZON:][ordinary])
     bars.prior.flags.writeable = False
     return bars
 
@@ -228,12 +235,13 @@ def _whole_cycles(cycle: float) -> int:
     return round(cycle * np.ceil(_LOCAL_BARS / cycle))
 
 
-def _intraday(ends: np.ndarray, gaps: np.ndarray, market: Market | None, holidays: Holidays) -> _Bars:
+def _intraday(
+    ends: np.ndarray, gaps: np.ndarray, market: Market | None, holidays: Holidays, erratic: bool
+) -> _Bars:
     """Slots are the minutes of the day at which bars end, from the day's first on, and one for the night."""
     bar = max(usual_gap(gaps[-MAX_HORIZON:].cumsum()), 1) / _MINUTE
     spans, days = gaps / _MINUTE, ((ends - 1) // _DAY).astype("M8[D]")
-    multiples = spans[:-MAX_HORIZON] / bar
-    if bar < 1 / 60 or (np.abs(multiples - np.rint(multiples)) < 0.1).mean() < 0.4:  # trades, and not bars
+    if erratic:
         return _Bars(ends, np.ones(len(gaps)), len(ends) / len(np.unique(days)))
     width, long = max(bar, 1), spans >= bar + _SHORTEST_NIGHT
     minutes = ends // _MINUTE if market else _on_one_clock(ends // _MINUTE, long)

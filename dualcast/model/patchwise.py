@@ -21,6 +21,9 @@ _HIDDEN = 85
 """With the traits themselves, 128 numbers lie between a patch and its embedding."""
 _GIVEN = 4
 _USUAL_VOLATILITY = 0.015
+_QUIET = 0.4 * np.array(
+    [-0.5, 1.3, 0.2, -1.0, -0.1, 0.8, -1.9, 0.4, 1.0, -0.2, -0.8, 1.9, 0.1, -1.3, -0.4, 0.5]
+)
 _FADING = 0.5 ** (np.arange(PATCH)[::-1] / np.array([[1.5], [3], [6]]))
 _MEANS = Dense(torch.tensor(np.vstack([_FADING / _FADING.sum(1, keepdims=True), np.full(PATCH, 1 / PATCH)])))
 """Three means that fade at different rates, then the plain one."""
@@ -39,6 +42,11 @@ def summary_traits(points: np.ndarray) -> np.ndarray:
 def describe(patches: Whitened) -> np.ndarray:
     """[series, patch, TRAITS] in float32, each of about unit size and 0 where it is unknown."""
     values = patches.values.astype(np.float32)
+    still = values == 0
+    if (flat := (still.sum(-1) > PATCH // 2) & patches.is_real).any():
+        # Training has hardly a patch that mostly stands still, so such bars are read as quiet ones.
+        level = np.sqrt(np.minimum(patches.echoes[flat, 1:2], _USUAL_VOLATILITY**2))
+        values[flat] = np.where(still[flat], level * _QUIET, values[flat])
     drift, power = _MEANS(values)[..., -1], _MEANS(np.square(values))[..., -1] + 1e-10
     variance = np.maximum(power - np.square(drift), power / (PATCH + 1))
     traits = summary_traits(np.stack([drift * np.sqrt(PATCH / variance), np.log(variance)], -1))
@@ -128,7 +136,7 @@ class PatchVocabulary(Vocabulary):
             * nn.functional.layer_norm(codec.decoder(codec.codebooks), [PATCH]).double().numpy()
         )
         echoes, unused = np.full((*shapes.shape[:2], 4), [1, *[_USUAL_VOLATILITY**2] * 3]), np.empty(0)
-        spelled = describe(Whitened(shapes, None, None, echoes, unused, unused, unused))
+        spelled = describe(Whitened(shapes, None, None, echoes, np.zeros(SHAPE_LEVELS), unused, unused))
         traits = np.concatenate([summary_traits(tokenizer.summary_codebook.numpy())[None], spelled])
         rows = self._embed(torch.from_numpy(traits).to(self.unit.device))
         return rows * self.unit / self.config.embedding_scale / rows.square().mean().sqrt()

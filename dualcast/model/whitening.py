@@ -28,6 +28,9 @@ _DRIFT_HALF_LIFE = 48
 _DRIFT_EVIDENCE, _PERSISTENCE_EVIDENCE = (3.5, 5.5), (2.5, 4.5)
 """The standard errors from which each counts at all, and in full. A stock's best years stay below 3.5."""
 _MOST_PERSISTENCE = 0.9
+_LONG_ENOUGH, _HIGHEST_YIELD = 64, 0.005
+"""Fewer bars prove only a drift as small as a yield: a new listing's run of limit moves soon ends."""
+_ROUNDING, _MOST_BARS = 1.001, 0.9
 _WIDEST_RANGE = 100.0
 """A range's energy is cut to this many times that of the recent closes, as a wrong high or low has more."""
 
@@ -45,15 +48,20 @@ class Returns(NamedTuple):
         return Returns(self.returns[rows], *(None if own is None else own[rows] for own in self[1:]))
 
 
-def _range_energy(
-    close: np.ndarray, opening: np.ndarray | None, high: np.ndarray, low: np.ndarray
-) -> np.ndarray:
-    """The gap's square plus Parkinson's estimate. `close` begins a bar earlier than the others."""
+def _range_energy(close: np.ndarray, opening: np.ndarray, high: np.ndarray, low: np.ndarray) -> np.ndarray:
+    """The gap's square plus Parkinson's estimate. `close` begins a bar earlier than the others.
+
+    It is unknown without the open, which holds the night's move, and where the bar does not enclose its open
+    and its close, as when only the close is adjusted.
+    """
     with np.errstate(all="ignore"):
-        energy = np.square(np.log(high / low)) / (4 * np.log(2))
-        if opening is not None:
-            energy += np.fmax(np.square(np.log(opening / close[:-1])), 0)
-    return np.where(energy < np.inf, energy, np.nan)
+        energy = np.square(np.log(high / low)) / (4 * np.log(2)) + np.square(np.log(opening / close[:-1]))
+        ends = close[1:], opening
+        encloses = (low <= np.minimum(*ends) * _ROUNDING) & (np.maximum(*ends) <= high * _ROUNDING)
+    # On another basis, a wide bar may still happen to enclose its close.
+    if encloses.sum() < _MOST_BARS * (energy < np.inf).sum():
+        return np.full_like(energy, np.nan)
+    return np.where(encloses & (energy < np.inf), energy, np.nan)
 
 
 class Whitened(NamedTuple):
@@ -170,9 +178,8 @@ def bars_of(history: History, count: int, scales: np.ndarray | None) -> Returns:
     close, ranges = np.asarray(history.close[-count - 1 :], np.float64), None
     if not (count > 0 and close.min() > 0 and close.max() < np.inf):
         raise InputError(f"a history needs {MIN_PRICES} prices, all positive and finite")
-    if history.high is not None and history.low is not None:
-        opening = None if history.open is None else history.open[-count:]
-        ranges = _range_energy(close, opening, history.high[-count:], history.low[-count:])
+    if history.open is not None and history.high is not None and history.low is not None:
+        ranges = _range_energy(close, history.open[-count:], history.high[-count:], history.low[-count:])
     volumes = None if history.volume is None else history.volume[-count:]
     return Returns(
         np.log(close[1:] / close[:-1]), None if scales is None else scales[-count:], ranges, volumes
@@ -203,6 +210,7 @@ def _detrend(returns: np.ndarray, real: np.ndarray, counts: np.ndarray, start: n
     doubt = np.square(weights * (returns - mean[:, None])).sum(1) * np.maximum((1 + slope) / (1 - slope), 1)
     # A few bars say little about their own spread.
     drift = mean * _belief(mean, doubt * (1 + PATCH / counts), _DRIFT_EVIDENCE)
+    drift *= (counts >= _LONG_ENOUGH) | (np.abs(drift) <= _HIGHEST_YIELD)
     deviations = returns - drift[:, None]
     start[:, 0], start[:, 1], start[:, 2] = drift, persistence, deviations[np.arange(len(counts)), counts - 1]
     deviations[:, 1:] -= persistence[:, None] * deviations[:, :-1]

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dualcast.data import as_events, as_prices
+from dualcast.data import as_events, as_prices, market_named
 from dualcast.data.histories import histories_at
 from dualcast.data.rhythm import CONTEXT, bar_scales, event_bars, series_scales
 from dualcast.forecaster import History
@@ -271,3 +271,12 @@ def test_in_training_no_later_return_changes_an_events_size(days, at, timing):
     scales, changed = series_scales(history), series_scales(later)
     assert np.array_equal(scales[: at + 9], changed[: at + 9]) and not np.array_equal(scales, changed)
     assert scales[at - 1 : at + 1].max() > 1.3
+
+
+@pytest.mark.parametrize(("calendar", "origin"), [("XNYS", "2001-09-10"), ("XHKG", "2023-09-07")])
+def test_a_closure_that_came_without_notice_is_not_foreseen(calendar, origin):
+    days = market_named(calendar).sessions(np.datetime64(origin) - 200, np.datetime64(origin))
+    history = History(
+        "a", np.resize([1.0, 1.01], len(days)), pd.DatetimeIndex(days).as_unit("us"), calendar=calendar
+    )
+    assert bar_scales([history], 16, 1)[1][0, 0] == 1

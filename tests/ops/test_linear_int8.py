@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from dualcast.ops.decoder_int8 import int8_linears
+from dualcast.model.backbone import twin
+from dualcast.ops.decoder_int8 import in_int8
 
 
 @pytest.mark.parametrize("tokens", [1, 67])
@@ -12,12 +13,11 @@ def test_states_and_gradients_are_near_those_of_float32_and_the_model_is_left_as
     inputs = torch.randn(3, tokens, 64, requires_grad=True)
     direction = torch.randn_like(inputs)
 
-    def run():
+    def run(model=model):
         states = model(inputs_embeds=inputs).last_hidden_state
         return torch.stack([states.detach(), *torch.autograd.grad(states, inputs, direction)]).flatten(1)
 
     exact = run()
-    with int8_linears(model):
-        errors = (run() - exact).norm(dim=1) / exact.norm(dim=1)
+    errors = (run(in_int8(twin(model))) - exact).norm(dim=1) / exact.norm(dim=1)
     assert errors.min() > 1e-4 and errors.max() < 0.08
     assert torch.equal(run(), exact)

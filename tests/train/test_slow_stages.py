@@ -18,8 +18,7 @@ from dualcast.grammar import DECILES
 from dualcast.train.corpus import Corpus
 from dualcast.train.recipe import DataConfig, load_recipe
 from dualcast.train.shrinkage import fit_blend
-from dualcast.train.slow import rationales
-from dualcast.train.slow.examples import Builder
+from dualcast.train.slow.examples import Builder, describe_trend, fit, is_degenerate
 from dualcast.train.slow.grpo import clipped_loss, kl_estimate, roll_out
 from dualcast.train.slow.windows import NewsWindows, draw
 
@@ -69,12 +68,10 @@ def test_examples_are_blind_to_the_future_and_cached(revising, tiny_recipe, walk
 
 
 def test_rationales_are_judged_and_cut_at_a_sentence(revising):
-    assert list(map(rationales.is_degenerate, [[1], [1, 2, 3] * 3, [1, 2, 3, 4, 1]])) == [True, True, False]
+    assert list(map(is_degenerate, [[1], [1, 2, 3] * 3, [1, 2, 3, 4, 1]])) == [True, True, False]
     prompter = revising.slow.prompter
-    assert prompter.chat.decode(rationales.fit(prompter, "", "Up. And on and on.")) == "Up."
-    trends = [
-        rationales.describe_trend(np.exp(np.cumsum(x))) for x in ([0.1] * 40, [-0.1] * 40, [0.1, -0.1] * 20)
-    ]
+    assert prompter.chat.decode(fit(prompter, "", "Up. And on and on.")) == "Up."
+    trends = [describe_trend(np.exp(np.cumsum(x))) for x in ([0.1] * 40, [-0.1] * 40, [0.1, -0.1] * 20)]
     assert [text.split()[-1] for text in trends] == ["up.", "down.", "sideways."]
 
 

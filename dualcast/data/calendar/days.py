@@ -40,6 +40,8 @@ class Schedule:
     """From a stamp to its bar's end, where the stamps show that they mark starts."""
     note: str | None = None
     intraday: bool = False
+    erratic: bool = False
+    """Whether the stamps keep to no grid, so that the coming ones are only evenly spaced guesses."""
 
 
 @dataclass(frozen=True)

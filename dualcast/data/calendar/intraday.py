@@ -42,7 +42,13 @@ def intraday_schedule(clues: Clues, bar: np.timedelta64) -> Schedule:
     if erratic or not rests:
         note = None if clues.hint == "24/7" or (all_day and not erratic) else NO_FIT
         start = last + (whole.moments[-1] - last) // bar * bar
-        return Schedule(words, lambda n, _: start + bar * np.arange(1, n + 1), clues.zone and UTC, note=note)
+        return Schedule(
+            words,
+            lambda n, _: start + bar * np.arange(1, n + 1),
+            clues.zone and UTC,
+            note=note,
+            erratic=bool(erratic),
+        )
     following = partial(_following, whole.wall()[-1], _own_week(wall, bar), None, np.ones(7, dtype=bool))
     return Schedule(words, following, clues.zone, note=NO_FIT)
 

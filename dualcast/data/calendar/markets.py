@@ -65,6 +65,10 @@ class Market:
         days = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
         return days[days.searchsorted(first) : days.searchsorted(last, side="right")]
 
+    def sudden_closures(self) -> np.ndarray:
+        """The closed days that may have come without notice, in order."""
+        return _sudden(self.name)
+
     def hours(self, sessions: np.ndarray) -> np.ndarray:
         """[session, 4]: open, start and end of any break (else NaT) and close, from local midnight."""
         blocks = _blocks(sessions.min(), sessions.max())
@@ -163,6 +167,11 @@ def _sessions(name: str, block: int) -> np.ndarray:
 
 
 @cache
+def _sudden(name: str) -> np.ndarray:
+    return np.array(_remembered(f"{name}-sudden", lambda: _library_sudden(name)), "M8[D]")
+
+
+@cache
 def _hours(name: str, block: int) -> np.ndarray:
     return np.array(_remembered(f"{name}-{block}0s-hours", lambda: _library_hours(name, block)), "m8[us]")
 
@@ -236,3 +245,20 @@ def _library_hours(name: str, block: int) -> list[list[int]]:
     usual = offsets.tail(20).median().to_numpy("m8[us]")
     found = table.index.get_indexer(pd.DatetimeIndex(_sessions(name, block)))
     return np.where(found[:, None] >= 0, offsets.to_numpy("m8[us]")[found], usual).astype(np.int64).tolist()
+
+
+def _library_sudden(name: str) -> list[str]:
+    """The closures that no rule gives. Asia's lunar holidays are among them, but outlast storms.
+
+    A calendar with no rules at all lists only announced holidays.
+    """
+    rules = _rules(name)
+    if rules.regular_holidays is None or not rules.regular_holidays.rules:
+        return []
+    days = np.unique([np.datetime64(pd.Timestamp(day).date(), "D") for day in rules.adhoc_holidays]).astype(
+        "M8[D]"
+    )
+    if str(rules.tz).startswith("Asia"):
+        runs = np.split(days, np.flatnonzero(np.diff(days) > np.timedelta64(3, "D")) + 1)
+        return [str(day) for run in runs if len(run) <= 2 for day in run]
+    return [str(day) for day in days]
