@@ -89,6 +89,8 @@ class Varied:
 
 def score_set(folder: str, model: Any, args: argparse.Namespace) -> tuple[Records, list[Any], pd.Index, int]:
     prices = read_prices(Path(folder, "prices.parquet"))
+    # A set ends where most of its series do.
+    prices = prices[prices["timestamp"] <= prices.groupby("item_id")["timestamp"].max().mode().max()]
     market = Panel.of(
         prices[prices["timestamp"] >= pd.Timestamp(args.start) - pd.DateOffset(years=4)], args.end
     )
