@@ -1,11 +1,13 @@
 """Joint paths on markets whose dependence is known. A source of Student's t walks stands in for a model."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from dualcast import DualCast
 from dualcast.data import as_prices, histories_at, market_named
@@ -112,6 +114,17 @@ def test_nothing_after_the_origin_changes_the_paths(model):
     changed.iloc[300:] *= prices_of(one_factor(100, 3, 0.0, seed=1)).to_numpy() / 100
     first, second = (model.forecast(own, 5, origin=prices.index[299]).paths for own in (prices, changed))
     assert np.array_equal(first, second)
+
+
+def test_threads_change_nothing_and_leave_blas_as_it_was(monkeypatch):
+    prices = prices_of(one_factor(100, 300, 0.3))
+    alone = forecast_of(prices, horizon=2).paths
+    monkeypatch.setattr("torch.get_num_threads", lambda: 3)
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(3) as pool:
+        before = threadpool_info()
+        found = pool.map(lambda own: own.scenarios(), [forecast_of(prices, horizon=2) for _ in range(3)])
+        assert all(np.allclose(own, alone[..., 1].T / prices.to_numpy()[-1] - 1) for own in found)
+        assert threadpool_info() == before
 
 
 def test_a_lone_series_keeps_its_own_paths():

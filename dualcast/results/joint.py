@@ -5,6 +5,7 @@ Random numbers are used step by step here, so a shorter forecast's paths are the
 """
 
 import logging
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -300,11 +301,42 @@ def blocks_of(values: np.ndarray) -> list[slice]:
     return [slice(first, first + rows) for first in range(0, len(values), rows)]
 
 
+class _OneBlasThread:
+    """BLAS's own threads spin between small products: on busy cores, risk took ten times as long.
+
+    The limit is the whole process's, so the last caller to leave lifts it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    @cached_property
+    def _libraries(self) -> Any:
+        from threadpoolctl import ThreadpoolController
+
+        return ThreadpoolController().select(user_api="blas")
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit = self._libraries.limit(limits=1)
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.restore_original_limits()
+
+
+_ONE_BLAS_THREAD = _OneBlasThread()
+
+
 @contextmanager
 def threads() -> Iterator[Callable[[Callable[[Any], Any], list[Any]], list[Any]]]:
     """Yield a `map` that runs on as many threads as a forecast has. NumPy's loops release the lock."""
     most = torch.get_num_threads()
-    with ThreadPoolExecutor(most) as pool:
+    with _ONE_BLAS_THREAD, ThreadPoolExecutor(most) as pool:
         yield lambda work, parts: list((pool.map if min(most, len(parts)) > 1 else map)(work, parts))
 
 

@@ -51,7 +51,7 @@ def portfolio_returns(log_returns: np.ndarray, rows: np.ndarray, weights: np.nda
     """[..., step, path] of weights [..., row] that are held from the origin, from [series, step, path]."""
     total = np.zeros(weights.shape[:-1] + log_returns.shape[1:])
     for some in (slice(first, first + _AT_ONCE) for first in range(0, len(rows), _AT_ONCE)):
-        total += np.tensordot(weights[..., some], simple_returns(log_returns[rows[some]]), 1)
+        total += np.einsum("...s,stp->...tp", weights[..., some], simple_returns(log_returns[rows[some]]))
     return total
 
 
