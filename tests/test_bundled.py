@@ -39,7 +39,7 @@ def test_the_demo_forecasts_real_prices_and_draws_them(tmp_path, capsys):
     assert main(["demo", "--plot", str(tmp_path / "demo.png")]) == 0
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
     shown = capsys.readouterr().out
-    assert all(part in shown for part in ("2,506.85", "WTI crude, slow path", "[invented]", "model-written"))
+    assert all(part in shown for part in ("2,485.74", "WTI crude, slow path", "[invented]", "model-written"))
 
 
 def test_it_reads_english_and_chinese_news_and_keeps_its_fast_forecast(mini):

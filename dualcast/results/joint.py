@@ -16,7 +16,6 @@ from operator import call
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from dualcast.data.alignment import Cohort, cohorts_of, lengthened, strays_of
@@ -335,6 +334,8 @@ _ONE_BLAS_THREAD = _OneBlasThread()
 @contextmanager
 def threads() -> Iterator[Callable[[Callable[[Any], Any], list[Any]], list[Any]]]:
     """Yield a `map` that runs on as many threads as a forecast has. NumPy's loops release the lock."""
+    import torch  # Reading a saved forecast does without it.
+
     most = torch.get_num_threads()
     with _ONE_BLAS_THREAD, ThreadPoolExecutor(most) as pool:
         yield lambda work, parts: list((pool.map if min(most, len(parts)) > 1 else map)(work, parts))

@@ -20,7 +20,7 @@ from dualcast.train.slow import grpo
 SCRIPT = """
 import json, os, pickle, sys
 from dualcast.cli import main
-from dualcast.train.slow import grpo
+from dualcast.train.slow import grpo, run  # `run` keeps the function as it is, for the card's rewards.
 
 drawn, roll_out = [], grpo.roll_out
 grpo.roll_out = lambda *arguments: drawn.append(roll_out(*arguments)) or drawn[-1]

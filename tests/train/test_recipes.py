@@ -91,7 +91,7 @@ def test_the_qwen3_8b_recipe_runs_whole_on_a_tiny_qwen3(tiny_recipe, walks, head
 def test_a_quantised_backbone_forecasts_much_as_the_whole_one(tiny_checkpoint, walks, precision):
     models = [DualCast.from_pretrained(tiny_checkpoint, precision=p) for p in ("full", precision)]
     whole, quantised = (np.log(m.forecast(walks[walks["item_id"] > "walk08"]).band) @ [-1, 1] for m in models)
-    assert backbone.bits_of(models[1].backbone) == int(precision[0])
+    assert models[1].backbone.bits == int(precision[0])
     assert 0 < np.abs(quantised / whole - 1).max() < 0.25
 
 

@@ -121,8 +121,8 @@ def test_planted_news_is_learned_and_shuffling_removes_the_gain(
     )
     splits = {
         name: planted.simulate(name, count, history=65)
-        for name, count in (("train", 400), ("validation", 96), ("test", 96))
-    }
+        for name, count in (("train", 400), ("validation", 96), ("test", 384))
+    }  # The share of the oracle's gain scatters by 0.13 on 96 test series, and by half that on 384.
     for _, news, truth in splits.values():
         news["text"] = truth["kind"].map(WORDS).to_numpy()
     (tmp_path / "data").mkdir()

@@ -290,7 +290,7 @@ def _unlike_prices(values: np.ndarray, foreign: bool) -> tuple[int, str] | None:
             and any(_correlation(values[at, 1:], np.diff(row)) > 0.9 for row in values[~signed])
         ):
             return at, "another column's change"
-        if whole[at] and (_is_volume(values[at]) or (foreign and np.ptp(values[at]) == 0)):
+        if whole[at] and (_is_volume(values[at]) or (foreign and not values[at].any())):
             return at, "a volume"
     return None
 
