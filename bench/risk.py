@@ -4,7 +4,7 @@
     python bench/risk.py DATA/{us,cn,jp}_daily --start 2024-07-01 --save
     python bench/risk.py
 
-The first scores a change to a constant on validation dates, the second writes results/risk.json, and the
+The first scores a change to a constant on validation dates, the second writes results/risk, and the
 third prints the tables of docs/risk.md from that file.
 """
 
@@ -26,7 +26,7 @@ from dualcast.data.read.weights import Holdings
 from dualcast.evaluate.books import HISTORICAL, METHODS, BookTest, Records, book_scores
 from dualcast.evaluate.panel import Panel
 
-RESULTS = Path(__file__).parent / "results" / "risk.json"
+RESULTS = Path(__file__).parent / "results" / "risk" / "test.json"
 STEPS, UNIVERSE, HISTORY = (1, 10), 200, 450
 DRAWS = {5: 3, 25: 2, 200: 1}
 """Books of each kind, by their number of names."""

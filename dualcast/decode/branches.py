@@ -52,7 +52,7 @@ class Branches:
 
         What stood there before is replaced.
         """
-        rows = self._origins[which].repeat(1, embeddings.shape[1], 1)
+        rows = self._origins[which].expand(-1, embeddings.shape[1], -1).clone()
         rows[..., 3] = offsets
         return self._runner(embeddings.flatten(0, 1), rows.flatten(0, 1)).unflatten(0, rows.shape[:2])
 
