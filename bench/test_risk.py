@@ -68,5 +68,6 @@ def test_memory(bench, model):
     with watching_memory() as readings:
         work = f"Forecasts and risk, {series:,} series, {paths:,} paths"
         assert is_joint(bench.time(work, OURS, risk, rounds=1, warm_up=False))
-    bench.note(peak_mb=round(max(readings)))
-    assert bench.toy or max(readings) < 3000
+    added = max(readings) - readings[0]  # The process still holds the peers of earlier suites.
+    bench.note(peak_memory_added_MB=round(added))
+    assert bench.toy or added < 2500
