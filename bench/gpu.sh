@@ -2,7 +2,7 @@
 # Builds the extension, runs the CUDA tests and every benchmark suite, in under 10 minutes and with no network.
 #
 #   bench/gpu.sh [OUTPUT_DIR]         on a Hopper GPU
-#   bench/gpu.sh --toy [OUTPUT_DIR]   the same steps at toy sizes on the CPU
+#   bench/gpu.sh --toy [OUTPUT_DIR]   the same steps at toy sizes on the CPU, with the extension as installed
 #
 # OUTPUT_DIR (default runs/gpu) gets a log per step, results/*.json and report.md. A step that fails or runs
 # out of time does not stop the others, but makes the exit status 1. PYTHON names the interpreter.
@@ -51,7 +51,7 @@ suite() {
   step "$name" "$deadline" "$python" -m pytest -q -rs "$@" "${options[@]}" --results="$output/results"
 }
 
-step build 90 "$python" setup.py build_ext --inplace
+$toy || step build 90 "$python" setup.py build_ext --inplace
 step tests 215 "$python" -m pytest -q "${tests[@]}"
 suite operators 280 bench/test_quantiser.py bench/test_head.py
 suite tokenizer 330 bench/test_tokenizer.py
