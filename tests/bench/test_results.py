@@ -32,6 +32,7 @@ def test_a_suite_saves_only_the_rows_whose_results_agree(tmp_path):
     (tmp_path / "test_suite.py").write_text(SUITE)
     command = [sys.executable, "-m", "pytest", "-p", "bench.conftest", "--toy", "--results=saved"]
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    environment.pop("PYTEST_XDIST_WORKER", None)  # It would switch the child's timing off.
     assert subprocess.run(command, cwd=tmp_path, env=environment).returncode == 1
     ((hardware, (peer, ours)),) = store.load(tmp_path / "saved").items()
     assert hardware.endswith("toy sizes")
