@@ -90,9 +90,14 @@ def test_encode_with_fitted_codebooks(run):
 
 
 def test_ties_go_to_the_lowest_index(run):
-    weights = random_weights(codes=128, device=run.device)
-    weights.codebooks[:, 64:] = weights.codebooks[:, :64]
-    summary = torch.randn(64, 2, device=run.device).repeat(2, 1)
+    """A matrix product may round its last columns another way, so these codewords have exact products."""
+
+    def twice(width):
+        axes = torch.cat([torch.eye(width), -torch.eye(width)])
+        return torch.cat([axes * 2.0 ** (1 - k) for k in range(32)])[:64].repeat(2, 1).to(run.device)
+
+    weights, summary = random_weights(codes=128, device=run.device), twice(2)
+    weights.codebooks[:] = twice(weights.codebooks.shape[-1])
     assert PatchCodec(weights, summary, 2).encode(returns(40), backend=run.backend).max() < 64
 
 
