@@ -156,7 +156,21 @@ def without_jumps(track: Track) -> np.ndarray:
     return _scaled(track, _adjusted(findings(track), "adjust")).close
 
 
-def doubtful(close: np.ndarray, bounds: np.ndarray) -> set[int]:
+def doubtful(
+    close: np.ndarray, fields: Mapping[str, np.ndarray], starts: np.ndarray, ends: np.ndarray
+) -> np.ndarray:
+    """For each window of these columns, whether `findings` may fault its prices. It is far quicker than that.
+
+    Windows may overlap, and none reads outside itself. Stamps are not judged: see `is_even`.
+    """
+    doubted, bounds = np.zeros(len(starts), bool), np.append(0, np.cumsum(ends - starts))
+    if bounds[-1] > 1:
+        rows = np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], ends - starts)
+        doubted[list(_suspects(close[rows], bounds))] = True
+    return doubted
+
+
+def _suspects(close: np.ndarray, bounds: np.ndarray) -> set[int]:
     """Of series laid end to end, those whose prices `findings` may fault. It is far quicker than that."""
     with np.errstate(all="ignore"):
         logs = np.log(close)
@@ -180,7 +194,7 @@ def faults_of(track: Track) -> list[str]:
 
 def findings(track: Track) -> list[Finding]:
     """Every fault of a series, oldest first."""
-    if len(track.close) < 2 or (is_even(track.stamps) and not doubtful(track.close, _bounds(track.close))):
+    if len(track.close) < 2 or (is_even(track.stamps) and not _suspects(track.close, _bounds(track.close))):
         return []
     close, days = track.close, in_days(track.stamps)
     priced = (close > 0) & (close < np.inf)

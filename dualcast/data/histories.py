@@ -110,13 +110,9 @@ class Historian:
         axes: dict[tuple[int, bytes], _Axis] = {}
         for start in range(0, len(tracks), _AT_ONCE):
             some = tracks[start : start + _AT_ONCE]
-            closes = [track.close[-context - MARGIN :] for track in some]
-            bounds = np.array([0, *map(len, closes)]).cumsum()
-            doubted = doubtful(np.concatenate(closes), bounds)
+            doubted = _screened([track.take(slice(-context - MARGIN, None)) for track in some])
             for at, track in enumerate(some):
-                yield self._entry(
-                    track, context, at in doubted, axes, moments[start + at] if moments else None
-                )
+                yield self._entry(track, context, doubted[at], axes, moments[start + at] if moments else None)
 
     def _entry(
         self,
@@ -168,6 +164,15 @@ class Historian:
             except InputError as misfit:
                 axis.moments[hint] = str(misfit)
         return axis.moments[hint]
+
+
+def _screened(windows: Sequence[Track]) -> list[bool]:
+    bounds = np.array([0, *(len(own.close) for own in windows)]).cumsum()
+    fields = {
+        name: np.concatenate([own.fields.get(name, np.nan * own.close) for own in windows])
+        for name in {name for own in windows for name in own.fields}
+    }
+    return doubtful(np.concatenate([own.close for own in windows]), fields, bounds[:-1], bounds[1:]).tolist()
 
 
 def histories_at(
