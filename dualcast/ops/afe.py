@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 from dualcast.errors import InputError
-from dualcast.ops.backends import buffer, check_finite, check_indices, check_shapes, choose, dense, native
+from dualcast.ops.backends import (
+    buffer,
+    check_finite,
+    check_indices,
+    check_shapes,
+    choose,
+    dense,
+    native,
+    thread_count,
+)
 
 _ITERATIONS = 8
 _PERTURBATION = 0.01
@@ -158,7 +167,7 @@ def _cpp(points: Tensor, members: np.ndarray, centres: Tensor, parts: np.ndarray
         buffer(centres),
         _starts(parts),
         _ITERATIONS,
-        torch.get_num_threads(),
+        thread_count(),
     )
     return torch.from_numpy(fitted), torch.from_numpy(sizes).long()
 

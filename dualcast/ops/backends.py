@@ -1,19 +1,27 @@
-"""How an operator reaches its back end: the choice, and the checks that keep native code in its buffers."""
+"""How an operator reaches its back end: the choice, and the checks that keep native code in its buffers.
+
+Importing this does not import torch.
+"""
+
+from __future__ import annotations
 
 import math
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-
-import numpy as np
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from dualcast.errors import BackendError, InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+    from torch import Tensor
 
 NAMES = ("torch", "cpp", "triton")
 
@@ -31,6 +39,7 @@ OPERATORS: dict[str, tuple[str, ...]] = {
 }
 
 _FASTEST = {"cpu": "cpp", "cuda": "triton"}
+_TORCH_EXTRA = ("torch", "transformers", "peft", "accelerate")
 
 
 def choose(operator: str, device: torch.device | str, backend: str | None = None) -> str:
@@ -40,7 +49,7 @@ def choose(operator: str, device: torch.device | str, backend: str | None = None
     """
     offered = OPERATORS[operator]
     device = "cpu" if operator == "rewards" else device
-    kind = "cpu" if device == "cpu" else torch.device(device).type
+    kind = str(device).partition(":")[0]
     if backend is None and (preferred := os.environ.get("DUALCAST_BACKEND", "").strip().lower()):
         if preferred not in NAMES:
             raise BackendError(f"DUALCAST_BACKEND is {preferred!r}; choose from {', '.join(NAMES)}")
@@ -67,6 +76,27 @@ def native() -> ModuleType:
     if isinstance(loaded, str):
         raise BackendError(loaded)
     return loaded
+
+
+def thread_count() -> int:
+    """Threads for a native call: torch's once it is imported, or else OMP_NUM_THREADS or the usable cores."""
+    if of_torch := getattr(sys.modules.get("torch"), "get_num_threads", None):
+        return int(of_torch())
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked) > 0:
+        return int(asked)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def needs_torch(purpose: str) -> Iterator[None]:
+    """Around code that imports torch or its like, or as its decorator: a missing one says what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (package := (error.name or "").partition(".")[0]) not in _TORCH_EXTRA:
+            raise
+        raise BackendError(f"{purpose} needs {package}: pip install 'dualcast[torch]'") from error
 
 
 @contextmanager
@@ -98,6 +128,8 @@ def _has_triton() -> bool:
 
 def is_since_ampere(device: torch.device | str) -> bool:
     """Whether this GPU has bfloat16, and is one that Triton supports."""
+    import torch
+
     return torch.cuda.get_device_capability(device)[0] >= 8
 
 
@@ -140,6 +172,8 @@ def check_shapes(known: Mapping[str, int] | None = None, /, **arguments: tuple[T
 
 def check_indices(name: str, indices: Tensor, size: int) -> None:
     """Check that `indices` are int64 in [0, size). On a GPU this waits for the device."""
+    import torch
+
     if indices.dtype != torch.int64:
         raise InputError(f"{name} must be int64; got {indices.dtype}")
     if indices.numel():
@@ -157,6 +191,8 @@ def check_finite(**arguments: Tensor) -> None:
 
 def product_dtype(left: Tensor, right: Tensor) -> torch.dtype:
     """What a Triton matrix product reads. Triton's interpreter gets bfloat16 arithmetic wrong."""
+    import torch
+
     narrow = left.is_cuda and left.dtype == right.dtype and left.dtype in (torch.bfloat16, torch.float16)
     return left.dtype if narrow else torch.float32
 

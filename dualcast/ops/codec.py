@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from dualcast.errors import InputError
 from dualcast.grammar import PATCH, SHAPE_LEVELS, TOKENS_PER_PATCH
-from dualcast.ops.backends import buffer, check_finite, check_shapes, choose, dense, native
+from dualcast.ops.backends import buffer, check_finite, check_shapes, choose, dense, native, thread_count
 from dualcast.ops.rvq import codebook_stats, rvq_encode
 
 MIN_VOLATILITY = 1e-6
@@ -115,7 +115,7 @@ class PatchCodec:
         rows = np.require(patches.reshape(-1, PATCH), np.float64, ["C", "A", "E"])
         tokens = None
         if self._runs_natively(backend):
-            tokens = self._native.encode(rows, torch.get_num_threads())
+            tokens = self._native.encode(rows, thread_count())
         elif np.isfinite(rows).all():
             tokens = self._in_blocks(partial(self._encode, backend=backend), rows)
         if tokens is None:
@@ -130,7 +130,7 @@ class PatchCodec:
         rows = np.require(tokens.reshape(-1, TOKENS_PER_PATCH), np.int64, ["C", "A", "E"])
         patches = None
         if self._runs_natively(backend):
-            patches = self._native.decode(rows, torch.get_num_threads())
+            patches = self._native.decode(rows, thread_count())
         elif ((rows >= 0) & (rows < self._codes)).all():
             patches = self._in_blocks(self._decode, rows)
         if patches is None:
@@ -216,7 +216,7 @@ class CodecFit:
         check_shapes({"P": PATCH}, ema_sum=(self.ema_sum, "LKD"), shapes=(shapes, "BP"))
         if self._native is None:
             return self._reference(dense(shapes), learning_rate, weight)
-        latents = self._native.step(buffer(shapes.float()), learning_rate, weight, torch.get_num_threads())
+        latents = self._native.step(buffer(shapes.float()), learning_rate, weight, thread_count())
         if latents is None:
             raise InputError("latents must be finite in float32")
         return torch.from_numpy(latents)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dualcast.ops.backends import buffer, choose, dense, native
+from dualcast.ops.backends import buffer, choose, dense, native, thread_count
 from dualcast.ops.decoder import Weights
 
 PANEL, ROTATION = 48, 64  # As in csrc/decoder.h.
@@ -61,7 +61,7 @@ class Int8Layers:
         chosen = None if wanted is None else wanted.numpy()
         arrays = buffer(embeddings.float()), buffer(rows), chosen, *cache.numpy()
         weights = self._projections, self._norms, self._final_norm, *self._angles, self._weights.epsilon
-        return torch.from_numpy(native().decoder_layers(*arrays, *weights, torch.get_num_threads()))
+        return torch.from_numpy(native().decoder_layers(*arrays, *weights, thread_count()))
 
 
 def _updated(weight: Tensor, update: tuple[Tensor, Tensor] | None) -> Tensor:
@@ -106,7 +106,7 @@ class Packed:
 
     def __call__(self, values: Tensor) -> Tensor:
         rows = buffer(values.detach().flatten(0, -2))
-        product = torch.from_numpy(native().int8_product(rows, self._projection, torch.get_num_threads()))
+        product = torch.from_numpy(native().int8_product(rows, self._projection, thread_count()))
         return product[:, : self._outputs].unflatten(0, values.shape[:-1])
 
 

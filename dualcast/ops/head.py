@@ -15,7 +15,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dualcast.errors import InputError
-from dualcast.ops.backends import buffer, check_indices, check_shapes, choose, dense, native, product_dtype
+from dualcast.ops.backends import (
+    buffer,
+    check_indices,
+    check_shapes,
+    choose,
+    dense,
+    native,
+    product_dtype,
+    thread_count,
+)
 
 IGNORE = -100
 """The target of a row that is not scored."""
@@ -83,7 +92,7 @@ class _CppLoss(torch.autograd.Function):
             rows = order[start:end]
             inputs = hidden.index_select(0, rows).float()
             logits = matmul(inputs, weight[kind].T).add_(bias[kind])
-            scores = native().cross_entropy(buffer(logits), buffer(targets[rows]), torch.get_num_threads())
+            scores = native().cross_entropy(buffer(logits), buffer(targets[rows]), thread_count())
             nats[rows] = torch.from_numpy(scores)
             saved += [rows, inputs, logits]
         ctx.save_for_backward(weight, *saved)
@@ -239,7 +248,7 @@ def _sample_cpp(
 ) -> tuple[Tensor, Tensor]:
     operands = (buffer(tensor.float()) for tensor in (hidden, weight, bias))
     draws = None if uniforms is None else buffer(uniforms)
-    tokens, probs = native().head_sample(*operands, draws, torch.get_num_threads())
+    tokens, probs = native().head_sample(*operands, draws, thread_count())
     return torch.from_numpy(tokens), torch.from_numpy(probs)
 
 

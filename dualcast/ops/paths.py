@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 from dualcast.errors import InputError
 from dualcast.grammar import PATCH, TOKENS_PER_PATCH
-from dualcast.ops.backends import choose, native
+from dualcast.ops.backends import choose, native, thread_count
 
 MEMORY = 0.6
 """The weight of a patch in the likeness of two paths, relative to the patch after it."""
@@ -148,7 +148,7 @@ def draw_paths(
         )
     if count % COLUMNS:
         uniforms = np.pad(uniforms, ((0, 0), (0, 0), (0, -count % COLUMNS)))
-    threads = torch.get_num_threads()
+    threads = thread_count()
     return Drawn(
         *native().draw_paths(alphabet, distributions, dynamics, uniforms, count, steps, levels, threads)
     )
@@ -166,7 +166,7 @@ def spell_paths(
         raise InputError("tokens must have the shape [series, patch, type, path], and lie in the vocabulary")
     _check_dynamics(dynamics, *tokens.shape[:2])
     if (backend := choose("paths", "cpu", backend)) == "cpp":
-        return native().spell_paths(alphabet, tokens, dynamics, torch.get_num_threads())
+        return native().spell_paths(alphabet, tokens, dynamics, thread_count())
     words, moves, patches = placed(alphabet), placed(dynamics), tokens.shape[1]
     each = enumerate(torch.from_numpy(tokens.astype(np.int64)).split(1))
     return torch.cat(
@@ -348,9 +348,7 @@ class Dense:
             result[..., rectified:].relu_()
             return result.softmax(-1) if softmax else result
         if choose("paths", "cpu", backend) == "cpp":
-            return native().project(
-                inputs, self._weight, self._bias, *self._settings, torch.get_num_threads()
-            )
+            return native().project(inputs, self._weight, self._bias, *self._settings, thread_count())
         # einsum without optimisation sums in one order; a matrix product's depends on the number of rows.
         values = np.einsum("...i,pio->...po", inputs, self._weight).reshape(*inputs.shape[:-1], -1)
         values = (values + self._bias)[..., :outputs].copy()

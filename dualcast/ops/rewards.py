@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from itertools import chain
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 
 from dualcast.errors import InputError
-from dualcast.ops.backends import choose, native
+from dualcast.ops.backends import choose, native, thread_count
 
 
 def improvement_rewards(
@@ -50,7 +49,7 @@ def rank_rewards(
     """Equations 8 to 10: whether each forecast ranks where its outcome does. Ties are averaged."""
     columns = _columns(forecast, realised, volatility, horizon)
     if choose("rewards", "cpu", backend) == "cpp":
-        return native().rank_rewards(*columns, torch.get_num_threads())
+        return native().rank_rewards(*columns, thread_count())
     from scipy.stats import rankdata
 
     usable, scaled = _scaled(*columns)

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 
 from dualcast.errors import InputError
-from dualcast.ops.backends import buffer, check_finite, check_indices, check_shapes, choose, dense, native
+from dualcast.ops.backends import (
+    buffer,
+    check_finite,
+    check_indices,
+    check_shapes,
+    choose,
+    dense,
+    native,
+    thread_count,
+)
 
 _REFERENCE_ROWS = 4096
 
@@ -58,7 +67,7 @@ def _search_reference(latents: Tensor, codebooks: Tensor) -> Tensor:
 
 
 def _search_cpp(latents: Tensor, codebooks: Tensor) -> Tensor:
-    return torch.from_numpy(native().rvq_encode(buffer(latents), buffer(codebooks), torch.get_num_threads()))
+    return torch.from_numpy(native().rvq_encode(buffer(latents), buffer(codebooks), thread_count()))
 
 
 def _search_triton(latents: Tensor, codebooks: Tensor) -> Tensor:
@@ -98,9 +107,7 @@ def _stats_reference(latents: Tensor, codebooks: Tensor, codes: Tensor) -> tuple
 
 
 def _stats_cpp(latents: Tensor, codebooks: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
-    counts, sums = native().codebook_stats(
-        buffer(latents), buffer(codebooks), buffer(codes), torch.get_num_threads()
-    )
+    counts, sums = native().codebook_stats(buffer(latents), buffer(codebooks), buffer(codes), thread_count())
     return torch.from_numpy(counts), torch.from_numpy(sums)
 
 

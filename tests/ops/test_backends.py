@@ -1,7 +1,11 @@
+import os
+import subprocess
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 from dualcast.errors import BackendError
 from dualcast.ops import backends
@@ -64,3 +68,30 @@ def test_an_absent_instruction_set_is_an_error(monkeypatch):
     monkeypatch.setenv("DUALCAST_ISA", "mmx")
     with pytest.raises(BackendError, match="this CPU has portable"):
         backends.choose("rvq_encode", "cpu")
+
+
+def test_the_extension_loads_without_torch():
+    code = (
+        "import sys; from dualcast.ops import backends; backends.native();"
+        "print(backends.choose('decoder', 'cpu', 'cpp'), backends.thread_count(), 'torch' in sys.modules)"
+    )
+    env = os.environ | {"OMP_NUM_THREADS": "3"}
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["cpp", "3", "False"]
+
+
+@pytest.mark.parametrize(("asked", "count"), [("5", 5), (" 4,2", 4), ("0", 7), ("", 7), ("many", 7)])
+def test_threads_follow_torch_or_else_the_environment(monkeypatch, asked, count):
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(7), raising=False)
+    assert backends.thread_count() == torch.get_num_threads()
+    monkeypatch.delitem(sys.modules, "torch")
+    assert backends.thread_count() == count
+
+
+def test_a_missing_torch_package_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(BackendError, match=r"LoRA needs peft: pip install 'dualcast\[torch\]'"):
+        backends.needs_torch("LoRA")(import_module)("peft")
+    with pytest.raises(ModuleNotFoundError):
+        backends.needs_torch("LoRA")(import_module)("dualcast.absent")
