@@ -9,15 +9,22 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data.calendar.schedule import all_stamps
+from dualcast.data.ids import Universe, id_key
 from dualcast.data.moments import BarMoments, Moment
-from dualcast.data.read.events import as_events
+from dualcast.data.read.events import as_events, by_size, each_once
 from dualcast.data.read.news import CLOCKS, as_news
+from dualcast.data.read.options import listing
 from dualcast.data.stamps import instants, localise_late
+from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import History
 
 _REST_OF_DAY = np.timedelta64(1, "D") - np.timedelta64(1, "us")
 _CLOCKS = np.array(CLOCKS)
+
+_Spellings = tuple[int, ...]
+"""The ids in a table that mean one series, by their codes."""
+_GENERAL = (-1,)
 
 
 class _Timeline:
@@ -114,83 +121,125 @@ class RecentNews:
 class _Index:
     """The rows of a table that concern each series. A row with no id concerns them all."""
 
-    def __init__(self, frame: pd.DataFrame) -> None:
-        self.frame, ids = frame.reset_index(drop=True), frame["item_id"]
-        general = ids.isna().to_numpy()
-        self._general = self.frame if general.all() else self.frame[general]
-        groups = ids.groupby(ids.str.upper()).indices
-        # One take for all: each reads the whole of a column of text.
-        self._own = self.frame.take(np.concatenate([np.empty(0, np.intp), *groups.values()]))
-        bounds = np.cumsum([0, *map(len, groups.values())]).tolist()
-        self._spans = dict(zip(groups, map(slice, bounds, bounds[1:]), strict=True))
+    def __init__(self, frame: pd.DataFrame, universe: Universe | None) -> None:
+        self.frame, self.universe = frame.reset_index(drop=True), universe
+        codes, ids = self.frame["item_id"].array.factorize()
+        self._ids: list[str] = ids.tolist()
+        self._order = codes.astype(np.min_scalar_type(-len(ids) - 1)).argsort(kind="stable")
+        self._ends = np.bincount(codes + 1, minlength=1).cumsum()
+        self._spellings: dict[str, _Spellings] = {}
+        for code, name in enumerate(self._ids):
+            self._spellings[id_key(name)] = (*self._spellings.get(id_key(name), ()), code)
 
     def concerns(self, item_id: str) -> bool:
-        return item_id.upper() in self._spans or len(self._general) > 0
+        return id_key(item_id) in self._spellings or self._ends[0] > 0
 
-    def _rows(self, item_id: str | None) -> pd.DataFrame:
-        return (
-            self._general if item_id is None else self._own.iloc[self._spans.get(item_id.upper(), slice(0))]
-        )
+    def _spelled(self, item_id: str | None, moment: Any = None) -> _Spellings:
+        """The ids that meant a series at a moment, or in the end. None stands for the rows with no id."""
+        if item_id is None:
+            return _GENERAL
+        codes = self._spellings.get(id_key(item_id), ())
+        if codes and self.universe is not None and self.universe.has_twin(item_id, moment):
+            return tuple(code for code in codes if self._ids[code] == item_id)
+        return codes
+
+    def _span(self, code: int) -> slice:
+        """Where an id's rows lie in `_order`."""
+        return slice(self._ends[code] if code >= 0 else 0, self._ends[code + 1])
+
+    def _unmatched(self, what: str, none: str) -> list[str]:
+        if self.universe is None or not self._ids:
+            return []
+        notes = []
+        if not any(map(self.concerns, self.universe.ids)):
+            notes.append(f"{none} used: the ids, such as {terminal_text(self._ids[0])}, match no series")
+        near = self.universe.near_misses(self._ids)
+        if pairs := [f"{name} for {series}" for name, series in near.items() if not self._spelled(series)]:
+            notes.append(f"these ids in the {what} only nearly match, and are not used: {listing(pairs, 5)}")
+        return notes
 
 
 class EventIndex(_Index):
-    def __init__(self, events: Any, calendar: str | None) -> None:
-        super().__init__(as_events(events, calendar=calendar))
-        self._frames: dict[str, pd.DataFrame] = {}
+    """Events as forecasts take them: every kind that has the size of earnings is called `EARNINGS`."""
 
-    def of(self, item_id: str) -> pd.DataFrame:
-        """A series' events, past and to come. They hold nothing but what a schedule says beforehand."""
-        if item_id not in self._frames:
-            own = self._own.index[self._spans.get(item_id.upper(), slice(0))]
-            self._frames[item_id] = self.frame.take(np.union1d(own, self._general.index)).reset_index(
-                drop=True
-            )
-        return self._frames[item_id].copy()
+    def __init__(self, events: Any, calendar: str | None, universe: Universe | None = None) -> None:
+        frame, self._taken = by_size(as_events(events, calendar=calendar))
+        super().__init__(frame, universe)
+        self._frames: dict[_Spellings, pd.DataFrame] = {}
+
+    def notes(self) -> list[str]:
+        """How the kinds were taken, and the ids that miss their series."""
+        return [*self._taken, *self._unmatched("events", "no events are")]
+
+    def of(self, item_id: str, last: Any = None) -> pd.DataFrame:
+        """A series' events, past and to come, as of the stamp of its `last` bar."""
+        codes = self._spelled(item_id, last)
+        if (events := self._frames.get(codes)) is None:
+            rows = np.concatenate([self._order[self._span(code)] for code in (*_GENERAL, *codes)])
+            events = self.frame.take(np.sort(rows))
+            if len(codes) > 1:
+                ids = events["item_id"]
+                events = each_once(events.assign(item_id=ids.mask(ids.notna(), item_id)))
+            events.index = pd.RangeIndex(len(events))
+            self._frames[codes] = events
+        return events.copy()
 
 
 class NewsIndex(_Index):
     """News prepared for many look-ups. After the first for a series, each is a binary search."""
 
-    def __init__(self, news: Any, *, marked: bool = False, series: int = 0) -> None:
+    def __init__(self, news: Any, *, marked: bool = False, universe: Universe | None = None) -> None:
         """With `marked`, what is known carries a hash, for those who store forecasts.
 
-        `series` is how many the news was given for. If one, and no item has a ticker, all are its own.
+        Items with no ticker are a series' own while it is alone in the `universe` and no item has a ticker.
         """
-        super().__init__(as_news(news))
-        self.series, self.untagged = series, not self._spans
+        super().__init__(as_news(news), universe)
+        self.untagged = not self._ids
         self._marked = marked
-        self._timelines: dict[tuple[str | None, str], _Timeline] = {}
-        self._shared: dict[tuple[str | None, str, int], _Timeline] = {}
-        self._sums: dict[tuple[str | None, str], np.ndarray] = {}
-        self._newest: dict[tuple[str | None, str], np.ndarray] = {}
+        self._timelines: dict[tuple[_Spellings, str], _Timeline] = {}
+        self._shared: dict[tuple[str, int], _Timeline] = {}
+        self._sums: dict[tuple[_Spellings, str], np.ndarray] = {}
+        self._newest: dict[tuple[_Spellings, str], np.ndarray] = {}
+        self._first_tagged: dict[str, np.datetime64] = {}
+
+    def notes(self) -> list[str]:
+        """The ids that miss their series."""
+        return self._unmatched("news", "no news is")
 
     def known(self, item_id: str, moment: pd.Timestamp) -> KnownNews:
         """The items about a series, or about every series, that were public before `moment`."""
         if moment.tzinfo is None:
             raise InputError(f"the moment {moment} has no time zone; known_at gives the moment of a bar")
         parts, mark, zone = [], 0, str(moment.tzinfo)
-        for name in item_id, None:
-            timeline = self._timeline(name, moment.tzinfo)
+        for codes in self._spelled(item_id, moment), _GENERAL:
+            timeline = self._timeline(codes, moment.tzinfo)
             count = int(timeline.count(_in_utc(moment)))
-            if (part := self._shared.get((name, zone, count))) is None:
-                part = timeline.part(slice(count))
-                if name is None:
-                    self._shared[name, zone, count] = part
-            parts.append(part)
-            mark += int(self._sums[name, zone][count]) if self._marked else 0
-        return KnownNews(
-            parts[0], parts[1], mark if self._marked else None, self.untagged and self.series == 1
-        )
+            if codes != _GENERAL:
+                parts.append(timeline.part(slice(count)))
+            else:
+                if (zone, count) not in self._shared:
+                    self._shared[zone, count] = timeline.part(slice(count))
+                parts.append(self._shared[zone, count])
+            mark += int(self._sums[codes, zone][count]) if self._marked else 0
+        return KnownNews(parts[0], parts[1], mark if self._marked else None, self._is_sole(item_id, moment))
+
+    def _is_sole(self, item_id: str, moment: pd.Timestamp) -> bool:
+        if self.universe is None or not self._ends[0] or not self.universe.is_alone(item_id, moment):
+            return False
+        if not self.untagged and (zone := str(moment.tzinfo)) not in self._first_tagged:
+            tagged = self.frame[["timestamp", "clock"]].take(self._order[self._ends[0] :])
+            self._first_tagged[zone] = _latest_reading(tagged, moment.tzinfo).min()
+        return self.untagged or bool(self._first_tagged[zone] >= _in_utc(moment))
 
     def timeline(self, item_id: str, zone: tzinfo) -> tuple[pd.DataFrame, np.ndarray]:
         """A series' items in the order in which they became known, and those moments in UTC."""
-        return _merged(self._timeline(item_id, zone), self._timeline(None, zone))
+        return _merged(self._timeline(self._spelled(item_id), zone), self._timeline(_GENERAL, zone))
 
     def newest(self, item_id: str, moments: pd.DatetimeIndex) -> np.ndarray:
         """For each moment, the latest date that an item known by then states; NaT if there is none."""
         found = []
-        for name in item_id, None:
-            timeline, key = self._timeline(name, moments.tz), (name, str(moments.tz))
+        for codes in self._spelled(item_id), _GENERAL:
+            timeline, key = self._timeline(codes, moments.tz), (codes, str(moments.tz))
             if key not in self._newest:
                 self._newest[key] = np.append(
                     np.datetime64("NaT", "us"), np.maximum.accumulate(timeline.stated)
@@ -201,13 +250,15 @@ class NewsIndex(_Index):
     def count_between(self, item_id: str, starts: pd.DatetimeIndex, stops: pd.DatetimeIndex) -> np.ndarray:
         """How many of a series' items became known from each start until just before its stop."""
         edges = np.stack([starts.to_numpy("M8[us]"), stops.to_numpy("M8[us]")])
-        own, general = (self._timeline(name, stops.tz).count(edges) for name in (item_id, None))
+        own, general = (
+            self._timeline(own, stops.tz).count(edges) for own in (self._spelled(item_id), _GENERAL)
+        )
         before, after = own + general
         return np.maximum(after - before, 0)
 
     def later(self, item_id: str | None, moment: pd.Timestamp) -> tuple[np.ndarray, np.ndarray]:
         """The rows of a series' own items, or of the shared, not known at `moment`; and when each is."""
-        timeline = self._timeline(item_id, moment.tzinfo).since(_in_utc(moment))
+        timeline = self._timeline(self._spelled(item_id, moment), moment.tzinfo).since(_in_utc(moment))
         return timeline.rows, timeline.moments
 
     @cached_property
@@ -216,10 +267,17 @@ class NewsIndex(_Index):
         parts = (self.frame.iloc[at : at + 2**15] for at in range(0, len(self.frame) + 1, 2**15))
         return np.concatenate([pd.util.hash_pandas_object(part, index=False).to_numpy() for part in parts])
 
-    def _timeline(self, item_id: str | None, zone: tzinfo) -> _Timeline:
-        key = item_id, str(zone)
+    @cached_property
+    def _by_id(self) -> pd.DataFrame:
+        """One take for all, since each reads the whole of a column of text."""
+        return self.frame if self.untagged else self.frame.take(self._order)
+
+    def _timeline(self, codes: _Spellings, zone: tzinfo) -> _Timeline:
+        key = codes, str(zone)
         if key not in self._timelines:
-            timeline = self._timelines[key] = _Timeline.of(self._rows(item_id), zone)
+            parts = [self._by_id.iloc[self._span(code)] for code in codes] or [self._by_id.iloc[:0]]
+            items = pd.concat(parts).sort_index() if parts[1:] else parts[0]
+            timeline = self._timelines[key] = _Timeline.of(items, zone)
             if self._marked:
                 places = 2 * np.arange(len(timeline.rows), dtype=np.uint64) + np.uint64(1)
                 self._sums[key] = np.append(np.uint64(0), (self._hashes[timeline.rows] * places).cumsum())

@@ -12,6 +12,7 @@ from dualcast.data.calendar.schedule import evidence_in
 from dualcast.data.calendar.spacing import is_even
 from dualcast.data.checks import MARGIN, Track, check_jumps, checked, doubtful
 from dualcast.data.clock import EventIndex, NewsIndex
+from dualcast.data.ids import Universe
 from dualcast.data.later import later_news_notes
 from dualcast.data.moments import BarMoments, Moment, parse_as_of
 from dualcast.data.origin import Cutter
@@ -74,16 +75,22 @@ class Historian:
         jumps: str | None = None,
         as_of: Any = "close",
         mended: bool = False,
+        universe: Universe | None = None,
     ) -> None:
-        """`mended` says that the series are `stretches`, which have been through the checks as a whole."""
+        """`mended` says that the series are `stretches`, which have been through the checks as a whole.
+
+        `universe` holds all the series that the news and the events were given for.
+        """
         check_jumps(jumps)
         self.as_of = parse_as_of(as_of)
         if calendar is not None:
             market_named(calendar)
         self.calendar, self.jumps, self._mended = calendar, jumps, mended
         self.holidays = () if holidays is None else as_holidays(holidays)
-        self.news = news if news is None or isinstance(news, NewsIndex) else NewsIndex(news)
-        self.events = None if events is None else EventIndex(events, calendar)
+        self.news = (
+            news if news is None or isinstance(news, NewsIndex) else NewsIndex(news, universe=universe)
+        )
+        self.events = None if events is None else EventIndex(events, calendar, universe)
 
     def check_dated(self, dtype: Any) -> None:
         for name, given in ("news", self.news), ("events", self.events):
@@ -92,13 +99,9 @@ class Historian:
         if self.as_of != "close" and dtype.kind != "M":
             raise InputError("as_of needs prices that have dates")
 
-    def unmatched(self, ids: Sequence[str]) -> list[str]:
-        """A note for news or events that concern none of these series."""
-        return [
-            f"{what} used: the ids, such as {terminal_text(index.frame['item_id'].iloc[0])}, match no series"
-            for what, index in (("no news is", self.news), ("no events are", self.events))
-            if index is not None and len(index.frame) and not any(map(index.concerns, ids))
-        ]
+    def notes(self) -> list[str]:
+        """How the events were taken, and the ids in news or events that miss their series."""
+        return [note for index in (self.news, self.events) if index is not None for note in index.notes()]
 
     def entries(
         self, tracks: Sequence[Track], context: int, moments: Sequence[Moment] | None = None
@@ -148,7 +151,7 @@ class Historian:
             news,
             self.calendar,
             self.holidays,
-            events=None if self.events is None else self.events.of(track.item_id),
+            events=None if self.events is None else self.events.of(track.item_id, track.stamps[-1]),
             all_timestamps=axis.whole,
             as_of=as_of,
             bar_end=bar_end,
@@ -194,10 +197,15 @@ def histories_at(
     or frames. `context` may be a function of a series' stamps up to the origin. News is known up to `as_of`.
     """
     tracks = tracks_of(prices) if isinstance(prices, pd.DataFrame) else list(prices)
-    if not (news is None or isinstance(news, NewsIndex)):
-        news = NewsIndex(news, series=len(tracks))
+    universe = None if news is None and events is None else Universe.of(tracks)
     historian = Historian(
-        news=news, events=events, calendar=calendar, holidays=holidays, jumps=jumps, as_of=as_of
+        news=news,
+        events=events,
+        calendar=calendar,
+        holidays=holidays,
+        jumps=jumps,
+        as_of=as_of,
+        universe=universe,
     )
     historian.check_dated(tracks[0].dtype)
     cutter = Cutter(origin, tracks, calendar)
@@ -215,9 +223,7 @@ def histories_at(
         notes[_MOST_NOTES:] = [
             f"and {len(notes) - _MOST_NOTES:,} more notes; `dualcast inspect` lists faults"
         ]
-    notes += cutter.notes(seen)
-    if news is not None or events is not None:
-        notes += historian.unmatched([track.item_id for track in tracks])
+    notes += cutter.notes(seen) + historian.notes()
     if historian.news is not None:
         notes += later_news_notes(histories, historian.news, historian.as_of, newest=origin is None)
     return Prepared(histories, dict(sorted(failures.items())), notes)

@@ -10,6 +10,7 @@ import pandas as pd
 
 from dualcast.data import NewsIndex, has_recent_news
 from dualcast.data.clock import KnownNews
+from dualcast.data.ids import Universe
 from dualcast.errors import InputError
 from dualcast.evaluate.panel import Panel
 from dualcast.evaluate.timing import Clock, WindowMoments
@@ -47,7 +48,7 @@ class WindowNews:
 
     @cached_property
     def _shuffled(self) -> NewsIndex:
-        return NewsIndex(shuffled(self.index.frame, self.seed), marked=True, series=self.index.series)
+        return NewsIndex(shuffled(self.index.frame, self.seed), marked=True, universe=self.index.universe)
 
     @cached_property
     def _removed(self) -> NewsIndex:
@@ -82,4 +83,4 @@ def bars_with_news(clock: Clock, index: NewsIndex, bars: int) -> list[np.ndarray
 def index_news(news: object, market: Panel) -> NewsIndex:
     if not market.dated:
         raise InputError("news can be matched only to prices that have dates")
-    return NewsIndex(news, marked=True, series=len(market.series))
+    return NewsIndex(news, marked=True, universe=Universe.of(market.tracks))

@@ -16,6 +16,7 @@ import pandas as pd
 
 from dualcast import __version__
 from dualcast.data import Historian, as_book, as_prices
+from dualcast.data.ids import Universe
 from dualcast.distributed import ALONE, Team, is_launched, new_accelerator
 from dualcast.errors import InputError
 from dualcast.evaluate.conditions import bars_before_events, coverage_by_condition
@@ -142,6 +143,7 @@ def backtest(
     settings = Settings(**options)
     market = Panel.of(as_prices(prices), settings.end, settings.calendar, settings.jumps)
     historian = Historian(
+        universe=Universe.of(market.tracks),
         events=events,
         calendar=settings.calendar,
         holidays=holidays,
@@ -150,11 +152,11 @@ def backtest(
     )
     historian.check_dated(market.stamps.dtype)
     clock = Clock(market, settings.as_of, settings.calendar, historian.holidays)
-    for note in historian.unmatched([series.item_id for series in market.series]):
-        log.warning("%s", note)
     origins = origin_range(market, settings)
     book = None if weights is None else as_book(weights).among([own.item_id for own in market.series], {})
     index = None if news is None else index_news(news, market)
+    for note in historian.notes() + ([] if index is None else index.notes()):
+        log.warning("%s", note)
     eligible = None
     if settings.news_within is not None:
         if index is None:

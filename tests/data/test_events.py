@@ -4,6 +4,7 @@ import pytest
 
 from dualcast import read_events
 from dualcast.data import as_events, as_holidays, as_prices, histories_at
+from dualcast.data.clock import EventIndex
 from dualcast.errors import InputError
 
 
@@ -122,3 +123,30 @@ def test_holidays_as_people_list_them(write):
     assert as_holidays(named) == (("", "2027-01-01"), ("XBOM", "2027-01-26"))
     with pytest.raises(InputError, match="unknown calendar 'MARS'"):
         as_holidays(write(["date,market", "2027-01-26,MARS"]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [(kind, "earnings") for kind in ("Q1 2025 Results", "Confirmed", "Earnings Conference Call", "決算", "")]
+    + [(kind, kind.lower()) for kind in ("Ex-Dividend", "AGM", "Investor Day", "Stock Split")],
+)
+def test_a_companys_event_has_the_size_of_earnings_unless_it_says_otherwise(kind, size):
+    index = EventIndex(
+        pd.DataFrame({"symbol": ["KO", ""], "date": "2024-04-30", "event": [kind, "G7"]}), None
+    )
+    assert sorted(index.of("KO")["kind"]) == sorted([size, "g7"])
+    told = [note for note in index.notes() if repr(kind.lower()) in note]
+    assert not kind or ("as earnings" if size == "earnings" else "as minor") in told[0]
+
+
+def test_a_file_with_no_kinds_holds_earnings_unless_its_name_says_otherwise(write):
+    lines = ["symbol,date", "KO,2024-04-30"]
+    assert EventIndex(write(lines, "calendar.csv"), None).of("KO")["kind"].tolist() == ["earnings"]
+    assert EventIndex(write(lines, "us_dividends.csv"), None).of("KO")["kind"].tolist() == ["dividends"]
+
+
+def test_one_report_under_two_names_and_spellings_counts_once():
+    frame = {"symbol": ["BRK.B", "BRK.B", "brk/b"], "date": "2024-05-03", "event": ["Results", "Call", "Q1"]}
+    assert rows(EventIndex(pd.DataFrame(frame), None).of("BRK-B")) == [
+        ("BRK-B", "2024-05-03", "unknown", "earnings")
+    ]

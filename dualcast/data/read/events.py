@@ -27,6 +27,7 @@ from dualcast.forecaster import Holidays
 
 COLUMNS = ["item_id", "timestamp", "timing", "kind"]
 TIMINGS = ["before_open", "after_close", "during", "unknown"]
+EARNINGS = "earnings"
 
 _ANNOUNCED = re.compile(
     r"(earnings?|report(ed|ing)?|announce(ment)?|event|release|meeting|actual|ann)(call|release)?"
@@ -39,6 +40,14 @@ _TIMING = re.compile(
 )
 _KIND = re.compile(r"kind|(event)?type|event(name|kind)?|category")
 _RESULT = re.compile(r".*(eps|surprise|earning).*")
+_REPORT = re.compile(r"earning|result|guidance|trading (update|statement)|決算|業績|业绩|财报|실적|zahlen")
+_MINOR = re.compile(
+    r"divid|(?<![a-z])(ex.?(div|date)|div|[ae]gm|fed|cpi|ppi|gdp|nfp|ecb|minor|other)(?![a-z])|split|spin.?off"
+    r"|buy.?back|coupon|distribution|record date|pay(ment)?.?date|meeting|(?<!earnings )conference(?! call)"
+    r"|presentation|road.?show|(investor|analyst|capital markets?).?day|expir|rebalanc|holiday|fomc|macro"
+    r"|payroll|inflation|versammlung|分红|除权|除息|股东大会|配当|分割|総会|배당"
+)
+"""Kinds that plainly are no report. A company's own event of any other kind has the size of earnings."""
 _WORDS = {
     "before_open": r"bmo|bto|b|am|pre|premarket|preopen|before.*|morning|盘前",
     "after_close": r"amc|a|pm|post|post(market|close)|after.*|evening|盘后",
@@ -112,11 +121,35 @@ def _holidays(cells: pd.DataFrame) -> Holidays:
 
 
 def _reading(parts: list[pd.DataFrame], reports: list[FileReport]) -> Reading:
-    """Of two rows for one event, the one that gives a timing is kept."""
-    events = pd.concat(parts, ignore_index=True).sort_values(["timestamp", "item_id", "kind", "timing"])
-    vague = events.duplicated(["item_id", "timestamp", "kind"]) & (events["timing"] == "unknown")
-    frame = events[~vague].drop_duplicates(ignore_index=True)
+    events = pd.concat(parts, ignore_index=True)
+    frame = each_once(events)
     return Reading(frame, reports, len(events) - len(frame))
+
+
+def each_once(events: pd.DataFrame) -> pd.DataFrame:
+    """Oldest first. Of two rows for one event, the one that gives a timing is kept."""
+    events = events.sort_values(["timestamp", "item_id", "kind", "timing"])
+    vague = events.duplicated(["item_id", "timestamp", "kind"]) & (events["timing"] == "unknown")
+    return events[~vague].drop_duplicates(ignore_index=True)
+
+
+def by_size(events: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    """The events with `EARNINGS` for each kind that has their size, and notes on how the kinds were taken."""
+    codes, kinds = events["kind"].array.factorize(use_na_sentinel=False)
+    if (names := [str(kind).lower() for kind in kinds]) in ([], [EARNINGS]) and kinds.tolist() == names:
+        return events, []
+    says_so = np.array(["earning" in name for name in names])
+    may_be = np.array([bool(_REPORT.search(name) or not _MINOR.search(name)) for name in names])
+    large = says_so[codes] | (may_be[codes] & events["item_id"].notna().to_numpy())
+    renamed = large & (np.array(kinds, str) != EARNINGS)[codes]
+    notes = [
+        f"events taken as {size}: {listing((names[code] for code in np.unique(codes[rows])), 8)}"
+        for size, rows in (("earnings", renamed), ("minor ones", ~large))
+        if rows.any()
+    ]
+    return each_once(
+        events.assign(kind=events["kind"].mask(large, EARNINGS))
+    ) if renamed.any() else events, notes
 
 
 def _named(pattern: re.Pattern[str], cells: pd.DataFrame) -> list[str]:
@@ -181,7 +214,12 @@ def _events(table: Table, options: ReadOptions, calendar: str | None, report: Fi
         assumed = next(own for name, own in markets.items() if own and not hinted_market(name))
         report.notes.append(f"the events' times were set against the hours of {assumed.name}; see --calendar")
 
-    kind = _text(cells, kinds).str.lower().replace("", "earnings" if is_earnings else "event")
+    kind = _text(cells, kinds).str.lower()
+    title = f"{table.name} {date}".lower().replace("_", " ")
+    if minor := not _REPORT.search(title) and _MINOR.search(title):
+        word = next((word for word in title.split() if _MINOR.search(word)), minor[0])
+        kind, is_earnings = kind.mask((kind == "") & (ids != ""), word), False
+    kind = kind.mask(kind == "", np.where((ids != "") | bool(is_earnings), EARNINGS, "event"))
     columns = {
         "item_id": pd.array(np.where(ids == "", None, ids), "string"),
         "timestamp": wall.astype("M8[D]").astype("M8[us]"),

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data import BarMoments, Historian, NewsIndex, has_recent_news
+from dualcast.data.ids import Universe
 from dualcast.forecaster import History
 from dualcast.grammar import PATCH, REVISED_STEPS
 from dualcast.train.corpus import Corpus, Stretch
@@ -51,9 +52,9 @@ class NewsWindows:
         self._sources: list[_Source] = []
         rows = [np.empty((0, 6), np.int64)]
         for number, (name, members) in enumerate(corpus.sets.items()):
-            count = len({series.item_id for series in members})
-            index = NewsIndex(news[name], series=count) if name in news else None
-            self.shared |= index is not None and index.untagged and count > 1
+            universe = Universe(sorted({series.item_id for series in members}))
+            index = NewsIndex(news[name], universe=universe) if name in news else None
+            self.shared |= index is not None and index.untagged and len(universe.ids) > 1
             historian = Historian(news=index, events=corpus.events.get(name), calendar=calendar, mended=True)
             for series in members:
                 if index is None or not index.concerns(series.item_id) or len(series.stamps) <= PATCH:

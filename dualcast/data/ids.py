@@ -1,0 +1,98 @@
+"""Which series an id in a book, in events or in news means."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+_DAY = np.timedelta64(1, "D")
+_NEVER = np.datetime64("9999", "us")
+
+
+@lru_cache(maxsize=2**14)
+def id_key(item_id: str) -> str:
+    """The same for `BRK.B`, `brk-b`, `BRK/B` and `BRK B`."""
+    return re.sub(r"[-./_\s]+", "-", unicodedata.normalize("NFKC", item_id).strip().upper())
+
+
+class Universe:
+    """The series that have prices, and when each was listed.
+
+    An id means the series that is spelled like it. Where two series are spelled alike, only the exact id
+    means either. A series that is listed later changes nothing before then.
+    """
+
+    def __init__(self, ids: Sequence[str], firsts: np.ndarray | None = None, zoned: bool = False) -> None:
+        """`firsts` are the stamps of the series' first bars, in UTC if `zoned`. By default all are listed."""
+        self.ids, self._zoned, self._listed = ids, zoned, None
+        if firsts is not None and firsts.dtype.kind == "M":
+            # A bar that has only a date is not known until that day is over.
+            self._listed = firsts + _DAY * (not zoned and firsts == firsts.astype("M8[D]"))
+
+    @classmethod
+    def of(cls, tracks: Sequence[Any]) -> Self:
+        """From tracks, or anything else with their `item_id`, `stamps` and `dtype`."""
+        zoned = bool(tracks) and getattr(tracks[0].dtype, "tz", None) is not None
+        return cls([own.item_id for own in tracks], np.array([own.stamps[0] for own in tracks]), zoned)
+
+    @cached_property
+    def _alike(self) -> dict[str, list[int]]:
+        alike = defaultdict(list)
+        for at, item_id in enumerate(self.ids):
+            alike[id_key(item_id)].append(at)
+        return dict(alike)
+
+    def find(self, given: str) -> int | None:
+        """The position of the series that an id means."""
+        found = self._alike.get(id_key(given), [])
+        return found[0] if len(found) == 1 else next((at for at in found if self.ids[at] == given), None)
+
+    def has_twin(self, item_id: str, moment: Any = None) -> bool:
+        """Whether another series that is spelled like this one was listed by then."""
+        twins = [at for at in self._alike.get(id_key(item_id), []) if self.ids[at] != item_id]
+        if not twins or moment is None or self._listed is None:
+            return bool(twins)
+        return bool(self._listed[twins].min() <= self._stamp(moment))
+
+    def is_alone(self, item_id: str, moment: Any) -> bool:
+        """Whether no other series was listed by then."""
+        if self._listed is None:
+            return len(self.ids) == 1
+        others = (self._listed[at] for at in self._earliest if self.ids[at] != item_id)
+        return bool(next(others, _NEVER) > self._stamp(moment))
+
+    @cached_property
+    def _earliest(self) -> list[int]:
+        return [] if self._listed is None else self._listed.argsort(kind="stable")[:2].tolist()
+
+    def _stamp(self, moment: Any) -> np.datetime64:
+        """From a stamp like the series' own, or a moment in their market's zone."""
+        if isinstance(moment, pd.Timestamp):
+            return (moment if self._zoned else moment.tz_localize(None)).to_datetime64()
+        return moment
+
+    def near_misses(self, given: Iterable[str]) -> dict[str, str]:
+        """For each id that means no series, one that it differs from by a mark, a market or leading zeros."""
+        if not (strangers := [name for name in given if self.find(name) is None]):
+            return {}
+        forms = {item_id: _forms(item_id) for item_id in self.ids}
+        wholes, cores = ({own[part]: item_id for item_id, own in forms.items()} for part in (0, 1))
+        found = {}
+        for name in strangers:
+            whole, core = _forms(name)
+            if near := wholes.get(whole) or wholes.get(core) or cores.get(core if core.isdigit() else whole):
+                found[name] = near
+        return found
+
+
+@lru_cache(maxsize=2**14)
+def _forms(item_id: str) -> tuple[str, str]:
+    """An id without its marks, and the ticker in it: `AAPL` in `NASDAQ:AAPL`, `AAPL.O` and `AAPL US`."""
+    words = re.findall(r"[^\W_]+", id_key(item_id).rpartition(":")[2]) or [item_id]
+    code = re.search(r"\d{4,}", item_id)
+    return "".join(words).lstrip("0"), (code[0] if code else words[0]).lstrip("0")
