@@ -7,11 +7,14 @@ where it is used, because `import dualcast` runs this module.
 import logging
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
+from weakref import WeakSet
 
 from dualcast.errors import DualcastError
 
@@ -25,15 +28,47 @@ _FORKED_WITHOUT_EXEC = 0x40
 """A bit of the flags in /proc/PID/stat."""
 
 
+class ForkSafeLock:
+    """A lock that is free in a forked child, where the thread that held it does not exist.
+
+    What it guards must be usable when left half done, as a cache or a scratch buffer is.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        _LOCKS.add(self)
+
+    def __enter__(self) -> None:
+        self.lock.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        self.lock.release()
+
+
+_LOCKS: WeakSet[ForkSafeLock] = WeakSet()
+
+
+def _renew_locks() -> None:
+    for own in _LOCKS:
+        own.lock = threading.Lock()
+    if sys.version_info < (3, 12):  # Until then, each cached_property holds a lock while it computes.
+        modules = [module for name, module in sys.modules.items() if name.startswith("dualcast.") and module]
+        classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
+        for member in (member for kind in classes for member in vars(kind).values()):
+            if isinstance(member, cached_property):
+                vars(member)["lock"] = threading.RLock()
+
+
 def allow_forks() -> None:
     """A forked child has none of torch's threads, and GNU OpenMP would wait for them for ever.
 
     So they are dismissed before each fork, and parent and child start their own when they next need them.
     A child that was forked before this call may already lack them, and must keep to one thread.
     """
+    os.register_at_fork(after_in_child=_renew_locks)
     if "torch" in sys.modules and _inherited_openmp():
         sys.modules["torch"].set_num_threads(1)
-    elif hasattr(os, "register_at_fork"):
+    else:
         os.register_at_fork(before=_dismiss_openmp_workers)
 
 

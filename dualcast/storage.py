@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from dualcast.config import parse
 from dualcast.errors import CheckpointError
-from dualcast.files import atomic_path
+from dualcast.files import atomic_files, latest
+from dualcast.migrations import missing_keys
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 Config = TypeVar("Config")
 Module = TypeVar("Module", bound=nn.Module)
@@ -24,30 +25,44 @@ def serialise(tensors: Mapping[str, Tensor]) -> bytes:
     return save({key: value.detach().cpu().contiguous() for key, value in tensors.items()})
 
 
+def _checksum(config: Mapping[str, Any]) -> str:
+    """Of the settings as they were saved, so a key that a later release adds does not change it."""
+    return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
+
+
 def save_part(folder: Path, name: str, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     data = serialise(tensors)
-    header = {"format_version": FORMAT_VERSION, "sha256": hashlib.sha256(data).hexdigest(), "config": config}
-    with (
-        atomic_path(folder / f"{name}.json") as settings,
-        atomic_path(folder / f"{name}.safetensors") as weights,
-    ):
-        settings.write_text(json.dumps(header, indent=1) + "\n", encoding="utf-8")
-        weights.write_bytes(data)
+    header = {
+        "format_version": FORMAT_VERSION,
+        "sha256": hashlib.sha256(data).hexdigest(),
+        "config_sha256": _checksum(config),
+        "config": config,
+    }
+    with atomic_files(folder) as scratch:
+        (scratch / f"{name}.json").write_text(json.dumps(header, indent=1) + "\n", encoding="utf-8")
+        (scratch / f"{name}.safetensors").write_bytes(data)
 
 
 def load_part(folder: Path, name: str, kind: type[Config]) -> tuple[Config, dict[str, Tensor]]:
     folder = folder.expanduser()
     try:
-        header = json.loads((folder / f"{name}.json").read_bytes())
-        if header["format_version"] > FORMAT_VERSION:
+        header = json.loads(latest(folder, f"{name}.json").read_bytes())
+        version, saved = header["format_version"], header["config"]
+        if version > FORMAT_VERSION:
             raise CheckpointError(
-                f"{folder} has format {header['format_version']} and this dualcast reads up to "
+                f"{folder} has format {version} and this dualcast reads up to "
                 f"{FORMAT_VERSION}: upgrade dualcast"
             )
-        data = (folder / f"{name}.safetensors").read_bytes()
+        data = latest(folder, f"{name}.safetensors").read_bytes()
         if hashlib.sha256(data).hexdigest() != header["sha256"]:
             raise CheckpointError(f"{folder} is damaged: {name}.safetensors does not match its checksum")
-        return parse(kind, header["config"]), load(data)
+        config = parse(kind, saved)
+        if version < 4 and "config_sha256" not in header:
+            if missing := list(missing_keys(name, version, saved, config)):
+                raise CheckpointError(f"{folder} is damaged: {name}.json lacks {', '.join(missing)}")
+        elif _checksum(saved) != header["config_sha256"]:
+            raise CheckpointError(f"{folder} is damaged: the settings in {name}.json were changed")
+        return config, load(data)
     except OSError as error:
         raise CheckpointError(f"cannot read the saved {name} {error.filename}: {error.strerror}") from error
     except (ValueError, KeyError, TypeError, SafetensorError) as error:

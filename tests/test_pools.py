@@ -1,15 +1,22 @@
 """Forecasts in other processes, after this one has used two threads. The timeouts only catch a hang."""
 
 import multiprocessing
+import re
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from dualcast import DualCast
+from dualcast.distributed import ForkSafeLock
+from dualcast.results.forecast import Forecast
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -74,6 +81,48 @@ def test_another_process_gives_the_same_forecasts(job, method, run):
     assert np.array_equal(fast.quantiles, expected[0].quantiles)
     assert np.array_equal(slow.quantiles, expected[1].quantiles)
     assert list(slow.revisions) == ["walk00"]
+
+
+def test_a_child_forked_while_another_thread_forecasts_does_not_hang(job):
+    arguments, expected = job
+    done = threading.Event()
+
+    def keep_forecasting():
+        while not done.is_set():
+            forecast(*arguments)
+
+    (thread := threading.Thread(target=keep_forecasting)).start()
+    try:
+        for _ in range(4):
+            fast, slow = in_a_pool(multiprocessing.get_context("fork"), arguments)
+            assert np.array_equal(fast.quantiles, expected[0].quantiles)
+            assert np.array_equal(slow.quantiles, expected[1].quantiles)
+    finally:
+        done.set()
+        thread.join()
+
+
+def are_free():
+    """Asked from a new thread, since a lock may be re-entrant."""
+    with ThreadPoolExecutor(1) as other:
+        return other.submit(lambda: all(own.acquire(False) for own in INHERITED["locks"]())).result()
+
+
+def test_held_locks_are_free_in_a_child():
+    lock = ForkSafeLock()
+    cached = [own for own in vars(Forecast).values() if isinstance(own, cached_property)]
+    INHERITED["locks"] = lambda: [own.lock for own in (lock, *cached) if hasattr(own, "lock")]
+    with ExitStack() as held:
+        for own in INHERITED["locks"]():
+            held.enter_context(own)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.apply_async(are_free).get(PATIENCE)
+
+
+def test_no_module_makes_a_lock_that_a_fork_would_strand():
+    sources = (Path(__file__).parents[1] / "dualcast").rglob("*.py")
+    makers = [path.name for path in sources if re.search(r"\bR?Lock\(", path.read_text())]
+    assert makers == ["distributed.py"]
 
 
 LATE_IMPORT = f"""

@@ -1,7 +1,6 @@
 """What every decoder does with a runner: lay prompts out in its cache, continue them, and draw tokens."""
 
 import operator
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache, reduce
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from dualcast.decode.graphs import CHEAP_TOKENS, Step, padded
 from dualcast.decode.runners import Runner
+from dualcast.distributed import ForkSafeLock
 from dualcast.model.vocabulary import Vocabulary, rectify
 from dualcast.model.whitening import Past
 from dualcast.ops import head_sample
@@ -160,7 +160,7 @@ class Decoder(ABC):
     series_at_once: int
 
     def __init__(self, runner: Runner) -> None:
-        self.runner, self._lock = runner, threading.Lock()
+        self.runner, self._lock = runner, ForkSafeLock()
 
     def distributions(self, past: Past, patches: int, seed: int) -> Distributions:
         """On the host."""

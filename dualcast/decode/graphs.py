@@ -6,7 +6,6 @@ name every Python value that it depends on.
 """
 
 import gc
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dualcast.distributed import ForkSafeLock
+
 Held = TypeVar("Held", bound=Sequence[Tensor])
 Step = Callable[..., Sequence[Tensor] | None]
 Pending = Callable[[], list[np.ndarray]]
@@ -26,7 +27,7 @@ CHEAP_SERIES, CHEAP_TOKENS = 32, 256
 """Up to these a pass is bound by reading the weights, so padding is nearly free."""
 _MOST_GRAPHS, _MOST_BYTES = 512, 2**31
 """A process that has met this many shapes of request forgets them all, and captures again as it needs."""
-_CAPTURING = threading.Lock()
+_CAPTURING = ForkSafeLock()
 """torch allows one capture at a time in a process."""
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dualcast import storage
 from dualcast.config import ModelConfig, canonical
 from dualcast.errors import CheckpointError, InputError
-from dualcast.files import atomic_path
+from dualcast.files import PENDING, atomic_files, atomic_path, latest
 from dualcast.model.adapter import Adapter, Blend
 from dualcast.model.patchwise import vocabulary_class
 from dualcast.model.reader import Reader, Trust
@@ -78,7 +78,7 @@ class Checkpoint:
             config.vocabulary, features, int(tensors["width"]), embedding_size=1.0
         )
         storage.fill(vocabulary, tensors, folder).requires_grad_(False)
-        card = (folder / CARD).read_text("utf-8", "replace") if (folder / CARD).exists() else ""
+        card = path.read_text("utf-8", "replace") if (path := latest(folder, CARD)).exists() else ""
         return cls(
             config, tokenizer, vocabulary, card, {s: _load_stage(folder, s, config) for s in config.adapters}
         )
@@ -103,7 +103,7 @@ def _load_stage(folder: Path, stage: str, config: ModelConfig) -> Trained[Any, A
 
 
 def holds_model(folder: Path) -> bool:
-    return (folder / MARKERS["DualCast"]).exists()
+    return kind_in(folder) == "DualCast"
 
 
 def save_model(
@@ -116,13 +116,13 @@ def save_model(
         return
     if not overwrite:
         raise InputError(f"{folder} is not empty; pass overwrite=True to write over the model in it")
-    write(path)
-    for other in MARKERS.keys() - {kind}:
-        (path / MARKERS[other]).unlink(missing_ok=True)
+    with atomic_files(path, obsolete=[MARKERS[other] for other in MARKERS.keys() - {kind}]) as scratch:
+        write(scratch)
 
 
 def kind_in(folder: Path) -> str | None:
-    return next((kind for kind, marker in MARKERS.items() if (folder / marker).exists()), None)
+    places = folder / PENDING, folder
+    return next((kind for at in places for kind, marker in MARKERS.items() if (at / marker).exists()), None)
 
 
 def locate_kind(source: str | os.PathLike[str] | None, kind: str) -> Path:

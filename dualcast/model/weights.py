@@ -6,7 +6,6 @@ imports transformers nor touches the layers past its exit. Any other backbone co
 
 import json
 import math
-import threading
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
@@ -16,12 +15,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dualcast.config import ModelConfig
+from dualcast.distributed import ForkSafeLock
 from dualcast.errors import CheckpointError
 from dualcast.model.backbone import Backbone, bits_of, check_depth, check_mark, fetch, load_backbone
 from dualcast.ops.decoder import Layer, Weights
 
 _SINGLE, _TABLE = "model.safetensors", "model.embed_tokens.weight"
-_READING = threading.Lock()
+_READING = ForkSafeLock()
 
 
 class Frozen:

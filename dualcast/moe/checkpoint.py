@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from dualcast import storage
-from dualcast.config import canonical, repr_in_0_1
+from dualcast.config import canonical
 from dualcast.errors import CheckpointError
-from dualcast.files import atomic_path
+from dualcast.files import atomic_path, latest
+from dualcast.migrations import repr_in_0_1
 from dualcast.model.checkpoint import CARD, locate_kind
 from dualcast.moe.config import HEADS, MoeConfig
 from dualcast.moe.network import Network, parameter_counts
@@ -96,7 +97,7 @@ class MoeCheckpoint:
         # `to_empty` would import sympy, which takes longer than all the rest.
         weights = {name: tensor.to(device, torch.float32, copy=True) for name, tensor in tensors.items()}
         storage.fill(network, weights, folder, assign=True).requires_grad_(False)
-        card = folder / CARD
+        card = latest(folder, CARD)
         return cls(network, calibration, card.read_text("utf-8", "replace") if card.exists() else "")
 
     def digest(self) -> str:

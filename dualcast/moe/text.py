@@ -8,7 +8,6 @@ import hashlib
 import logging
 import re
 import sqlite3
-import threading
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -27,6 +26,7 @@ from tqdm import tqdm
 from dualcast.data import BarMoments, NewsIndex
 from dualcast.data.calendar.schedule import all_stamps
 from dualcast.data.clock import timeline_of
+from dualcast.distributed import ForkSafeLock
 from dualcast.errors import CheckpointError, InputError
 from dualcast.files import cache_folder
 from dualcast.forecaster import History
@@ -241,7 +241,7 @@ class Embedder:
 
     def __init__(self, config: TextConfig, device: torch.device) -> None:
         self.config, self.device = config, device
-        self._cache, self._lock = Cache(cache_file()), threading.Lock()
+        self._cache, self._lock = Cache(cache_file()), ForkSafeLock()
 
     def __call__(self, texts: Sequence[str], progress: bool = False) -> np.ndarray:
         """Unit vectors [text, width] in float16, which is also how they are cached."""

@@ -5,7 +5,6 @@ Random numbers are used step by step here, so a shorter forecast's paths are the
 """
 
 import logging
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from dualcast.data.alignment import Cohort, cohorts_of, lengthened, strays_of
 from dualcast.data.checks import Track
 from dualcast.data.rhythm import bar_scales, event_bars
 from dualcast.display import named_reasons
+from dualcast.distributed import ForkSafeLock
 from dualcast.forecaster import History
 from dualcast.results.dependence import Dependence, dependence_of
 
@@ -304,11 +304,11 @@ class _OneBlasThread:
     """BLAS's own threads spin between small products: on busy cores, risk took ten times as long.
 
     The limit is the whole process's, so the last caller to leave lifts it. threadpoolctl lets only the thread
-    that set a limit lift it, so a thread of its own does both.
+    that set a limit lift it, so a thread of its own does both. A child that is forked meanwhile keeps it.
     """
 
     def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
+        self._lock, self._users = ForkSafeLock(), 0
 
     @cached_property
     def _libraries(self) -> Any:

@@ -1,6 +1,5 @@
 """The slow path that reads: the backbone takes each item in one pass, and a `Reader` makes the move."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from dualcast.config import ModelConfig
 from dualcast.decode.branches import Branches
 from dualcast.decode.runners import make_runner
 from dualcast.decode.sampler import Sample
+from dualcast.distributed import ForkSafeLock
 from dualcast.forecaster import History
 from dualcast.grammar import DECILES, REVISED_STEPS
 from dualcast.model.checkpoint import Checkpoint, Trained
@@ -104,7 +104,7 @@ class ReadingPath:
         self.settings = slow.reader
         self._runner = make_runner(backbone, slow.reader.layer, slow.item_tokens + _FRAME_TOKENS, int8)
         self._states: OrderedDict[tuple[int, ...], torch.Tensor] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
 
     @property
     def series_at_once(self) -> int:

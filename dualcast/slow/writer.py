@@ -1,7 +1,6 @@
 """Writing replies on a runner. The grammar is enforced at each token, so a reply always parses."""
 
 import copy
-import threading
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from torch import Tensor
 from dualcast.decode.branches import Branches, Heads, Prompts, inverse_cdf
 from dualcast.decode.graphs import padded
 from dualcast.decode.runners import Runner
+from dualcast.distributed import ForkSafeLock
 from dualcast.grammar import PATCH, REVISED_PATCHES
 from dualcast.grammar import TOKENS_PER_PATCH as TYPES
 from dualcast.model.adapter import Adapter, Tilt
@@ -120,7 +120,7 @@ class Writer:
         )
         self._heads = None if tilt else Heads(language.vocabulary)
         self._biases: dict[int, Tensor] = {}
-        self._name, self._lock = object(), threading.Lock()
+        self._name, self._lock = object(), ForkSafeLock()
         advice = language.backbone.generation if language.prompter.chat.thinks else {}
         self._thinking = None
         """How the backbone's makers ask that its thinking be drawn, since Qwen3's greedy thinking loops."""

@@ -11,10 +11,11 @@ import pandas as pd
 from accelerate import Accelerator
 from accelerate.tracking import TensorBoardTracker
 
-from dualcast.config import canonical, repr_in_0_1
+from dualcast.config import canonical
 from dualcast.distributed import Team, new_accelerator
 from dualcast.errors import InputError
 from dualcast.files import SCRATCH_PREFIX, atomic_path, writing
+from dualcast.migrations import repr_in_0_1
 from dualcast.model.checkpoint import Checkpoint, kind_in
 from dualcast.storage import serialise
 from dualcast.train.corpus import Corpus

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from dualcast.distributed import Team
-from dualcast.files import atomic_path
+from dualcast.files import atomic_files, atomic_path
 from dualcast.model.backbone import load_backbone, pinned, training_dtype
 from dualcast.model.checkpoint import Checkpoint, holds_model
 from dualcast.tokenizer import Tokenizer
@@ -94,7 +94,8 @@ def train(
 def _publish(checkpoint: Checkpoint, output: Path) -> None:
     """Asking again for an earlier stage must not undo a later one."""
     if not holds_model(output) or len(Checkpoint.load(output).adapters) < len(checkpoint.adapters):
-        checkpoint.write(output)
+        with atomic_files(output) as scratch:
+            checkpoint.write(scratch)
 
 
 def _tokenizer(plan: Plan, output: Path, device: torch.device, progress: bool) -> Tokenizer:

@@ -1,11 +1,12 @@
 """Saved models: they travel, and damage gives one clear line."""
 
+import itertools
 import json
 import os
 import shutil
 import subprocess
 import sys
-from contextlib import chdir
+from contextlib import chdir, suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,9 +14,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dualcast import DualCast
+from dualcast import DualCast, storage
 from dualcast.cli import main
 from dualcast.errors import CheckpointError, InputError
+from dualcast.model.checkpoint import Checkpoint
 from dualcast.tokenizer import Tokenizer
 
 FORMAT_1 = Path(__file__).parent / "format-1"
@@ -26,6 +28,13 @@ def edit(folder, **changes):
     (folder / "model.json").write_text(json.dumps(header | {"config": header["config"] | changes}))
 
 
+def save_with(folder, **changes):
+    checkpoint = Checkpoint.load(folder)
+    storage.save_part(
+        folder, "model", asdict(checkpoint.config) | changes, checkpoint.vocabulary.state_dict()
+    )
+
+
 def flip_a_byte(folder):
     data = bytearray((folder / "model.safetensors").read_bytes())
     data[-9] ^= 1
@@ -34,7 +43,7 @@ def flip_a_byte(folder):
 
 def from_the_future(folder):
     header = json.loads((folder / "model.json").read_text())
-    (folder / "model.json").write_text(json.dumps(header | {"format_version": 4}))
+    (folder / "model.json").write_text(json.dumps(header | {"format_version": 5}))
 
 
 def swap_tokenizer(folder):
@@ -43,14 +52,15 @@ def swap_tokenizer(folder):
 
 
 DAMAGE = {
-    "has format 4 and this dualcast reads up to 3": from_the_future,
+    "has format 5 and this dualcast reads up to 4": from_the_future,
     "checksum": flip_a_byte,
     "model.json is not valid": lambda folder: (folder / "model.json").write_text("{"),
     "tokenizer.safetensors": lambda folder: (folder / "tokenizer.safetensors").unlink(),
     "unknown key colour": lambda folder: edit(folder, colour="red"),
-    "do not fit its settings": lambda folder: edit(folder, vocabulary={"head_rank": 8}),
+    "do not fit its settings": lambda folder: save_with(folder, vocabulary={"head_rank": 8}),
+    "settings in model.json were changed": lambda folder: edit(folder, sampling={"paths": 17}),
     "another tokenizer": swap_tokenizer,
-    "cannot load or download the backbone": lambda folder: edit(folder, backbone=str(folder / "absent")),
+    "cannot load or download the backbone": lambda folder: save_with(folder, backbone=str(folder / "absent")),
     "there is no model folder": shutil.rmtree,
 }
 
@@ -150,7 +160,7 @@ def test_a_hub_id_loads_offline_from_the_cache(tmp_path):
         revision="a" * 40,
     )
     code = (
-        "from dualcast import DualCast; model = DualCast.from_pretrained('someone/model'); "
+        "from dualcast import DualCast, storage; model = DualCast.from_pretrained('someone/model'); "
         "print(*model.forecast([1.0, 2.0] * 20, mode='slow').revisions)"
     )
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
@@ -182,3 +192,59 @@ def test_a_backbone_given_by_a_relative_path_is_found_from_elsewhere(tiny_checkp
     with chdir(tiny_recipe.parent):
         DualCast.from_pretrained(tiny_checkpoint, backbone="backbone").save_pretrained(tmp_path / "copy")
     assert DualCast.from_pretrained(tmp_path / "copy").name == "tiny"
+
+
+def cuts(table):
+    """The table without each of its keys, at any depth."""
+    for key, value in table.items():
+        yield {other: table[other] for other in table if other != key}
+        if isinstance(value, dict):
+            yield from (table | {key: inner} for inner in cuts(value))
+
+
+@pytest.mark.parametrize("version", [1, 2, 3, "today's"])
+def test_settings_that_lack_any_key_are_refused(tmp_path, version):
+    source = FORMAT_1.with_name(f"format-{3 if isinstance(version, str) else version}") / "model"
+    folder = shutil.copytree(source, tmp_path / "model")
+    if isinstance(version, str):
+        Checkpoint.load(source).write(folder)
+    for path in folder.glob("*.json"):
+        header = json.loads(path.read_text())
+        for config in cuts(header["config"]):
+            path.write_text(json.dumps(header | {"config": config}))
+            with pytest.raises(CheckpointError, match="damaged"):
+                Checkpoint.load(folder)
+        path.write_text(json.dumps(header, indent=4, sort_keys=True))
+    assert Checkpoint.load(folder).digest() == Checkpoint.load(source).digest()
+
+
+def test_a_part_saved_before_a_key_was_added_opens(tmp_path):
+    tokenizer = Tokenizer.load(FORMAT_1 / "model")
+    settings = {key: value for key, value in asdict(tokenizer.config).items() if key != "afe_low"}
+    storage.save_part(tmp_path, "tokenizer", settings, tokenizer.state_dict())
+    assert Tokenizer.load(tmp_path).config == tokenizer.config
+
+
+def test_an_interrupted_save_leaves_the_old_model_or_the_new(tmp_path, monkeypatch):
+    old = Checkpoint.load(FORMAT_1 / "model")
+    new = DualCast.from_pretrained(FORMAT_1.with_name("format-3") / "model", backbone=FORMAT_1 / "backbone")
+    names = {(own.digest(), own.card): name for name, own in (("old", old), ("new", new.checkpoint))}
+    rename, found = os.replace, []
+    for stop in itertools.count():
+        folder, calls = shutil.copytree(FORMAT_1 / "model", tmp_path / str(stop)), itertools.count()
+        (folder / "notes.txt").write_text("mine")
+
+        def interrupt(*paths, stop=stop, calls=calls):
+            if next(calls) == stop:
+                raise KeyboardInterrupt
+            rename(*paths)
+
+        with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+            patch.setattr(os, "replace", interrupt)
+            new.save_pretrained(folder, overwrite=True)
+            break
+        left = Checkpoint.load(folder)
+        found.append(names[left.digest(), left.card])
+        new.save_pretrained(folder, overwrite=True)
+        assert set(os.listdir(folder)) == {*os.listdir(FORMAT_1 / "model"), "notes.txt"}
+    assert set(found) == {"old", "new"}

@@ -1,8 +1,7 @@
-import json
 import pickle
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dualcast import backtest
+from dualcast import backtest, storage
 from dualcast.data import as_news, histories_at
 from dualcast.errors import CheckpointError, InputError
 from dualcast.grammar import DECILES
@@ -183,9 +182,8 @@ def test_a_saved_model_loads_after_a_move_and_is_not_overwritten(model, market, 
 
 def test_settings_that_do_not_fit_the_tensors_are_an_error(model, tmp_path):
     model.save_pretrained(tmp_path)
-    saved = json.loads((tmp_path / "moe.json").read_text())
-    saved["config"]["expert_width"] = 10**9
-    (tmp_path / "moe.json").write_text(json.dumps(saved))
+    config, tensors = storage.load_part(tmp_path, "moe", type(model.config))
+    storage.save_part(tmp_path, "moe", asdict(config) | {"expert_width": 10**9}, tensors)
     with pytest.raises(CheckpointError, match="do not fit"):
         TextMoE.from_pretrained(tmp_path)
 

@@ -12,7 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from dualcast import DualCast, TextMoE, read_prices
 from dualcast.cli import main
-from dualcast.config import SamplingConfig, repr_in_0_1
+from dualcast.config import SamplingConfig
+from dualcast.migrations import repr_in_0_1
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.train import output
 from dualcast.train.corpus import Corpus
