@@ -90,8 +90,8 @@ def _inherited_openmp() -> bool:
 
 
 @dataclass(frozen=True)
-class Team:
-    """Every process must make the same calls in the same order. `Team()` is one process alone."""
+class World:
+    """A job's processes, which must all make the same calls in the same order. `World()` is one alone."""
 
     rank: int = 0
     size: int = 1
@@ -166,7 +166,7 @@ class Team:
                 broadcast(tensor.detach(), 0)
 
 
-ALONE = Team()
+ALONE = World()
 
 
 _PATIENCE = timedelta(hours=6)

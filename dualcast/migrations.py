@@ -1,11 +1,19 @@
-"""All that exists only to open the checkpoints, training runs and backtests of earlier releases."""
+"""All that exists only to open the checkpoints, training runs and backtests of earlier releases.
 
+Every layer may import this module, so it takes their objects as they come and imports none of them.
+"""
+
+import hashlib
 import json
-from collections.abc import Iterator, Mapping
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
 from dataclasses import fields, is_dataclass
+from pathlib import Path
 from typing import Any
 
 from dualcast.config import canonical
+from dualcast.forecaster import History
 
 # dualcast 0.1 identified runs and models by the repr of their settings. These are its classes and the fields
 # that they showed, by the key that holds each.
@@ -44,7 +52,7 @@ def repr_in_0_1(value: object, key: str) -> str:
     if not is_dataclass(value):
         return repr(value)
     kind, *names = _SHOWN_IN_0_1[key].split()
-    shown = [f"{name}={repr_in_0_1(getattr(value, name), name)}" for name in names]
+    shown = [f"{name}={repr_in_0_1(getattr(value, name, None), name)}" for name in names]
     later = sorted(json.loads(canonical(value)).keys() - names)
     return f"{kind}({', '.join(shown + later)})"
 
@@ -74,3 +82,70 @@ def missing_keys(part: str, version: int, saved: Mapping[str, Any], parsed: Any)
             yield key
         elif is_dataclass(inner := getattr(parsed, key)):
             yield from (f"{key}.{name}" for name in missing_keys(key, version, saved[key], inner))
+
+
+RUN_HINT_0_1 = ". dualcast 0.1 began it: what was the recipe mini is now mini-0.1"
+
+
+def run_settings_in_0_1(
+    recipe: object, start: Any, provenance: object, serialise: Callable[..., bytes]
+) -> str:
+    """The text that 0.1 hashed, with the data, to identify a training run from the checkpoint `start`."""
+    if start:
+        digest = hashlib.sha256(repr_in_0_1(start.config, "model").encode())
+        digest.update(serialise(start.tokenizer.state_dict()) + serialise(start.vocabulary.state_dict()))
+        for trained in start.adapters.values():
+            digest.update(repr_in_0_1(trained.blend, "blend").encode() + serialise(trained.tensors()))
+        start = digest.hexdigest()
+    is_moe = hasattr(recipe, "moe")
+    run = repr_in_0_1(recipe, "moe_recipe") if is_moe else f"({repr_in_0_1(recipe, 'recipe')}, {start!r})"
+    return f"({run}, {repr_in_0_1(provenance, 'provenance')})"
+
+
+def are_examples_of_0_1(arrays: Mapping[str, Any]) -> bool:
+    """Its cached examples for a writer lack the fast path's returns, so they are made again."""
+    return "0/prompt" in arrays and "0/fast_returns" not in arrays
+
+
+def models_saved_by_0_1(database: sqlite3.Connection) -> set[str]:
+    """In a backtest's resume.sqlite. Its keys are bare hashes, and its batches hold only the deciles."""
+    return {
+        name for (name,) in database.execute("SELECT DISTINCT model FROM batches WHERE key NOT LIKE '%:%'")
+    }
+
+
+def backtest_begun_by_0_1(path: Path) -> bool:
+    """A file that cannot be read is for the store to name."""
+    with suppress(sqlite3.Error):
+        if path.is_file():
+            with closing(sqlite3.connect(path)) as database:
+                return bool(models_saved_by_0_1(database))
+    return False
+
+
+def model_identity_in_0_1(name: str, model: Any, horizon: int) -> str:
+    kind, fingerprint = type(model).__qualname__, getattr(model, "fingerprint", None)
+    # A TextMoE forecasts as it did then, under another fingerprint. A DualCast does not.
+    source = model.source if kind == "Controlled" and hasattr(model, "source") else model
+    pipeline = getattr(source, "model", source)
+    if type(source).__module__.startswith("dualcast.") and getattr(pipeline, "kind", None) == "TextMoE":
+        request = (source if hasattr(source, "request") else source.forecaster()).request
+        if request.mode == "auto":
+            digest = pipeline.checkpoint.digest(repr_in_0_1(pipeline.config, "moe"))
+            fingerprint = hashlib.sha256(repr((digest, request.seed)).encode()).hexdigest()
+            kind = "Seeded" if kind == "Configured" else kind
+    return repr(("0.1.0", name, kind, fingerprint, horizon))
+
+
+def batch_key_in_0_1(identity: str, histories: Iterable[History]) -> str:
+    from pandas.util import hash_pandas_object
+
+    digest = hashlib.sha256(identity.encode())
+    for history in histories:
+        news, stamps = history.news, history.timestamps
+        about = history.item_id, stamps.dtype, news is None, None if news is None else history.calendar
+        digest.update(repr(about).encode())
+        digest.update(history.close.tobytes() + stamps.astype("int64").to_numpy().tobytes())
+        if news is not None:
+            digest.update(hash_pandas_object(news, index=False).to_numpy().tobytes())
+    return digest.hexdigest()

@@ -17,7 +17,7 @@ from dualcast.data.alignment import cohorts_of, earlier_bars, lengthened, strays
 from dualcast.data.read.weights import Holdings
 from dualcast.data.stamps import instants
 from dualcast.display import named_reasons
-from dualcast.distributed import ALONE, Team
+from dualcast.distributed import ALONE, World
 from dualcast.errors import InputError
 from dualcast.evaluate.baselines import PATHS, Ewma, GjrFhs
 from dualcast.evaluate.inference import compare, dates_covered
@@ -81,7 +81,7 @@ class BookTest:
     historian: Historian
     min_history: int
     store: Store | None = None
-    team: Team = ALONE
+    world: World = ALONE
     clock: Clock | None = None
     """Of the historian's news. The positions are held through the night, so knowing it trades nothing."""
 
@@ -132,14 +132,14 @@ class BookTest:
         kept: list[tuple[int, np.ndarray]] = []
         forecasts: dict[str, list[np.ndarray]] = {name: [] for name in (*models, *METHODS)}
         refused: dict[int, str] = {}
-        quiet, size = None if self.team.leads else True, _ORIGINS_AT_ONCE * self.team.size
+        quiet, size = None if self.world.leads else True, _ORIGINS_AT_ONCE * self.world.size
         with tqdm(None, "portfolio", len(origins), False, unit="origin", disable=quiet) as bar:
             for bars in np.split(origins, range(size, len(origins), size)):
                 days = list(self._days(bars, contexts, refused))
                 kept += [(day.bar, day.realised) for day in days]
                 for name, model in models.items():
                     forecasts[name] += self._stored(name, model, days)
-                for figures in self.team.map(lambda own: list(map(self._usual, own)), days):
+                for figures in self.world.map(lambda own: list(map(self._usual, own)), days):
                     for name, own in zip(METHODS, figures, strict=True):
                         forecasts[name].append(own)
                 bar.update(len(bars))
@@ -214,11 +214,11 @@ class BookTest:
             returns = model.joint(shown[at], int(self.steps[-1]), earlier[at]).at(self.steps)
             return _figures(portfolio_returns(returns, np.arange(len(returns)), days[at].weights))
 
-        found = self.team.first(find)
+        found = self.world.first(find)
         missing = [at for at, (_, answer) in enumerate(found) if answer is None]
-        made = dict(zip(missing, self.team.map(lambda own: list(map(forecast, own)), missing), strict=True))
+        made = dict(zip(missing, self.world.map(lambda own: list(map(forecast, own)), missing), strict=True))
         answers = {found[at][0]: Answer(figures.ravel(), 0.0) for at, figures in made.items()}
-        self.team.first(partial(store.keep, title, answers) if store else lambda: None)
+        self.world.first(partial(store.keep, title, answers) if store else lambda: None)
         shape = len(self.books), len(self.steps), -1
         return [
             made[at] if answer is None else answer.values.reshape(shape)

@@ -11,7 +11,7 @@ import pandas as pd
 from dualcast.evaluate import scores
 from dualcast.evaluate.inference import compare
 from dualcast.evaluate.panel import Settings
-from dualcast.evaluate.timing import Tape
+from dualcast.evaluate.timing import ExecutionPrices
 from dualcast.evaluate.windows import Windows
 
 EQUAL_WEIGHT = ("", "equal weight")
@@ -93,7 +93,7 @@ def _fills(
 
 
 def _trade_on(
-    tape: Tape,
+    tape: ExecutionPrices,
     numbers: np.ndarray,
     first: int,
     closes: np.ndarray,

@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from dualcast.data import Historian
-from dualcast.distributed import ALONE, Team
+from dualcast.distributed import ALONE, World
 from dualcast.errors import InputError
 from dualcast.evaluate.controls import CONTROLS, WindowNews
 from dualcast.evaluate.models import SIMPLE, is_independent, prices_read, within_reach
@@ -40,14 +40,14 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Examiner:
-    """In a team, the processes take the calls in turn, and the first keeps the store."""
+class BacktestRunner:
+    """Several processes take the calls in turn, and the first keeps the store."""
 
     windows: Windows
     store: Store | None
     news: WindowNews | None
     historian: Historian
-    team: Team = ALONE
+    world: World = ALONE
     levels: Sequence[float] = LEVELS
 
     def run(self, name: str, model: Forecaster) -> Run:
@@ -69,8 +69,8 @@ class Examiner:
         quantiles = Quantiles(tuple(self.levels), prices)
         if not quantiles.has(asked):
             log.warning(
-                "%s has only deciles, and so no scores for its tails: it ignores `quantiles`, or 0.1.0 saved "
-                "its forecasts, which another --output would make again",
+                "%s has only deciles, and so no scores for its tails: 0.1.0 saved its forecasts, "
+                "which another --output would make again",
                 name,
             )
         return Run(quantiles, seconds)
@@ -109,7 +109,7 @@ class Examiner:
         A model with no fingerprint may have been edited since batches were stored, so its first batch is
         forecast again, and the rest are reused only if that one comes out the same.
         """
-        windows, team = self.windows, self.team
+        windows, world = self.windows, self.world
         # The simple baselines take less time than a look in the store.
         store = None if name in SIMPLE else self.store
         batches = list(self._batches())
@@ -142,21 +142,21 @@ class Examiner:
             return before.shape == now.shape and bool(((before == now) | np.isnan(before)).all())
 
         answers: dict[int, Answer] = {}
-        reused, quiet = 0, None if team.leads else True
+        reused, quiet = 0, None if world.leads else True
         with tqdm(None, name, len(windows), False, unit="window", disable=quiet) as bar:
             for calls in self._rounds(batches, model):
                 wanted = [batch for call in calls for batch in call]
                 keys, stored = (
                     dict(zip(wanted, part, strict=True))
-                    for part in zip(*team.first(partial(find, wanted)), strict=True)
+                    for part in zip(*world.first(partial(find, wanted)), strict=True)
                 )
                 recheck = not answers and getattr(model, "fingerprint", None) is None
                 missing = [[batch for batch in call if recheck or stored[batch] is None] for call in calls]
-                replies = team.map(lambda own: list(map(ask, own)), list(filter(None, missing)))
+                replies = world.map(lambda own: list(map(ask, own)), list(filter(None, missing)))
                 fresh = {batch: answer for reply in replies for batch, answer in reply.items()}
                 shown.cache_clear()
                 differs = recheck and not agree(stored[0], fresh[0])
-                team.first(partial(_update, store, name, {keys[at]: fresh[at] for at in fresh}, differs))
+                world.first(partial(_update, store, name, {keys[at]: fresh[at] for at in fresh}, differs))
                 answers |= stored | fresh
                 reused += sum(len(batches[batch]) for batch in wanted if batch not in fresh)
                 bar.update(sum(len(batches[batch]) for batch in wanted))
@@ -178,7 +178,7 @@ class Examiner:
 
         The first batch goes alone, to warm the model up.
         """
-        size, most = self.team.size, 0
+        size, most = self.world.size, 0
         if is_independent(model):
             most = min(CALL if self.news is None else BATCH, -(-len(self.windows) // size))
         calls: list[list[int]] = []
@@ -208,13 +208,12 @@ def _update(store: Store | None, name: str, answers: Mapping[str, Answer], afres
 
 
 def _checked(name: str, answer: Any, histories: list[History], horizon: int, levels: int) -> np.ndarray:
-    """Nine columns are the deciles, from a model that gives those whatever it is asked."""
     expected = (len(histories), horizon, levels)
     try:
         forecast = np.asarray(answer, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must return an array of prices: {error}") from error
-    if forecast.shape not in (expected, (*expected[:2], len(DECILES))):
+    if forecast.shape != expected:
         raise InputError(f"{name} returned shape {forecast.shape}, not (series, step, quantile) = {expected}")
     if not (finite := np.isfinite(forecast).all(axis=(1, 2))).all():
         history = histories[finite.argmin()]

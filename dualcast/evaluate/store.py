@@ -5,7 +5,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from dualcast import migrations
 from dualcast.config import canonical
 from dualcast.data.clock import KnownNews
 from dualcast.errors import InputError
-from dualcast.evaluate.models import Controlled
 from dualcast.forecaster import Forecaster, History
 
 _FORMAT = "2:"
-"""Begins each key. Those that dualcast 0.1 wrote are bare hashes, and their batches hold only the deciles."""
+"""Begins each key."""
 _SECONDS_UNSAVED = 2.0
 """The most work that a killed run loses besides its call in hand. Each write waits for the disk."""
 
@@ -47,7 +47,7 @@ class Store:
         with self._transaction() as database:
             database.execute("PRAGMA auto_vacuum = FULL")
             database.execute("CREATE TABLE IF NOT EXISTS batches (key PRIMARY KEY, model, seconds, forecast)")
-            self._saved_by_0_1 = _saved_by_0_1(database)
+            self._saved_by_0_1 = migrations.models_saved_by_0_1(database)
 
     def find(
         self,
@@ -59,18 +59,14 @@ class Store:
     ) -> list[tuple[str, Answer | None]]:
         """Each batch's key, and the answer that is stored for it."""
         found: list[tuple[str, Answer | None]] = []
-        identity = _identity_in_0_1(name, model, horizon) if name in self._saved_by_0_1 else None
+        old = migrations.model_identity_in_0_1(name, model, horizon) if name in self._saved_by_0_1 else None
         query = "SELECT forecast, seconds FROM batches WHERE key = ?"
         with self._transaction() as database:
             for histories in batches:
                 key = batch_key(name, model, horizon, levels, histories, self._events)
                 row = database.execute(query, [key]).fetchone()
-                if (
-                    row is None
-                    and identity is not None
-                    and not any(own.sees_past_its_bar for own in histories)
-                ):
-                    row = database.execute(query, [_key_in_0_1(identity, histories)]).fetchone()
+                if row is None and old and not any(own.sees_past_its_bar for own in histories):
+                    row = database.execute(query, [migrations.batch_key_in_0_1(old, histories)]).fetchone()
                 found.append((key, Answer(np.frombuffer(row[0], "<f8"), row[1]) if row else None))
         return found
 
@@ -102,21 +98,10 @@ class Store:
             with self._database:
                 yield self._database
         except sqlite3.Error as error:
-            raise InputError(f"cannot use {self.path} ({error}): delete it to start afresh") from error
-
-
-def begun_by_0_1(path: Path) -> bool:
-    """Whether it holds batches of that release. A file that cannot be read is for `Store` to name."""
-    with suppress(sqlite3.Error):
-        if path.is_file():
-            with closing(sqlite3.connect(path)) as database:
-                return bool(_saved_by_0_1(database))
-    return False
-
-
-def _saved_by_0_1(database: sqlite3.Connection) -> set[str]:
-    query = "SELECT DISTINCT model FROM batches WHERE key NOT LIKE ?"
-    return {name for (name,) in database.execute(query, [f"{_FORMAT}%"])}
+            # Only a damaged file is a bare DatabaseError. A full disk or a lock leaves it sound.
+            damaged = type(error) is sqlite3.DatabaseError
+            remedy = "delete it to start afresh" if damaged else "mend that, and the same command resumes"
+            raise InputError(f"cannot use {self.path} ({error}): {remedy}") from error
 
 
 def batch_key(
@@ -164,30 +149,3 @@ def _as_bytes(value: Any) -> bytes:
     if value.dtype.kind in "biuf":
         return np.asarray(value, "<f8").tobytes()
     return json.dumps(value.to_numpy(object, na_value=None).tolist(), default=str).encode()
-
-
-def _identity_in_0_1(name: str, model: Any, horizon: int) -> str:
-    kind, fingerprint = type(model).__qualname__, getattr(model, "fingerprint", None)
-    # A TextMoE forecasts as it did then, under another fingerprint. A DualCast does not.
-    source = model.source if isinstance(model, Controlled) else model
-    checkpoint: Any = getattr(getattr(source, "model", source), "checkpoint", None)
-    if type(source).__module__.startswith("dualcast.") and hasattr(checkpoint, "digest_in_0_1"):
-        request = (source if hasattr(source, "request") else source.forecaster()).request
-        if request.mode == "auto":
-            fingerprint = hashlib.sha256(
-                repr((checkpoint.digest_in_0_1(), request.seed)).encode()
-            ).hexdigest()
-            kind = "Seeded" if kind == "Configured" else kind
-    return repr(("0.1.0", name, kind, fingerprint, horizon))
-
-
-def _key_in_0_1(identity: str, histories: Iterable[History]) -> str:
-    digest = hashlib.sha256(identity.encode())
-    for history in histories:
-        news, stamps = history.news, history.timestamps
-        about = history.item_id, stamps.dtype, news is None, None if news is None else history.calendar
-        digest.update(repr(about).encode())
-        digest.update(history.close.tobytes() + stamps.astype("int64").to_numpy().tobytes())
-        if news is not None:
-            digest.update(pd.util.hash_pandas_object(news, index=False).to_numpy().tobytes())
-    return digest.hexdigest()

@@ -70,7 +70,7 @@ class Clock:
         return found
 
 
-class Tape:
+class ExecutionPrices:
     """Each series' opens and closes in turn, with their times. Slot 2n is bar n's open, and 2n + 1 its close.
 
     A portfolio weighs all of a date's forecasts, so it acts only after the last of them: what is known in New

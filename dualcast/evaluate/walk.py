@@ -17,7 +17,7 @@ import pandas as pd
 from dualcast import __version__
 from dualcast.data import Historian, as_book, as_prices
 from dualcast.data.ids import Universe
-from dualcast.distributed import ALONE, Team, is_launched, new_accelerator
+from dualcast.distributed import ALONE, World, is_launched, new_accelerator
 from dualcast.errors import InputError
 from dualcast.evaluate.conditions import bars_before_events, coverage_by_condition
 from dualcast.evaluate.controls import WindowNews, bars_with_news, index_news
@@ -37,14 +37,15 @@ from dualcast.evaluate.models import (
 from dualcast.evaluate.panel import Panel, Settings
 from dualcast.evaluate.portfolio import portfolios
 from dualcast.evaluate.report.tables import sample_text, summary
-from dualcast.evaluate.runner import Examiner, Run
+from dualcast.evaluate.runner import BacktestRunner, Run
 from dualcast.evaluate.scores import Quantiles, revised_windows, scorecard, study_scores
-from dualcast.evaluate.store import Store, begun_by_0_1
-from dualcast.evaluate.timing import Clock, Tape
+from dualcast.evaluate.store import Store
+from dualcast.evaluate.timing import Clock, ExecutionPrices
 from dualcast.evaluate.windows import Windows, origin_range, sample_windows, sound_windows
 from dualcast.files import atomic_path
 from dualcast.forecaster import Forecaster
 from dualcast.grammar import DECILES
+from dualcast.migrations import backtest_begun_by_0_1
 
 FILES = ("forecasts.parquet", "scores.json", "report.html")
 RESUME_FILE = "resume.sqlite"
@@ -165,10 +166,10 @@ def backtest(
     if settings.events_within is not None:
         ahead = bars_before_events(market, historian, settings.events_within)
         eligible = ahead if eligible is None else list(map(np.logical_and, eligible, ahead))
-    team = ALONE
+    world = ALONE
     if is_launched():
         own_device = str(new_accelerator().device)
-        device, team = own_device if device in (None, "cuda") else device, Team.current()
+        device, world = own_device if device in (None, "cuda") else device, World.current()
 
     specs = models if isinstance(models, Iterable) and not isinstance(models, str) else [models]
     forecasters = load_models(specs, settings.seed, device)
@@ -180,21 +181,23 @@ def backtest(
     if book is not None:
         from dualcast.evaluate.books import BookTest  # It imports torch, which baselines do not need.
 
-        books = BookTest(market, [book], np.array(settings.steps), historian, settings.min_history, team=team)
+        books = BookTest(
+            market, [book], np.array(settings.steps), historian, settings.min_history, world=world
+        )
         if index is not None and settings.as_of == "open":
             informed = copy(historian)
             informed.news = index
             books = replace(books, historian=informed, clock=clock)
         book_bars = books.origins(range(origins.start, len(market.stamps)), settings.windows)
-    folder = None if output is None or not team.leads else Path(output).expanduser()
-    released = team.first(lambda: folder is not None and begun_by_0_1(folder / RESUME_FILE))
+    folder = None if output is None or not world.leads else Path(output).expanduser()
+    released = world.first(lambda: folder is not None and backtest_begun_by_0_1(folder / RESUME_FILE))
     windows = sample_windows(market, origins, settings, eligible, released)
     contexts = {prices_read(model, market, events is not None) for model in forecasters.values()}
     windows = sound_windows(windows, contexts, settings)
     timed = index is not None or settings.as_of == "open"
     moments = clock.of(windows.series, windows.position) if timed else []
     if settings.as_of == "open":
-        windows = replace(windows, tape=Tape(clock, windows.origin, moments))
+        windows = replace(windows, tape=ExecutionPrices(clock, windows.origin, moments))
     protocol = _protocol(windows, settings, with_news=news is not None)
     log.info("%s", sample_text(protocol))
     if protocol["windows_at_the_open"] == 0:
@@ -207,7 +210,7 @@ def backtest(
     if shown is not None:
         shown.warn_if_unused()
     with nullcontext() if folder is None else closing(Store(folder / RESUME_FILE)) as store:
-        runner = Examiner(windows, store, shown, historian, team, settings.levels)
+        runner = BacktestRunner(windows, store, shown, historian, world, settings.levels)
         runs = {name: runner.run(name, model) for name, model in forecasters.items()}
         revisers = {name: m for name, m in forecasters.items() if shown and getattr(m, "revises", False)}
         studies = {name: _study(runner, name, model, settings) for name, model in revisers.items()}
@@ -215,7 +218,7 @@ def backtest(
         result.scores["risk"] = (
             None if book is None else replace(books, store=store).report(forecasters, book_bars)
         )
-        team.first(lambda: None if folder is None else result.save(folder))
+        world.first(lambda: None if folder is None else result.save(folder))
         if store is not None:
             # With no fingerprint, nothing shows that the next run's model is the same one.
             about = result.scores["models"]
@@ -257,7 +260,7 @@ def _protocol(windows: Windows, settings: Settings, with_news: bool) -> dict[str
 
 
 def _result(
-    runner: Examiner,
+    runner: BacktestRunner,
     settings: Settings,
     protocol: dict[str, Any],
     models: Mapping[str, Forecaster],
@@ -295,7 +298,7 @@ def _result(
     return Backtest(scores, equity, windows, forecasts)
 
 
-def _study(runner: Examiner, name: str, model: Any, settings: Settings) -> dict[str, Any]:
+def _study(runner: BacktestRunner, name: str, model: Any, settings: Settings) -> dict[str, Any]:
     variants = runner.study(name, model)
     return {
         "windows_revised": revised_windows(runner.windows, variants),

@@ -19,7 +19,7 @@ from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.evaluate.inference import dates_covered
 from dualcast.evaluate.panel import HORIZONS, LEVELS, Panel, Settings
-from dualcast.evaluate.timing import Tape
+from dualcast.evaluate.timing import ExecutionPrices
 
 CROSS_SECTION = 10
 """Series kept on each date before dates are thinned."""
@@ -54,7 +54,7 @@ class Windows:
     traded: np.ndarray
     refused: int = 0
     """The sampled windows that were left out for a fault in their history."""
-    tape: Tape | None = None
+    tape: ExecutionPrices | None = None
     """With `as_of` at the open: the prices at which their forecasts can be acted on."""
 
     def __len__(self) -> int:

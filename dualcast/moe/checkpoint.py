@@ -17,7 +17,6 @@ from dualcast import storage
 from dualcast.config import canonical
 from dualcast.errors import CheckpointError
 from dualcast.files import atomic_path, latest
-from dualcast.migrations import repr_in_0_1
 from dualcast.model.checkpoint import CARD, locate_kind
 from dualcast.moe.config import HEADS, MoeConfig
 from dualcast.moe.network import Network, parameter_counts
@@ -100,15 +99,9 @@ class MoeCheckpoint:
         card = latest(folder, CARD)
         return cls(network, calibration, card.read_text("utf-8", "replace") if card.exists() else "")
 
-    def digest(self) -> str:
-        """A hash of all that decides the forecasts."""
-        return self._digest(canonical(self.network.config))
-
-    def digest_in_0_1(self) -> str:
-        """What dualcast 0.1 knew it by, which finds the backtests that it saved."""
-        return self._digest(repr_in_0_1(self.network.config, "moe"))
-
-    def _digest(self, settings: str) -> str:
+    def digest(self, settings: str | None = None) -> str:
+        """A hash of all that decides the forecasts. `settings` stands in for the usual text of its own."""
+        settings = settings or canonical(self.network.config)
         return hashlib.sha256(settings.encode() + storage.serialise(self._tensors())).hexdigest()
 
     def _tensors(self) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from tqdm import tqdm
 
 from dualcast.config import TokenizerConfig
-from dualcast.distributed import ALONE, Team
+from dualcast.distributed import ALONE, World
 from dualcast.errors import InputError
 from dualcast.grammar import PATCH
 from dualcast.ops import afe_rebalance, codebook_stats, rvq_encode
@@ -27,10 +27,10 @@ _SEEDING_BLOCK = 256
 
 
 class ShapeTrainer:
-    """A team of GPUs divides the search and shares its codes, so statistics and AFE see the whole batch."""
+    """Several GPUs divide the search and share their codes, so statistics and AFE see the whole batch."""
 
-    def __init__(self, codec: ShapeCodec, config: TokenizerConfig, team: Team = ALONE) -> None:
-        self.codec, self.config, self.team = codec, config, team
+    def __init__(self, codec: ShapeCodec, config: TokenizerConfig, world: World = ALONE) -> None:
+        self.codec, self.config, self.world = codec, config, world
         self._fit = CodecFit(codec.weights(), config.commitment, search=self._search)
         self.ema_count, self.ema_sum = self._fit.ema_count, self._fit.ema_sum
         self.pool: deque[Tensor] = deque(maxlen=config.afe_pool)
@@ -51,16 +51,16 @@ class ShapeTrainer:
             if self.steps % config.afe_every == 0 and pace == 1.0:
                 self._rebalance()
         # A GPU sums in no fixed order, so copies of the codec would drift apart.
-        if self.team.size > 1:
-            self.team.agree(*codec.parameters(), codec.codebooks, self.ema_count, self.ema_sum)
+        if self.world.size > 1:
+            self.world.agree(*codec.parameters(), codec.codebooks, self.ema_count, self.ema_sum)
 
     def _search(self, latents: Tensor, codebooks: Tensor) -> Tensor:
-        team = self.team
-        if team.size == 1:
+        world = self.world
+        if world.size == 1:
             return rvq_encode(latents, codebooks)
         codes = latents.new_zeros(len(latents), len(codebooks), dtype=torch.int64)
-        codes[team.rank :: team.size] = rvq_encode(latents[team.rank :: team.size], codebooks)
-        return team.add_up(codes)
+        codes[world.rank :: world.size] = rvq_encode(latents[world.rank :: world.size], codebooks)
+        return world.add_up(codes)
 
     def _seed_codebooks(self, latents: Tensor) -> None:
         """Start each level from shrunken samples of the residuals that reach it."""
@@ -87,14 +87,14 @@ class ShapeTrainer:
                 high=self.config.afe_high,
                 seed=self.config.seed + self.steps + level,
             )
-            if moved or self.team.size > 1:
-                self.team.agree(codebook)
+            if moved or self.world.size > 1:
+                self.world.agree(codebook)
                 codes = self._search(residuals, codebook[None])[:, 0]
             residuals -= F.embedding(codes, codebook)
 
 
 def fit(
-    codec: ShapeCodec, corpus: Corpus, config: TokenizerConfig, progress: bool, team: Team = ALONE
+    codec: ShapeCodec, corpus: Corpus, config: TokenizerConfig, progress: bool, world: World = ALONE
 ) -> Tensor:
     """Fit `codec` in place and return the summary codebook.
 
@@ -102,7 +102,7 @@ def fit(
     from a uniform sample of it, so that its order leaves no mark.
     """
     device = codec.codebooks.device
-    trainer = ShapeTrainer(codec, config, team)
+    trainer = ShapeTrainer(codec, config, world)
     reservoir = Reservoir(RESERVOIR, PATCH + 2, config.seed, device)
     with tqdm(total=config.steps, desc="tokenizer", unit="step", disable=not progress) as bar:
         for patches in batches(corpus, config.batch):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dualcast import storage
 from dualcast.config import TokenizerConfig
 from dualcast.display import terminal_table
-from dualcast.distributed import ALONE, Team
+from dualcast.distributed import ALONE, World
 from dualcast.errors import InputError
 from dualcast.grammar import PATCH, SHAPE_LEVELS, TOKEN_TYPES, TOKENS_PER_PATCH
 from dualcast.ops.codec import PatchCodec, from_points, normalise, to_points
@@ -68,17 +68,17 @@ class Tokenizer(nn.Module):
         *,
         device: str | torch.device = "cpu",
         progress: bool = False,
-        team: Team = ALONE,
+        world: World = ALONE,
     ) -> Self:
         """Fit on log returns [N, 16], or on chunks of them. Memory does not grow with the corpus.
 
-        Every process of a `team` must be given the same corpus.
+        Every process of a `world` must be given the same corpus.
         """
         config = config or TokenizerConfig()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed)
             tokenizer = cls(config).to(device)
-            tokenizer.summary_codebook = fitting.fit(tokenizer.codec, corpus, config, progress, team)
+            tokenizer.summary_codebook = fitting.fit(tokenizer.codec, corpus, config, progress, world)
         return tokenizer.requires_grad_(False)
 
     def encode(self, patches: np.ndarray) -> np.ndarray:

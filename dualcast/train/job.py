@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from torch.utils.checkpoint import checkpoint
 
 from dualcast.decode.runners import takes_int8
-from dualcast.distributed import Team
+from dualcast.distributed import World
 from dualcast.errors import BackendError
 from dualcast.model.backbone import Backbone
 from dualcast.model.checkpoint import Checkpoint
@@ -34,8 +34,8 @@ class Job:
     progress: bool
 
     @property
-    def team(self) -> Team:
-        return Team.current()
+    def world(self) -> World:
+        return World.current()
 
     @property
     def device(self) -> torch.device:

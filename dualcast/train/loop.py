@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from dualcast.distributed import Team
+from dualcast.distributed import World
 from dualcast.errors import DualcastError
 from dualcast.files import atomic_path, writing
 from dualcast.storage import serialise
@@ -54,10 +54,10 @@ def new_optimiser(stage: Stage) -> torch.optim.Optimizer:
 
 def run(stage: Stage, accelerator: Accelerator, state_file: Path, progress: bool) -> None:
     """Train to the last step, from `state_file` if it exists."""
-    schedule, team, optimiser = stage.schedule, Team.current(), new_optimiser(stage)
-    saved = team.first(lambda: load_file(state_file) if state_file.exists() else None)
+    schedule, world, optimiser = stage.schedule, World.current(), new_optimiser(stage)
+    saved = world.first(lambda: load_file(state_file) if state_file.exists() else None)
     done = 0 if saved is None else _restore(saved, stage.trained, optimiser)
-    team.agree(*stage.trained.state_dict().values())
+    world.agree(*stage.trained.state_dict().values())
 
     def record(step: int, loss: float) -> None:
         values, last = {"loss": loss, **stage.metrics}, step == schedule.steps
@@ -71,17 +71,17 @@ def run(stage: Stage, accelerator: Accelerator, state_file: Path, progress: bool
         with writing(state_file.parents[1]):
             accelerator.log({f"{stage.name}/{name}": value for name, value in values.items()}, step)
 
-    quiet = not (progress and team.leads) or done == schedule.steps
+    quiet = not (progress and world.leads) or done == schedule.steps
     steps = tqdm(range(done, schedule.steps), stage.name, schedule.steps, initial=done, disable=quiet)
     with logging_redirect_tqdm([logger]):
         for step in steps:
-            loss = take_step(stage, optimiser, step, team)
+            loss = take_step(stage, optimiser, step, world)
             shown = {"loss": loss, **stage.metrics}
             steps.set_postfix({name: f"{value:.3f}" for name, value in shown.items()}, refresh=False)
-            team.first(partial(record, step + 1, loss))
+            world.first(partial(record, step + 1, loss))
 
 
-def take_step(stage: Stage, optimiser: torch.optim.Optimizer, step: int, team: Team) -> float:
+def take_step(stage: Stage, optimiser: torch.optim.Optimizer, step: int, world: World) -> float:
     """One update, whose loss is returned. One that is not finite changes nothing."""
     parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
     optimiser.zero_grad()
@@ -90,7 +90,7 @@ def take_step(stage: Stage, optimiser: torch.optim.Optimizer, step: int, team: T
         part.backward()
         loss += part.detach()
     gradients = [torch.zeros_like(own) if own.grad is None else own.grad for own in parameters]
-    loss, *gradients = team.add_up_each([loss, *gradients])
+    loss, *gradients = world.add_up_each([loss, *gradients])
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient
     value, norm = torch.stack([loss, nn.utils.clip_grad_norm_(parameters, 1.0)]).tolist()

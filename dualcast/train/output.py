@@ -11,11 +11,11 @@ import pandas as pd
 from accelerate import Accelerator
 from accelerate.tracking import TensorBoardTracker
 
+from dualcast import migrations
 from dualcast.config import canonical
-from dualcast.distributed import Team, new_accelerator
+from dualcast.distributed import World, new_accelerator
 from dualcast.errors import InputError
 from dualcast.files import SCRATCH_PREFIX, atomic_path, writing
-from dualcast.migrations import repr_in_0_1
 from dualcast.model.checkpoint import Checkpoint, kind_in
 from dualcast.storage import serialise
 from dualcast.train.corpus import Corpus
@@ -29,7 +29,6 @@ _IDENTITY = f"{LOGS}/run.sha256"
 _FIRST_STAGE = f"{STATE}/first-stage"
 _BY_VALUES = "values:"
 """Begins an identity, and tells it from those that dualcast 0.1 wrote."""
-_HINT_0_1 = ". dualcast 0.1 began it: what was the recipe mini is now mini-0.1"
 _NEWS_COLUMNS = ["item_id", "timestamp", "text", "source", "clock"]
 
 
@@ -51,11 +50,14 @@ def training_folder(
     first_stage: str | None = None,
 ) -> Iterator[Path]:
     """Yield the folder for state files. If the block `finishes` the run, they are removed after it."""
-    team, identity = Team.current(), _identity(recipe, start, corpus, news)
+    world, identity = World.current(), _identity(recipe, start, corpus, news)
 
     def begin() -> None:
         earlier = (output / _IDENTITY).read_text() if (output / _IDENTITY).is_file() else None
-        is_same = bool(earlier) and earlier in (identity, _identity_in_0_1(recipe, start, corpus, news))
+        is_same = earlier == identity
+        if earlier and not earlier.startswith(_BY_VALUES):
+            settings = migrations.run_settings_in_0_1(recipe, start, corpus.provenance, serialise)
+            is_same = earlier == _hash(settings, corpus, news, np.float64)
         _check(output, earlier, is_same, resume)
         with writing(output):
             (output / STATE).mkdir(parents=True, exist_ok=True)
@@ -69,7 +71,7 @@ def training_folder(
             accelerator.log_with = [TensorBoardTracker(LOGS, output)]
             accelerator.init_trackers(LOGS)
 
-    team.first(begin)
+    world.first(begin)
     try:
         yield output / STATE
     finally:
@@ -77,7 +79,7 @@ def training_folder(
             with suppress(OSError):
                 accelerator.trackers.pop().finish()
     if finishes:
-        team.first(lambda: _discard(output / STATE))
+        world.first(lambda: _discard(output / STATE))
 
 
 def first_stage_in(output: Path) -> str | None:
@@ -109,7 +111,7 @@ def _check(output: Path, earlier: str | None, is_same: bool, resume: bool) -> No
     elif not resume:
         raise InputError(f"{output} holds an unfinished run; go on with --resume, or choose another --output")
     elif not is_same:
-        hint = "" if earlier.startswith(_BY_VALUES) else _HINT_0_1
+        hint = "" if earlier.startswith(_BY_VALUES) else migrations.RUN_HINT_0_1
         raise InputError(
             f"the run in {output} began with another recipe or other data, so it cannot go on{hint}"
         )
@@ -148,22 +150,4 @@ def _hash(settings: str, corpus: Corpus, news: Mapping[str, pd.DataFrame], dtype
         digest.update(
             pd.util.hash_pandas_object(items.filter(_NEWS_COLUMNS), index=False).to_numpy().tobytes()
         )
-    return digest.hexdigest()
-
-
-def _identity_in_0_1(
-    recipe: object, start: Checkpoint | None, corpus: Corpus, news: Mapping[str, pd.DataFrame]
-) -> str:
-    if hasattr(recipe, "moe"):
-        run = repr_in_0_1(recipe, "moe_recipe")
-    else:
-        run = f"({repr_in_0_1(recipe, 'recipe')}, {start and _digest_in_0_1(start)!r})"
-    return _hash(f"({run}, {repr_in_0_1(corpus.provenance, 'provenance')})", corpus, news, np.float64)
-
-
-def _digest_in_0_1(start: Checkpoint) -> str:
-    digest = hashlib.sha256(repr_in_0_1(start.config, "model").encode())
-    digest.update(serialise(start.tokenizer.state_dict()) + serialise(start.vocabulary.state_dict()))
-    for trained in start.adapters.values():
-        digest.update(repr_in_0_1(trained.blend, "blend").encode() + serialise(trained.tensors()))
     return digest.hexdigest()

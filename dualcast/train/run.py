@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from dualcast.distributed import Team
+from dualcast.distributed import World
 from dualcast.files import atomic_files, atomic_path
 from dualcast.model.backbone import load_backbone, pinned, training_dtype
 from dualcast.model.checkpoint import Checkpoint, holds_model
@@ -42,8 +42,8 @@ def train(
     taken from the checkpoint `start`, if there is one.
     """
     accelerator, news = new_accelerator(), news or {}
-    team, device = Team.current(), accelerator.device
-    plan = make_plan(recipe, data, news, start, stages, team.first(lambda: first_stage_in(output)), events)
+    world, device = World.current(), accelerator.device
+    plan = make_plan(recipe, data, news, start, stages, world.first(lambda: first_stage_in(output)), events)
     recipe, corpus = plan.recipe, plan.corpus
     seen = corpus.provenance
     logger.info(
@@ -85,7 +85,7 @@ def train(
         ):
             fitted = start.adapters["sft"].blend if start and plan.adapter else None
             checkpoint = SlowRun(job, job.model(checkpoint), plan.windows).train(slow, plan.adapter, fitted)
-        team.first(lambda: _publish(checkpoint, output))
+        world.first(lambda: _publish(checkpoint, output))
     logger.info("wrote %s", output)
     if start and "fast" in plan.stages:
         logger.info("%s", fine_tuning_in(checkpoint.card))
@@ -99,22 +99,22 @@ def _publish(checkpoint: Checkpoint, output: Path) -> None:
 
 
 def _tokenizer(plan: Plan, output: Path, device: torch.device, progress: bool) -> Tokenizer:
-    recipe, team = plan.recipe, Team.current()
-    if not team.first((output / "tokenizer.json").exists):
+    recipe, world = plan.recipe, World.current()
+    if not world.first((output / "tokenizer.json").exists):
         patches = plan.corpus.training_patches(recipe.tokenizer_patches, recipe.seed)
         fitted = Tokenizer.fit(
-            patches, recipe.tokenizer, device=device, progress=progress and team.leads, team=team
+            patches, recipe.tokenizer, device=device, progress=progress and world.leads, world=world
         )
-        team.first(lambda: fitted.save(output))
+        world.first(lambda: fitted.save(output))
         logger.info("%s", fitted.report(plan.corpus.validation_patches()))
-    return team.first(lambda: Tokenizer.load(output))
+    return world.first(lambda: Tokenizer.load(output))
 
 
 def _fast_path(plan: Plan, job: Job, output: Path) -> Checkpoint:
     """The model without adapters. Once trained and validated, it is kept among the run's state."""
-    kept, start, team = job.state / "fast", plan.start, job.team
+    kept, start, world = job.state / "fast", plan.start, job.world
     config = replace(job.recipe.model, provenance=plan.provenance)
-    if not team.first(lambda: holds_model(kept)):
+    if not world.first(lambda: holds_model(kept)):
         if start and "fast" not in plan.stages:
             name = config.name if start.adapters else start.config.name  # First adapters complete a model.
             return replace(
@@ -129,5 +129,5 @@ def _fast_path(plan: Plan, job: Job, output: Path) -> Checkpoint:
             with atomic_path(kept) as scratch:
                 checkpoint.write(scratch)
 
-        team.first(keep)
-    return team.first(lambda: Checkpoint.load(kept))
+        world.first(keep)
+    return world.first(lambda: Checkpoint.load(kept))

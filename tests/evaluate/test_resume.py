@@ -1,6 +1,7 @@
 import json
 import logging
 import shutil
+import sqlite3
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -199,3 +200,20 @@ def test_a_folder_that_0_1_began_keeps_that_releases_windows(rerun):
 def test_0_1s_batches_serve_no_other_model(rerun):
     rerun(model := Spy(fingerprint="b"))
     assert len(model.seen) == 48
+
+
+def test_a_full_disk_keeps_what_was_done_and_says_to_resume(tmp_path, monkeypatch):
+    connect, options = sqlite3.connect, {"horizons": [4], "windows": 200, "output": tmp_path}
+
+    def cramped(path):
+        database = connect(path)
+        database.execute("PRAGMA max_page_count = 12")
+        return database
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"disk is full.*resumes") as failure:
+        patch.setattr(sqlite3, "connect", cramped)
+        patch.setattr("dualcast.evaluate.store._SECONDS_UNSAVED", -1)
+        backtest(walks(2), Spy(fingerprint="a"), **options)
+    assert "delete" not in str(failure.value)
+    result = backtest(walks(2), model := Spy(fingerprint="a"), **options)
+    assert 0 < len(model.seen) < len(result.windows)

@@ -6,6 +6,7 @@ import pytest
 from scipy import stats
 
 from bench import false_edge
+from dualcast.errors import InputError
 from dualcast.evaluate import backtest, tails
 from dualcast.evaluate.conditions import CALM, OPENING_BAR, OVERNIGHT, WILD
 from dualcast.evaluate.panel import SHORTFALL, Settings
@@ -85,15 +86,16 @@ def test_series_that_crash_together_seldom_fail_a_correct_model():
     assert (rates["plain_kupiec"] > 15).all()
 
 
-def test_a_model_that_gives_only_deciles_is_scored_on_those(caplog):
-    fixed = Spy(
-        name="fixed", predict=lambda histories, horizon, _: Spy().predict(histories, horizon, DECILES)
-    )
-    result = backtest(walks(1), [fixed, Spy(name="modest", lowest_level=0.01)], horizons=[1], windows=40)
-    fixed, modest, plain = map(result.scores["horizons"]["1"]["models"].get, ("fixed", "modest", "no-change"))
-    assert fixed["pinball"] == plain["pinball"] and fixed["tails"] is None
+def test_a_model_must_give_the_levels_that_it_is_asked_for():
+    fixed = Spy(predict=lambda histories, horizon, _: Spy().predict(histories, horizon, DECILES))
+    with pytest.raises(InputError, match=r"returned shape \(1, 1, 9\)"):
+        backtest(walks(1), fixed, horizons=[1], windows=40)
+
+
+def test_a_model_is_not_asked_for_levels_beyond_its_reach():
+    result = backtest(walks(1), Spy(name="modest", lowest_level=0.01), horizons=[1], windows=40)
+    modest, plain = map(result.scores["horizons"]["1"]["models"].get, ("modest", "no-change"))
     assert modest["tails"] == plain["tails"] and modest["at_step"]["fz0_long"] is None
-    assert "fixed has only deciles" in caplog.text and "modest has" not in caplog.text
 
 
 def rows_of(result, scope="next_bar"):

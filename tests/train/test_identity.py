@@ -13,8 +13,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from dualcast import DualCast, TextMoE, read_prices
 from dualcast.cli import main
 from dualcast.config import SamplingConfig
-from dualcast.migrations import repr_in_0_1
+from dualcast.migrations import repr_in_0_1, run_settings_in_0_1
 from dualcast.model.checkpoint import Checkpoint
+from dualcast.storage import serialise
 from dualcast.train import output
 from dualcast.train.corpus import Corpus
 from dualcast.train.recipe import load_recipe
@@ -104,9 +105,8 @@ def test_a_new_field_changes_an_identity_only_once_it_is_set():
 
         own = replace(recipe, model=changed(recipe.model))
         runs = (own, None), (recipe, replace(start, config=changed(start.config)))
-        return {
-            name(*run, corpus, {}) for name in (output._identity, output._identity_in_0_1) for run in runs
-        }
+        old = {run_settings_in_0_1(*run, corpus.provenance, serialise) for run in runs}
+        return old | {output._identity(*run, corpus, {}) for run in runs}
 
     assert identities() == identities(added=0)
     assert len(identities() | identities(added=1)) == 8

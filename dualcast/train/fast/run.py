@@ -36,11 +36,11 @@ def fast_checkpoint(
     checkpoint = Checkpoint(config, tokenizer.cpu(), _train(job, tokenizer, start))
     logger.info("scoring the validation windows")
     model, note = _choose_precision(job, checkpoint)
-    table = validation_table(model, corpus, count, job.team)
+    table = validation_table(model, corpus, count, job.world)
     logger.info("%s\nIn brackets: unigrams, or no change. %s", terminal_frame(table), note)
     gain = None
     if start is not None:
-        gain = fine_tuning_report(model, job.model(start, model.precision), corpus, count, job.team)
+        gain = fine_tuning_report(model, job.model(start, model.precision), corpus, count, job.world)
     card = model_card(config, corpus, tokenizer.report(corpus.validation_patches()), table, note, gain)
     return replace(checkpoint, config=replace(config, int8=model.precision == "int8"), card=card)
 
@@ -75,7 +75,7 @@ def _choose_precision(job: Job, checkpoint: Checkpoint) -> tuple[DualCast, str]:
         return full, "int8 was not checked, so it is not the default."
     int8 = DualCast(checkpoint, full.backbone, int8=True)
     windows = job.corpus.trials(job.corpus.mixed_origins(job.recipe.int8_windows), full.context)
-    narrow, wide = (price_scores(model, windows, job.team).pinball.mean() for model in (int8, full))
+    narrow, wide = (price_scores(model, windows, job.world).pinball.mean() for model in (int8, full))
     change = float(narrow / max(wide, 1e-12) - 1)
     passed = abs(change) < INT8_TOLERANCE
     verdict = "so it is the default on a CPU that gains from it" if passed else "so it is not the default"

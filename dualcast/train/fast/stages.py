@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dualcast.decode.runners import Runner
 from dualcast.display import progress_bar
-from dualcast.distributed import Team
+from dualcast.distributed import World
 from dualcast.grammar import PATCH, TOKEN_TYPES, TOKENS_PER_PATCH
 from dualcast.model.backbone import Backbone
 from dualcast.model.patchwise import PatchVocabulary, vocabulary_class
@@ -115,7 +115,7 @@ def heads_stage(
     runner: Runner,
     progress: bool,
 ) -> Stage:
-    team, config, vocabulary, device = Team.current(), recipe.fast, network.vocabulary, network.start.device
+    world, config, vocabulary, device = World.current(), recipe.fast, network.vocabulary, network.start.device
     vocabulary.embedding.requires_grad_(False)
 
     @cache
@@ -124,9 +124,9 @@ def heads_stage(
         random = np.random.default_rng([recipe.seed, 2])
         windows = [corpus.training_window(random, config.window_patches) for _ in range(config.head_windows)]
         counts = [len(own.returns) // PATCH - 1 for own in windows]
-        is_own = np.repeat(np.arange(len(windows)) % team.size == team.rank, counts)
-        own = team.share(windows), random.random(len(windows))[team.rank :: team.size]
-        states, targets = read_states(network, runner, tokenizer, corpus, *own, progress and team.leads)
+        is_own = np.repeat(np.arange(len(windows)) % world.size == world.rank, counts)
+        own = world.share(windows), random.random(len(windows))[world.rank :: world.size]
+        states, targets = read_states(network, runner, tokenizer, corpus, *own, progress and world.leads)
         return np.where(is_own, is_own.cumsum() - 1, -1), states, targets
 
     @cache

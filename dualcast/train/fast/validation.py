@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 from dualcast.display import terminal_frame, terminal_text
-from dualcast.distributed import ALONE, Team
+from dualcast.distributed import ALONE, World
 from dualcast.evaluate import scores
 from dualcast.evaluate.baselines import Ewma, NoChange
 from dualcast.evaluate.inference import CONFIDENCE, Verdict, compare, dates_covered
@@ -38,11 +38,11 @@ class PriceScores(NamedTuple):
         }
 
 
-def price_scores(model: Forecaster, trials: Sequence[Holdout], team: Team = ALONE) -> PriceScores:
+def price_scores(model: Forecaster, trials: Sequence[Holdout], world: World = ALONE) -> PriceScores:
     histories, actual = [trial.history for trial in trials], np.stack([trial.actual for trial in trials])
     levels = (*DECILES, *_TAILS)
     quantiles = np.stack(
-        team.map(lambda own: list(model.predict(own, VALIDATION_HORIZON, levels)), histories)
+        world.map(lambda own: list(model.predict(own, VALIDATION_HORIZON, levels)), histories)
     )
     deciles, tails = np.split(quantiles, [len(DECILES)], -1)
     return PriceScores(
@@ -69,14 +69,14 @@ def token_scores(model: DualCast, corpus: Corpus, name: str, count: int) -> torc
     return torch.stack([mean_nats(vocabulary, states, targets), *unigrams])
 
 
-def validation_table(model: DualCast, corpus: Corpus, count: int, team: Team = ALONE) -> pd.DataFrame:
+def validation_table(model: DualCast, corpus: Corpus, count: int, world: World = ALONE) -> pd.DataFrame:
     """A row for each set that has validation windows."""
     rows = []
     for name in corpus.sets:
         if not (trials := corpus.trials(corpus.validation_origins(name, count), model.context)):
             continue
         nats = zip(TOKEN_TYPES, token_scores(model, corpus, name, count).T, strict=True)
-        ours, plain = price_scores(model, trials, team).cells(), price_scores(NoChange(), trials).cells()
+        ours, plain = price_scores(model, trials, world).cells(), price_scores(NoChange(), trials).cells()
         rows.append(
             {"set": name, "windows": f"{len(trials):,}"}
             | {f"nats {kind}": f"{a:.3f} ({b:.3f}, {c:.3f})" for kind, (a, b, c) in nats}
@@ -85,7 +85,7 @@ def validation_table(model: DualCast, corpus: Corpus, count: int, team: Team = A
     return pd.DataFrame(rows)
 
 
-def fine_tuning_report(tuned: DualCast, start: DualCast, corpus: Corpus, count: int, team: Team) -> str:
+def fine_tuning_report(tuned: DualCast, start: DualCast, corpus: Corpus, count: int, world: World) -> str:
     """A table of scores, then a verdict for each set."""
     models: dict[str, Forecaster] = {_TUNED: tuned, _START: start, "no change": NoChange(), "EWMA": Ewma()}
     rows, verdicts = [], []
@@ -93,7 +93,7 @@ def fine_tuning_report(tuned: DualCast, start: DualCast, corpus: Corpus, count: 
         if not (picks := corpus.validation_origins(name, count)):
             continue
         trials = corpus.trials(picks, tuned.context)
-        scored = {label: price_scores(model, trials, team) for label, model in models.items()}
+        scored = {label: price_scores(model, trials, world) for label, model in models.items()}
         rows += [{"set": terminal_text(name), "model": label} | own.cells() for label, own in scored.items()]
         origins, ends = (
             np.array([s.track.stamps[at + ahead] for s, at in picks]) for ahead in (0, VALIDATION_HORIZON)

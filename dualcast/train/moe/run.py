@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 
 from dualcast.display import terminal_frame
-from dualcast.distributed import Team
+from dualcast.distributed import World
 from dualcast.grammar import PATCH
 from dualcast.moe.checkpoint import MoeCheckpoint
 from dualcast.moe.config import HEADS, MoeConfig
@@ -41,7 +41,7 @@ def train_moe(
 ) -> None:
     """Train on named price frames. `news` has the items of those sets that have any."""
     accelerator, corpus = new_accelerator(), Corpus(data, recipe.data)
-    team, device, seen = Team.current(), accelerator.device, corpus.provenance
+    world, device, seen = World.current(), accelerator.device, corpus.provenance
     logger.info(
         "%d series; training to %s, validation to %s", len(seen.series), seen.train_end, seen.validation_end
     )
@@ -52,8 +52,8 @@ def train_moe(
             nonlocal text
             if summaries:
                 logger.info("%s items are kept for their bars", f"{len(summaries):,}")
-                text = team.first(Embedder(text, device).pinned)
-            return team.first(lambda: Embedder(text, device)(summaries, progress))
+                text = world.first(Embedder(text, device).pinned)
+            return world.first(lambda: Embedder(text, device)(summaries, progress))
 
         examples = Examples(recipe, corpus, annotate(corpus, news, recipe), embed)
         if news and recipe.text_share and not examples.has_text:
@@ -64,7 +64,7 @@ def train_moe(
         config = replace(model_of(recipe), text=text, reads_news=examples.has_text, provenance=seen)
         keeper = Keeper(Network(config).to(device), held_out)
         loop.run(moe_stage(keeper, examples, accelerator), accelerator, state / "moe.safetensors", progress)
-        team.first(lambda: _finish(keeper, recipe.schedule, corpus, output))
+        world.first(lambda: _finish(keeper, recipe.schedule, corpus, output))
 
 
 def _finish(keeper: Keeper, schedule: ScheduleConfig, corpus: Corpus, output: Path) -> None:

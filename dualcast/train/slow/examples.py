@@ -12,7 +12,7 @@ import torch
 from safetensors.numpy import load_file, save
 from tqdm import tqdm
 
-from dualcast.distributed import Team
+from dualcast.distributed import World
 from dualcast.files import atomic_path
 from dualcast.grammar import PATCH, REVISED_STEPS
 from dualcast.ops.rewards import repetition
@@ -55,21 +55,23 @@ class Example(NamedTuple):
 
 
 class Builder:
-    def __init__(self, model: DualCast, windows: NewsWindows, seed: int, team: Team, progress: bool) -> None:
-        self.model, self.windows, self.seed, self.team, self.progress = model, windows, seed, team, progress
+    def __init__(
+        self, model: DualCast, windows: NewsWindows, seed: int, world: World, progress: bool
+    ) -> None:
+        self.model, self.windows, self.seed, self.world, self.progress = model, windows, seed, world, progress
 
     def build(self, rows: pd.DataFrame, cache: Path, sft: SftConfig | None = None) -> list[Example]:
         """An example for each row of a table of windows. With `sft`, those with a sound rationale."""
-        places, team = rows[PLACE].to_numpy().tolist(), self.team
+        places, world = rows[PLACE].to_numpy().tolist(), self.world
         examples: list[Example] = []
-        quiet = not (self.progress and team.leads)
+        quiet = not (self.progress and world.leads)
         with tqdm(None, f"{cache.name} examples", len(places), False, delay=2, disable=quiet) as bar:
             for number, part in enumerate(chunks(places, _PER_FILE)):
                 file = cache / f"{number}.safetensors"
-                own = team.first(partial(_read, file))
+                own = world.first(partial(_read, file))
                 if own is None:
-                    own = list(filter(None, team.map(partial(self._examples, sft), part)))
-                    team.first(partial(_write, file, own))
+                    own = list(filter(None, world.map(partial(self._examples, sft), part)))
+                    world.first(partial(_write, file, own))
                 examples += own
                 bar.update(len(part))
         return examples

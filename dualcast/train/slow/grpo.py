@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from dualcast import ops
-from dualcast.distributed import ALONE, Team
+from dualcast.distributed import ALONE, World
 from dualcast.grammar import PATCH
 from dualcast.slow.policy import FORECAST_TOKENS, Nats, Scorer
 from dualcast.slow.reviser import SlowPath
@@ -63,7 +63,7 @@ def advantages_of(earned: Rewards, config: GrpoConfig) -> np.ndarray:
 
 
 def roll_out(
-    writer: Writer, examples: Sequence[Example], group: int, key: list[int], team: Team
+    writer: Writer, examples: Sequence[Example], group: int, key: list[int], world: World
 ) -> list[list[Written]]:
     """A group for each example, known to every process. `key` seeds them, however they are divided."""
     shape = len(examples), group, writer.language.prompter.config.rationale_tokens + FORECAST_TOKENS
@@ -78,7 +78,7 @@ def roll_out(
         ]
         return [list(own) for own in chunks(flat, group)]
 
-    return team.map(write, range(len(examples)))
+    return world.map(write, range(len(examples)))
 
 
 def rewards(
@@ -119,14 +119,14 @@ def grpo_stage(
     accelerator: Accelerator,
 ) -> Stage:
     """`examples` come in runs of one batch that share a date. `reference` carries the SFT adapter."""
-    schedule, team, device = config.schedule, Team.current(), slow.language.device
+    schedule, world, device = config.schedule, World.current(), slow.language.device
     writer, metrics = slow.writer(policy.adapter), dict[str, float]()
 
     def losses(step: int) -> Iterator[Tensor]:
         first = step % -(-len(examples) // schedule.batch) * schedule.batch
         batch = examples[first : first + schedule.batch]
         writer.refresh(policy.adapter)
-        groups = roll_out(writer, batch, config.group, [seed, 6, step], team)
+        groups = roll_out(writer, batch, config.group, [seed, 6, step], world)
         earned = rewards(slow, config, batch, groups)
         advantages = advantages_of(earned, config)
         choices = sum(len(written.text_nats) + FORECAST_TOKENS for group in groups for written in group)
@@ -145,7 +145,7 @@ def grpo_stage(
             divergence += kl.detach()
             surrogate = clipped_loss(nats, nats.new_tensor(sampled), nats.new_tensor(credit), config.clip)
             yield surrogate.sum() / choices + config.kl_weight * kl
-        metrics.update(earned.means(), kl=team.add_up(divergence).item())
+        metrics.update(earned.means(), kl=world.add_up(divergence).item())
 
     def validate() -> dict[str, float]:
         writer.refresh(policy.adapter)

@@ -87,7 +87,7 @@ class ReaderRun:
             kl = kl_estimate(nats, anchored)
             metrics.update(earned.means(), kl=kl.mean().item())
             each = clipped_loss(nats, nats.detach(), credit, config.clip) + config.kl_weight * kl
-            yield (each * self._counts[rows])[job.team.rank :: job.team.size].sum() / each.numel()
+            yield (each * self._counts[rows])[job.world.rank :: job.world.size].sum() / each.numel()
 
         job.run(Stage("grpo", schedule, reader, losses, lambda: self._gains(reader), metrics))
 
@@ -142,7 +142,7 @@ class ReaderRun:
         job, seed = self.job, self.job.recipe.seed
         rows = draw(table, count, np.random.default_rng([seed, 8, key]))
         if (
-            stored := store(self.model, self.windows, rows, job.state / name, seed, job.team, job.progress)
+            stored := store(self.model, self.windows, rows, job.state / name, seed, job.world, job.progress)
         ) is None:
             raise InputError("the news has no words in it, so there is nothing to learn from")
         return stored

@@ -72,7 +72,7 @@ class SlowRun:
 class WriterRun:
     def __init__(self, job: Job, model: DualCast, windows: NewsWindows) -> None:
         self.job, self.windows, self.slow = job, windows, model.slow
-        self.builder = Builder(model, windows, job.recipe.seed, job.team, job.progress)
+        self.builder = Builder(model, windows, job.recipe.seed, job.world, job.progress)
 
     @property
     def validated(self) -> int:
@@ -94,7 +94,7 @@ class WriterRun:
                 "%s: dropped %d of %d rationales as degenerate", name, len(rows) - len(examples), len(rows)
             )
         if not examples:
-            self.job.team.first(lambda: shutil.rmtree(self.job.state / name))
+            self.job.world.first(lambda: shutil.rmtree(self.job.state / name))
             raise InputError("every rationale is degenerate: raise sft.temperature and go on with --resume")
         return examples
 
@@ -155,7 +155,7 @@ class WriterRun:
 
     def finish(self, adapter: Adapter) -> tuple[Trained[Adapter, Blend], dict[str, str]]:
         """An adapter with its fitted weights, and its row in the model card."""
-        slow, team, examples = self.slow, self.job.team, self._validation
+        slow, world, examples = self.slow, self.job.world, self._validation
         writer = slow.writer(adapter)
 
         def signals(own: Sequence[Example]) -> list[tuple[float, ...]]:
@@ -163,14 +163,14 @@ class WriterRun:
             return [slow.signal(e.question, w, e.scale) for e, w in zip(own, replies, strict=True)]
 
         columns = (np.stack([getattr(e, name) for e in examples]) for name in ("deciles", "future", "place"))
-        blend, evidence, gain = fit_blend(np.array(team.map(signals, examples)), *columns)
+        blend, evidence, gain = fit_blend(np.array(world.map(signals, examples)), *columns)
         row = {
             "drift weight": f"{blend.drift_weight:.3f} ({evidence[0]:+.1f})",
             "volatility weight": f"{blend.volatility_weight:.3f} ({evidence[1]:+.1f})",
             "pinball saved": f"{gain:.2%}",
         }
         if config := self.job.recipe.grpo:
-            groups = roll_out(writer, examples, 1, [self.job.recipe.seed, 7], team)
+            groups = roll_out(writer, examples, 1, [self.job.recipe.seed, 7], world)
             row |= {
                 name: f"{mean:+.3f}" for name, mean in rewards(slow, config, examples, groups).means().items()
             }

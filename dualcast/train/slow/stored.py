@@ -12,7 +12,7 @@ import torch
 from safetensors.numpy import load_file, save
 from tqdm import tqdm
 
-from dualcast.distributed import Team
+from dualcast.distributed import World
 from dualcast.evaluate.panel import TAILS
 from dualcast.files import atomic_path
 from dualcast.grammar import DECILES, PATCH
@@ -102,22 +102,22 @@ def store(
     rows: pd.DataFrame,
     cache: Path,
     seed: int,
-    team: Team,
+    world: World,
     progress: bool,
 ) -> Stored | None:
     """Those of a table of windows that have any text. They go by date, so that they share their calendars."""
     places = rows.sort_values(["moment", "source"])[PLACE].to_numpy().tolist()
-    parts, quiet = [], not (progress and team.leads)
+    parts, quiet = [], not (progress and world.leads)
     with tqdm(None, f"{cache.name} examples", len(places), False, delay=2, disable=quiet) as bar:
         for number, part in enumerate(chunks(places, _PER_FILE)):
             file = cache / f"{number}.safetensors"
-            own = team.first(partial(_read, file))
+            own = world.first(partial(_read, file))
             if own is None:
-                batches = team.map(
+                batches = world.map(
                     lambda some: [_batch(model, windows, seed, b) for b in some], chunks(part, _AT_ONCE)
                 )
                 if (own := Stored.join(batches)) is not None:
-                    team.first(partial(_write, file, own))
+                    world.first(partial(_write, file, own))
             parts.append(own)
             bar.update(len(part))
     return Stored.join(parts)
