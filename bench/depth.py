@@ -23,7 +23,7 @@ from dualcast.distributed import ALONE
 from dualcast.model.backbone import first_layers, load_backbone
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.model.weights import Frozen
-from dualcast.ops.decoder_int8 import in_int8
+from dualcast.ops.linear_int8 import in_int8
 from dualcast.train import loop
 from dualcast.train.corpus import Corpus
 from dualcast.train.fast.stages import embeddings_stage, new_network

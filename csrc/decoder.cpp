@@ -1,6 +1,7 @@
 #include "decoder.h"
 
 #include <memory>
+#include <numeric>
 
 #include "parallel.h"
 
@@ -16,6 +17,15 @@ const DecoderLoops& decoder_loops() {
   if (active_isa() == Isa::avx2) return kAvx2Decoder;
 #endif
   return kPortableDecoder;
+}
+
+float widen(float value) { return value; }
+
+float widen(Bfloat16 value) {
+  const uint32_t bits = uint32_t{value} << 16;
+  float wide;
+  std::memcpy(&wide, &bits, sizeof wide);
+  return wide;
 }
 
 // Uninitialised memory that starts on a cache line.
@@ -188,5 +198,26 @@ void int8_product(const float* rows, int64_t count, const Matrix& matrix, float*
                    matrix.outputs / kPanel, out + first * matrix.outputs);
   });
 }
+
+template <typename T>
+void int8_pack(const T* rows, int64_t first, int64_t count, const Packing& target, int threads) {
+  const DecoderLoops& loops = decoder_loops();
+  const int64_t size = target.inputs;
+  parallel_for(ceil_div(count, kPanel), threads, [&](int64_t task) {
+    const Scratch<float> row(size);
+    const Scratch<int8_t> rounded(size);
+    for (int64_t r = task * kPanel; r < std::min(count, (task + 1) * kPanel); ++r) {
+      const int64_t output = first + r;
+      std::transform(rows + r * size, rows + (r + 1) * size, row.at(0), [](T value) { return widen(value); });
+      target.scales[output] = loops.quantise_weights(row.at(0), size, rounded.at(0));
+      target.sums[output] = std::accumulate(rounded.at(0), rounded.at(size), 0);
+      int8_t* column = target.panels + output / kPanel * kPanel * size + output % kPanel * 4;
+      for (int64_t i = 0; i < size; i += 4) std::memcpy(column + i * kPanel, rounded.at(i), 4);
+    }
+  });
+}
+
+template void int8_pack(const float*, int64_t, int64_t, const Packing&, int);
+template void int8_pack(const Bfloat16*, int64_t, int64_t, const Packing&, int);
 
 }  // namespace dualcast

@@ -69,6 +69,8 @@ struct DecoderLoops {
   // `scores` has room for kMostHeads rows of the longest sequence plus two blocks.
   void (*attend)(const float* queries, const Row& row, const Geometry& g, const Cache& cache, float* scores,
                  float* out);
+  // As `quantise`, for a row of weights.
+  float (*quantise_weights)(float* row, int64_t size, int8_t* target);
 };
 
 constexpr int64_t kMostHeads = 3;  // Query heads that share one reading of the cache.
@@ -83,5 +85,20 @@ void run_layers(const Layer* layers, int64_t depth, const Geometry& g, const Row
 
 // out [count, matrix.outputs] from rows [count, matrix.inputs], rounded as the layers round them.
 void int8_product(const float* rows, int64_t count, const Matrix& matrix, float* out, int threads);
+
+using Bfloat16 = uint16_t;
+
+// A Matrix while it is written.
+struct Packing {
+  int8_t* panels;
+  float* scales;
+  int32_t* sums;
+  int64_t inputs;
+};
+
+// Outputs [first, first + count) from rows [count, target.inputs] of float or Bfloat16. Every instruction set
+// gives the same bits.
+template <typename T>
+void int8_pack(const T* rows, int64_t first, int64_t count, const Packing& target, int threads);
 
 }  // namespace dualcast

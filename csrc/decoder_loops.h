@@ -17,7 +17,8 @@ inline void butterflies(const float* __restrict source, float* __restrict target
   }
 }
 
-float quantise(float* __restrict row, int64_t size, int8_t* __restrict target) {
+// Multiplies each block by a Hadamard matrix, and returns the largest magnitude.
+inline float rotate(float* __restrict row, int64_t size) {
   Floats tops = {};
   for (float* block = row; block < row + size; block += kRotation) {
     alignas(64) float spare[kRotation];
@@ -32,12 +33,26 @@ float quantise(float* __restrict row, int64_t size, int8_t* __restrict target) {
   }
   float top = 1e-30f;
   for (int lane = 0; lane < kLanes; ++lane) top = std::max(top, tops[lane]);
-  const float inverse = 127 / top;
+  return top;
+}
+
+float quantise(float* __restrict row, int64_t size, int8_t* __restrict target) {
+  const float top = rotate(row, size), inverse = 127 / top;
   // Truncating after adding 128.5 rounds to the nearest integer.
   for (int64_t i = 0; i < size; ++i) {
     target[i] = static_cast<int8_t>(static_cast<int32_t>(row[i] * inverse + 128.5f) - 128 + kZeroPoint);
   }
   return top / 127;
+}
+
+// The inverse of a Hadamard matrix is itself over kRotation.
+float quantise_weights(float* __restrict row, int64_t size, int8_t* __restrict target) {
+  constexpr float kWhole = 3 << 22;  // Near it, floats are whole numbers, so adding it rounds half to even.
+  const float step = rotate(row, size) / 127;
+  for (int64_t i = 0; i < size; ++i) {
+    target[i] = static_cast<int8_t>(static_cast<int32_t>(row[i] / step + kWhole - kWhole));
+  }
+  return step / kRotation;
 }
 
 constexpr int kTileVectors = 3;
@@ -217,4 +232,5 @@ void attend(const float* queries, const Row& row, const Geometry& g, const Cache
   }
 }
 
-constexpr DecoderLoops kDecoderLoops = {rms_norm, quantise, multiply, swiglu, remember, attend};
+constexpr DecoderLoops kDecoderLoops = {rms_norm, quantise, multiply,        swiglu,
+                                        remember, attend,   quantise_weights};

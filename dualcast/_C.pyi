@@ -67,19 +67,23 @@ def rank_rewards(
 ) -> _Doubles: ...
 def format_rewards(ids: _Indices, starts: _Indices, closed: NDArray[np.bool_], /) -> _Doubles: ...
 def decoder_layers(
+    layers: tuple[object, ...],
     embeddings: _Floats,
     rows: NDArray[np.int32],
     wanted: _Indices | None,
-    keys: _Floats,
-    values: _Floats,
-    projections: list[tuple[NDArray[np.int8], _Floats, NDArray[np.int32]]],
-    norms: list[_Floats | None],
-    final_norm: _Floats,
-    cos: _Floats,
-    sin: _Floats,
-    epsilon: float,
+    cache: _Floats,
     threads: int,
+    /,
 ) -> _Floats: ...
+def int8_pack(
+    rows: _Floats | NDArray[np.uint16],
+    first: int,
+    panels: NDArray[np.int8],
+    scales: _Floats,
+    sums: NDArray[np.int32],
+    threads: int,
+    /,
+) -> None: ...
 def int8_product(
     rows: _Floats, projection: tuple[NDArray[np.int8], _Floats, NDArray[np.int32]], threads: int, /
 ) -> _Floats: ...

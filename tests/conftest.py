@@ -252,7 +252,7 @@ def make_writer(make_backbone, text_tokenizer, tiny_checkpoint):
         base = {
             "torch": runners.LayerRunner,
             "triton": lambda weights: runners.TritonRunner(weights, capturable=device != "cpu"),
-            "int8": runners.Int8Runner,
+            "int8": lambda weights: runners.Int8Runner(frozen, None, 128),
             "transformers": lambda weights: runners.TransformersRunner(backbone),
         }[runner](frozen.weights(None, 128))
         parts = base.adapted(adapter), runners.text_projection(frozen, base), adapter.tilt

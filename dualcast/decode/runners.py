@@ -7,17 +7,19 @@ from collections.abc import Callable
 from functools import partial
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dualcast.decode.graphs import Eager, Graphs
-from dualcast.errors import BackendError
 from dualcast.model.adapter import Adapter, with_lora
 from dualcast.model.backbone import Backbone, first_layers
+from dualcast.model.backbone_files import array_of
 from dualcast.model.weights import Frozen
 from dualcast.ops import backends, text_logits
 from dualcast.ops.decoder import Weights, run_layers
-from dualcast.ops.decoder_int8 import ROTATION, Int8Layers, Packed
+from dualcast.ops.decoder_int8 import pack
+from dualcast.ops.linear_int8 import Packed
 
 _CACHE_SHARE, _MOST_CELLS = 1 / 16, 2**15
 """Of a GPU's memory, for one runner's cache. For Qwen3-8B on 80 GB both come to about 5 GB."""
@@ -59,10 +61,10 @@ class Int8Runner(Runner):
     series_at_once = 16
     most_speculating = 12.0
 
-    def __init__(self, weights: Weights) -> None:
-        self.name = f"int8 ({backends.native().isa()})"
-        self.graphs = Eager(weights.final_norm.device)
-        self._weights, self._layers = weights, Int8Layers(weights)
+    def __init__(self, backbone: Frozen, depth: int | None, positions: int) -> None:
+        self._layers = backbone.int8_layers(depth, positions)
+        self._weights = partial(backbone.weights, depth, positions)
+        self.name, self.graphs = f"int8 ({backends.native().isa()})", Eager(backbone.device)
         self._cache = self._layers.new_cache(0)
 
     def reserve(self, cells: int) -> None:
@@ -70,7 +72,8 @@ class Int8Runner(Runner):
             self._cache = self._layers.new_cache(cells)
 
     def __call__(self, embeddings: Tensor, rows: Tensor, wanted: Tensor | None = None) -> Tensor:
-        return self._layers(embeddings, rows, self._cache, wanted)
+        given = backends.buffer(embeddings.float()), backends.buffer(rows), self._cache
+        return torch.from_numpy(self._layers(*given, None if wanted is None else wanted.numpy()))
 
     def adapted(self, adapter: Adapter | None) -> Runner:
         other = copy.copy(self)
@@ -80,7 +83,15 @@ class Int8Runner(Runner):
         return other
 
     def refresh(self, adapter: Adapter) -> None:
-        self._layers = self._layers.adapted(adapter.beside(self._weights, torch.float32))
+        layers = adapter.beside(self._weights(), torch.float32).layers
+        self._layers = self._layers._replace(
+            qkv=pack([[_updated(layer.qkv, layer.qkv_update)] for layer in layers]),
+            out=pack([[_updated(layer.out, layer.out_update)] for layer in layers]),
+        )
+
+
+def _updated(weight: Tensor, update: tuple[Tensor, Tensor] | None) -> np.ndarray:
+    return array_of(weight if update is None else torch.addmm(weight.float(), update[1], update[0]))
 
 
 class LayerRunner(Runner):
@@ -200,32 +211,13 @@ class TransformersRunner(Runner):
         """Its layers hold the adapter's own parameters."""
 
 
-def takes_int8(backbone: Frozen) -> bool:
-    """Whether the native int8 layers can run this backbone on its device."""
-    settings = backbone.settings
-    if not backbone.is_plain or backbone.bits or backends.choose("decoder", backbone.device) != "cpp":
-        return False
-    width = settings["hidden_size"]
-    sizes = (
-        width,
-        settings["intermediate_size"],
-        settings.get("head_dim") or width // settings["num_attention_heads"],
-    )
-    return all(size % ROTATION == 0 for size in sizes)
-
-
 def make_runner(backbone: Frozen, depth: int | None, positions: int, int8: bool) -> Runner:
     """The fastest runner of the first `depth` layers, for sequences of up to `positions` tokens."""
-    if int8 and not takes_int8(backbone):
-        raise BackendError(
-            "int8 needs a CPU, the C++ extension, and a Llama or Qwen3 backbone whose widths are multiples "
-            f"of {ROTATION}"
-        )
+    if int8:
+        return Int8Runner(backbone, depth, positions)
     if not backbone.is_plain:
         return TransformersRunner(first_layers(backbone.model, depth))
     weights = backbone.weights(depth, positions)
-    if int8:
-        return Int8Runner(weights)
     if backends.choose("decoder", backbone.device) != "triton":
         return LayerRunner(weights)
     # LLM.int8 asks the host which of its inputs are outliers, which no graph can.

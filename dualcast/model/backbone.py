@@ -1,7 +1,6 @@
 """The frozen language model as transformers has it, for training and for backbones of any kind."""
 
 import copy
-import hashlib
 from dataclasses import replace
 from importlib.util import find_spec
 from itertools import chain
@@ -12,13 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from dualcast.config import ModelConfig
-from dualcast.errors import BackendError, CheckpointError, InputError
-from dualcast.ops.backends import is_since_ampere
+from dualcast.errors import BackendError, InputError
+from dualcast.model.backbone_files import check_depth, check_mark, mark_of, unloadable
+from dualcast.ops.backends import is_since_ampere, needs_torch
 
 Backbone = Any
 """A transformers model without its text head. Its attributes depend on the architecture."""
-
-_MARKED_ROWS = 64
 
 
 def pick_device(name: str | torch.device | None) -> torch.device:
@@ -33,6 +31,7 @@ def pick_device(name: str | torch.device | None) -> torch.device:
     return torch.device(name)
 
 
+@needs_torch("this backbone")
 def load_backbone(config: ModelConfig, device: torch.device, dtype: torch.dtype | str) -> Backbone:
     """The causal LM, frozen and in evaluation mode. One that lacks the config's mark is refused."""
     from transformers import AutoModelForCausalLM
@@ -44,9 +43,7 @@ def load_backbone(config: ModelConfig, device: torch.device, dtype: torch.dtype 
     try:
         model = AutoModelForCausalLM.from_pretrained(config.backbone, **options)
     except Exception as error:
-        gone = Path(config.backbone).is_absolute() and not Path(config.backbone).is_dir()
-        cause = "there is no such folder; give its new place with --backbone" if gone else first_line(error)
-        raise CheckpointError(f"cannot load or download the backbone {config.backbone}: {cause}") from error
+        raise unloadable(config, error) from error
     finally:
         set_tqdm_hook(earlier)
     backbone = without_text_head((model if config.bits else model.to(device)).eval().requires_grad_(False))
@@ -55,22 +52,6 @@ def load_backbone(config: ModelConfig, device: torch.device, dtype: torch.dtype 
         module.support_avx512bf16_for_cpu = False
     check_mark(config, backbone.get_input_embeddings().weight)
     return backbone
-
-
-def fetch(config: ModelConfig, name: str) -> Path:
-    """A file of the backbone, from its folder, the Hub's cache or the Hub. OSError if there is none."""
-    if (folder := Path(config.backbone)).is_dir() or folder.is_absolute():
-        return (folder / name).resolve(strict=True)
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(config.backbone, name, revision=config.revision))
-    except Exception as error:
-        raise OSError(first_line(error)) from error
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def _quantisation(bits: int | None, device: torch.device, dtype: torch.dtype | str) -> dict[str, Any]:
@@ -98,19 +79,6 @@ def without_text_head(model: Any) -> Backbone:
     vars(model.base_model)["generation"] = model.generation_config.to_diff_dict()
     vars(model.base_model)["text_head"] = model.get_output_embeddings()
     return model.base_model
-
-
-def check_mark(config: ModelConfig, table: Tensor) -> None:
-    if config.backbone_mark not in (None, mark_of(table)):
-        raise CheckpointError(
-            f"{config.backbone} is not the backbone that {config.name} was trained on: its weights differ"
-        )
-
-
-def mark_of(table: Tensor) -> str:
-    """A hash of embeddings from all over the table. It is the same in every precision that is offered."""
-    rows = table[:: max(len(table) // _MARKED_ROWS, 1)].detach().bfloat16().float().cpu()
-    return hashlib.sha256(rows.numpy().tobytes()).hexdigest()[:16]
 
 
 def pinned(config: ModelConfig, backbone: Backbone) -> ModelConfig:
@@ -146,11 +114,6 @@ def twin(backbone: Backbone) -> Backbone:
     )
     shared = chain(backbone.parameters(), backbone.buffers(), held, [vars(backbone).get("text_head")])
     return copy.deepcopy(backbone, {id(value): value for value in shared})
-
-
-def check_depth(depth: int | None, total: int) -> None:
-    if depth and depth > total:
-        raise CheckpointError(f"the exit layer is {depth}, and the backbone has only {total} layers")
 
 
 def first_layers(backbone: Backbone, depth: int | None) -> Backbone:

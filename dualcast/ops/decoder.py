@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-SEGMENT = 16
+from dualcast.ops import decoder_int8
+
+SEGMENT = decoder_int8.SEGMENT
 _SCORED_AT_ONCE = 2**23
 """Pairs of a token and a cell. For 32 heads their float32 scores take 1 GB."""
 

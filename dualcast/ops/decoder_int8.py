@@ -1,71 +1,72 @@
-"""The decoder's layers in C++ with int8 weights and activations, and their products alone for training.
+"""The decoder's layers in C++ with int8 weights and activations, on NumPy arrays.
 
 Inputs are first mixed in blocks by a Hadamard matrix, and the weights by its inverse. The product is
 unchanged, but a few huge channels no longer use up the range of a row's scale.
 """
 
-import copy
 import math
-from functools import partial
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
 
-from dualcast.ops.backends import buffer, choose, dense, native, thread_count
-from dualcast.ops.decoder import Weights
+from dualcast.ops.backends import choose, native, thread_count
 
-PANEL, ROTATION = 48, 64  # As in csrc/decoder.h.
+if TYPE_CHECKING:
+    import torch
+
+PANEL, ROTATION, SEGMENT = 48, 64, 16  # As in csrc/decoder.h.
+BFLOAT16 = np.uint16
+"""NumPy has no bfloat16, so such weights are held as their bits."""
+
+Projection = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""One matrix of every layer: panels, a scale for each output, and each output's sum."""
 
 
-def gains_from_int8(device: torch.device) -> bool:
+def gains_from_int8(device: "torch.device | str") -> bool:
     """The portable loops are there to check the others; torch's own kernels beat them."""
     return choose("decoder", device) == "cpp" and native().isa() != "portable"
 
 
-class Int8Layers:
-    def __init__(self, weights: Weights) -> None:
-        layers = weights.layers
-        self._weights = weights
-        self._final_norm = buffer(dense(weights.final_norm))
-        self._angles = buffer(weights.cos), buffer(weights.sin)
-        self._projections = [
-            pack([getattr(layer, name) for layer in layers]) for name in ("qkv", "out", "gate_up", "down")
-        ]
-        self._norms = [
-            None if norms[0] is None else buffer(torch.stack(norms).float())
-            for name in ("attention_norm", "mlp_norm", "query_norm", "key_norm")
-            for norms in [[getattr(layer, name) for layer in layers]]
-        ]
+def widened(weights: np.ndarray) -> np.ndarray:
+    """Contiguous float32, from any type that a backbone is saved in."""
+    if weights.dtype == BFLOAT16:
+        return np.left_shift(weights, 16, dtype=np.uint32, order="C").view(np.float32)
+    return np.ascontiguousarray(weights, np.float32)
 
-    def adapted(self, weights: Weights) -> Self:
-        """A copy whose attention weights include the updates in `weights`. The rest is shared."""
-        other = copy.copy(self)
-        qkv = pack([_updated(layer.qkv, layer.qkv_update) for layer in weights.layers])
-        out = pack([_updated(layer.out, layer.out_update) for layer in weights.layers])
-        other._projections = [qkv, out, *self._projections[2:]]
-        return other
 
-    def new_cache(self, cells: int) -> Tensor:
-        return torch.from_numpy(_aligned(self._weights.cache_shape(cells), np.float32))
+class Int8Layers(NamedTuple):
+    """It is passed whole to native calls, where `Decoder` of csrc/decoder_arguments.h unpacks it."""
+
+    qkv: Projection
+    out: Projection
+    gate_up: Projection
+    down: Projection
+    attention_norm: np.ndarray
+    """[layer, width] in float32, as is `mlp_norm`."""
+    mlp_norm: np.ndarray
+    query_norm: np.ndarray | None
+    """[layer, head_dim], as is `key_norm`. Only Qwen3 has them."""
+    key_norm: np.ndarray | None
+    final_norm: np.ndarray
+    cos: np.ndarray
+    """[position, head_dim], as is `sin`."""
+    sin: np.ndarray
+    kv_heads: int
+    epsilon: float
+
+    def new_cache(self, cells: int) -> np.ndarray:
+        """Keys and values: [2, layer, kv_head, cell, head_dim]."""
+        return _aligned((2, len(self.mlp_norm), self.kv_heads, cells, self.cos.shape[1]), np.float32)
 
     def __call__(
-        self, embeddings: Tensor, rows: Tensor, cache: Tensor, wanted: Tensor | None = None
-    ) -> Tensor:
-        """As `run_layers`, except that the order of the keys inside the cache is the kernel's own.
+        self, embeddings: np.ndarray, rows: np.ndarray, cache: np.ndarray, wanted: np.ndarray | None = None
+    ) -> np.ndarray:
+        """As `decoder.run_layers`, except that the order of the keys inside the cache is the kernel's own.
 
         In the last layer, the rows that are not `wanted` get only their keys and values.
         """
-        chosen = None if wanted is None else wanted.numpy()
-        arrays = buffer(embeddings.float()), buffer(rows), chosen, *cache.numpy()
-        weights = self._projections, self._norms, self._final_norm, *self._angles, self._weights.epsilon
-        return torch.from_numpy(native().decoder_layers(*arrays, *weights, thread_count()))
-
-
-def _updated(weight: Tensor, update: tuple[Tensor, Tensor] | None) -> Tensor:
-    return weight if update is None else torch.addmm(weight.float(), update[1].float(), update[0].float())
+        return native().decoder_layers(self, embeddings, rows, wanted, cache, thread_count())
 
 
 def _aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
@@ -75,58 +76,16 @@ def _aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
     return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
-def pack(matrices: list[Tensor]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """One projection of every layer as panels, a scale per output, and each output's sum."""
-    outputs, inputs = matrices[0].shape
+def pack(layers: Sequence[Sequence[np.ndarray]]) -> Projection:
+    """One matrix [out, in] of each layer, given as parts whose rows follow one another."""
+    outputs, inputs = sum(map(len, layers[0])), layers[0][0].shape[1]
     count = -(-outputs // PANEL)
-    panels = _aligned((len(matrices), count, inputs // 4, PANEL, 4), np.int8)
-    scales = torch.empty(len(matrices), count * PANEL)
-    sums = torch.empty(len(matrices), count * PANEL, dtype=torch.int32)
-    hadamard = torch.ones(1, 1)
-    while len(hadamard) < ROTATION:
-        hadamard = torch.kron(hadamard, torch.tensor([[0.5, 0.5], [0.5, -0.5]]))
-    for index, matrix in enumerate(matrices):
-        padded = F.pad(matrix, (0, 0, 0, count * PANEL - outputs)).float().contiguous()
-        mixed = (padded.view(-1, ROTATION) @ hadamard).view(-1, inputs)
-        scales[index] = torch.maximum(mixed.amax(1), -mixed.amin(1)).clamp_min(1e-30) / 127
-        sums[index] = mixed.div_(scales[index, :, None]).round_().sum(1)
-        fours = mixed.to(torch.int8).view(torch.int32).view(count, PANEL, -1)
-        torch.from_numpy(panels[index]).view(torch.int32)[..., 0] = fours.mT
-    return panels, scales.numpy(), sums.numpy()
-
-
-class Packed:
-    """A weight [out, in] in int8, called on float32 values [..., in]."""
-
-    def __init__(self, weight: Tensor) -> None:
-        self._projection, self._outputs = pack([weight]), len(weight)
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self  # It never changes.
-
-    def __call__(self, values: Tensor) -> Tensor:
-        rows = buffer(values.detach().flatten(0, -2))
-        product = torch.from_numpy(native().int8_product(rows, self._projection, thread_count()))
-        return product[:, : self._outputs].unflatten(0, values.shape[:-1])
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, weight: Packed, transposed: Packed, values: Tensor) -> Tensor:
-        context.transposed = transposed
-        return weight(values)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
-        return None, None, context.transposed(gradient)
-
-
-def in_int8(module: nn.Module) -> nn.Module:
-    """Make the module's linear layers use int8 copies of their weights.
-
-    They must be frozen and without bias, take float32, and have sizes that are multiples of ROTATION.
-    """
-    for linear in module.modules():
-        if isinstance(linear, nn.Linear):
-            vars(linear)["forward"] = partial(_Product.apply, Packed(linear.weight), Packed(linear.weight.T))
-    return module
+    panels = _aligned((len(layers), count, inputs // 4, PANEL, 4), np.int8)
+    scales, sums = (np.zeros((len(layers), count * PANEL), dtype) for dtype in (np.float32, np.int32))
+    for parts, *packed in zip(layers, panels, scales, sums, strict=True):
+        first = 0
+        for part in parts:
+            rows = part if part.dtype == BFLOAT16 else widened(part)
+            native().int8_pack(rows, first, *packed, thread_count())
+            first += len(part)
+    return panels, scales, sums

@@ -5,7 +5,6 @@ so no text can spell one.
 """
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ import pandas as pd
 from dualcast.config import ModelConfig, SlowConfig
 from dualcast.errors import CheckpointError
 from dualcast.grammar import PATCH, TOKENS_PER_PATCH
-from dualcast.model.backbone import fetch, first_line
+from dualcast.model.backbone_files import fetch, first_line, is_folder, on_disk
 from dualcast.slow.items import gist, one_line
 
 _TOKENIZER_FILES = [
@@ -73,11 +72,7 @@ class Words:
     @staticmethod
     def fetch(config: ModelConfig) -> None:
         """Cache the tokenizer beside the backbone, so that a later forecast from news needs no network."""
-        if Path(config.backbone).is_dir():
-            return
-        from huggingface_hub import try_to_load_from_cache
-
-        if not try_to_load_from_cache(config.backbone, "tokenizer_config.json", revision=config.revision):
+        if not is_folder(config) and not on_disk(config, "tokenizer_config.json"):
             from huggingface_hub import snapshot_download
 
             with suppress(Exception):  # The fast path can do without.

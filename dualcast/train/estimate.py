@@ -11,7 +11,8 @@ from dualcast.display import terminal_table, terminal_text
 from dualcast.errors import CheckpointError
 from dualcast.grammar import REVISED_PATCHES, TOKENS_PER_PATCH
 from dualcast.model.adapter import Adapter
-from dualcast.model.backbone import first_line, pick_device, without_text_head
+from dualcast.model.backbone import pick_device, without_text_head
+from dualcast.model.backbone_files import first_line
 from dualcast.model.patchwise import vocabulary_class
 from dualcast.model.reader import Reader
 from dualcast.model.vocabulary import FEATURES

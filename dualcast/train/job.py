@@ -8,7 +8,6 @@ import torch
 from accelerate import Accelerator
 from torch.utils.checkpoint import checkpoint
 
-from dualcast.decode.runners import takes_int8
 from dualcast.distributed import World
 from dualcast.errors import BackendError
 from dualcast.model.backbone import Backbone
@@ -48,7 +47,7 @@ class Job:
     @property
     def int8(self) -> bool:
         """Whether the backbone's products are quicker in int8 here."""
-        return takes_int8(self.frozen) and gains_from_int8(self.device)
+        return self.frozen.takes_int8 and gains_from_int8(self.device)
 
     def prepared(self, body: Backbone, masked: bool = False) -> Backbone:
         return prepare(body, self.recipe.compute, masked)

@@ -94,7 +94,7 @@ def test_bfloat16_is_close_and_the_same_each_time(make_backbone, cells):
 def test_int8_logits_are_close_and_do_not_depend_on_the_batch(make_backbone, cells, isa, architecture, heads):
     sizes = {"num_attention_heads": heads[0], "num_key_value_heads": heads[1], "hidden_size": 192}
     model, cells = make_backbone(architecture, initializer_range=0.05, **sizes), cells.repeat(1, 3)
-    runner = Int8Runner(shared_weights(model.model, 32))
+    runner = Int8Runner(Frozen.of(model.model), None, 32)
     together = decode(runner, cells)
     assert error(model.lm_head(together), expected_logits(model, cells)) < 0.03
     for index, branch in enumerate(BRANCHES):
@@ -103,7 +103,7 @@ def test_int8_logits_are_close_and_do_not_depend_on_the_batch(make_backbone, cel
 
 def test_int8_reads_a_long_history_in_pieces_whatever_the_thread_count(make_backbone):
     model, embeddings, before = make_backbone(), torch.randn(333, 64), torch.get_num_threads()
-    runner, results = Int8Runner(shared_weights(model.model, 333)), []
+    runner, results = Int8Runner(Frozen.of(model.model), None, 333), []
     runner.reserve(336)
     for threads in (1, 3, before):
         torch.set_num_threads(threads)
@@ -114,7 +114,7 @@ def test_int8_reads_a_long_history_in_pieces_whatever_the_thread_count(make_back
 
 @pytest.mark.parametrize("row", [(0, 0, 96, 0), (0, 0, 3, 0), (0, 97, 0, 0), (0, -1, 0, 0), (0, 20, 32, 12)])
 def test_int8_refuses_rows_outside_its_buffers(make_backbone, row):
-    runner = Int8Runner(shared_weights(make_backbone().model, 32))
+    runner = Int8Runner(Frozen.of(make_backbone().model), None, 32)
     runner.reserve(CELLS)
     with pytest.raises(ValueError, match="do not fit"):
         runner(torch.zeros(1, 64), torch.tensor([row], dtype=torch.int32))

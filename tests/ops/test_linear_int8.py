@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dualcast.model.backbone import twin
-from dualcast.ops.decoder_int8 import in_int8
+from dualcast.ops.linear_int8 import in_int8
 
 
 @pytest.mark.parametrize("tokens", [1, 67])

@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 
 from dualcast.config import ModelConfig
-from dualcast.decode.runners import make_runner, takes_int8
+from dualcast.decode.runners import make_runner
 from dualcast.display import terminal_frame
 from dualcast.model.backbone import first_layers
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.model.vocabulary import Vocabulary
-from dualcast.ops.decoder_int8 import in_int8
+from dualcast.ops.linear_int8 import in_int8
 from dualcast.pipeline.dualcast import DualCast
 from dualcast.tokenizer import Tokenizer
 from dualcast.train.card import model_card
@@ -71,7 +71,7 @@ def _train(job: Job, tokenizer: Tokenizer, start: Checkpoint | None) -> Vocabula
 def _choose_precision(job: Job, checkpoint: Checkpoint) -> tuple[DualCast, str]:
     """The model as it will run by default, and a sentence on whether that is int8."""
     full = job.model(checkpoint)
-    if not takes_int8(full.backbone):
+    if not full.backbone.takes_int8:
         return full, "int8 was not checked, so it is not the default."
     int8 = DualCast(checkpoint, full.backbone, int8=True)
     windows = job.corpus.trials(job.corpus.mixed_origins(job.recipe.int8_windows), full.context)

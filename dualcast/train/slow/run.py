@@ -17,7 +17,7 @@ from dualcast.errors import InputError
 from dualcast.model.adapter import Adapter, Blend, with_lora
 from dualcast.model.backbone import Backbone, twin
 from dualcast.model.checkpoint import Checkpoint, Trained
-from dualcast.ops.decoder_int8 import in_int8
+from dualcast.ops.linear_int8 import in_int8
 from dualcast.pipeline.dualcast import DualCast
 from dualcast.slow.policy import Scorer
 from dualcast.train.card import with_slow_path
