@@ -146,17 +146,20 @@ void first_returns(const Alphabet& a, const Distributions& own, const Echo& echo
   }
   loops().nearest(places.data(), padded, own.centres, own.classes, kShapeBins, classes.data());
   const float width = 2 * mean_volatility;
+  const float factor = std::sqrt(1 - echo.share + echo.share * start.fast / start.slow);
   float bins[kReturnBins] = {};
   for (int64_t k = 0; k < a.codes; ++k) {
     if (own.summaries[k] < kNegligible) continue;
-    const float volatility = a.regimes[2 * k + 1], drift = a.regimes[2 * k] + volatility * lift;
+    const float kept =
+        std::min(start.ceiling / (factor * std::hypot(a.regimes[2 * k], a.regimes[2 * k + 1])), 1.f);
+    const float volatility = kept * a.regimes[2 * k + 1], drift = kept * a.regimes[2 * k] + volatility * lift;
     loops().scatter(drift, volatility, width, own.summaries[k], shares.data() + classes[k], bins);
   }
 
   double total = 0, below = 0;
   for (float share : bins) total += share;
   const double centre = start.drift + start.persistence * start.deviation, stratum = total / count;
-  const double size = width * scale * std::sqrt(1 - echo.share + echo.share * start.fast / start.slow);
+  const double size = width * scale * factor;
   for (int64_t i = 0, bin = 0; i < count; ++i) {
     const double mark = (i + 0.5) * stratum;
     while (bin + 1 < kReturnBins && below + bins[bin] <= mark) below += bins[bin++];

@@ -33,7 +33,7 @@ struct Echo {
 
 // One series' Dynamics.start.
 struct Start {
-  float drift, persistence, deviation, fast, slow;
+  float drift, persistence, deviation, fast, slow, ceiling;
 };
 
 // One series' share of each array.

@@ -196,12 +196,14 @@ inline void decode(const Alphabet& a, const uint16_t* tokens, int64_t stride, fl
 void spell(const Alphabet& alphabet, const Echo& echo_, const Start& start_, const float* scales,
            const uint16_t* tokens, int64_t stride, Walkers& w, float* scratch, float* out) {
   decode(alphabet, tokens, stride, scratch, out);
-  alignas(64) float drift[kColumns], size[kColumns];
+  alignas(64) float drift[kColumns], size[kColumns], most[kColumns];
   for (int64_t i = 0; i < kColumns; ++i) {
     drift[i] = alphabet.regimes[2 * tokens[i]];
     size[i] = alphabet.regimes[2 * tokens[i] + 1];
   }
   for (int64_t i = 0; i < kColumns; i += kLanes) {
+    const Floats power = fmadd(load(size + i), load(size + i), load(drift + i) * load(drift + i));
+    store(most + i, kLanes, start_.ceiling * inverse_root(power));
     Floats squares = {};
     for (int64_t t = 0; t < kPatch; ++t)
       squares = fmadd(load(out + t * kColumns + i), load(out + t * kColumns + i), squares);
@@ -215,7 +217,8 @@ void spell(const Alphabet& alphabet, const Echo& echo_, const Start& start_, con
       const Floats fast = load(w.fast + i), slow = load(w.slow + i);
       const Floats spelled = fmadd(load(size + i), load(out + t * kColumns + i), load(drift + i));
       const Floats mixed = slow + echo.share * (fast - slow);
-      const Floats shock = spelled * mixed * inverse_root(mixed * slow), energy = shock * shock;
+      const Floats factor = lesser(mixed * inverse_root(mixed * slow), load(most + i));
+      const Floats shock = spelled * factor, energy = shock * shock;
       const Floats weight = shock < 0 ? splat(1 + echo.leverage) : splat(1 - echo.leverage);
       store(w.fast + i, kLanes, fast + echo.fast_rate * (weight * energy - fast));
       store(w.slow + i, kLanes, slow + echo.slow_rate * (energy - slow));

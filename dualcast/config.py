@@ -181,6 +181,10 @@ class SamplingConfig(Validated):
     """How much more a fall echoes than the average shock, and a rise less."""
     range_share: Share = 0.0
     """How far a bar's range takes the place of its return in the echo, where it is known."""
+    ceiling_ratio: Positive = 1.25
+    ceiling_margin: Positive = 0.06
+    """A path's volatility never passes the root sum of squares of this and that ratio times the volatility at
+    the origin, in the units of `volatility_range`."""
 
 
 class ReaderConfig(Validated):

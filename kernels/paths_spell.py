@@ -25,7 +25,7 @@ def _spell(
     direct, offset = tl.load(down + dims[:, None], is_dim[:, None], 0.0), tl.load(down + LATENT)
     correction = tl.load(down + LATENT + 1 + units[:, None], is_unit[:, None], 0.0)
 
-    starts += 5 * series
+    starts += 6 * series
     drift, persistence, total = tl.load(starts), tl.load(starts + 1), tl.zeros((BLOCK,), tl.float32)
     deviation, fast, slow = (
         total + tl.load(starts + 2),
@@ -43,9 +43,12 @@ def _spell(
         shapes = tl.dot(hidden, correction, shapes, input_precision="tf32x3")
         summaries = regimes + 2 * tl.load(tokens + 4 * place * paths + own, is_path, 0)
         size = tl.load(summaries + 1) * tl.rsqrt(tl.sum(shapes * shapes, 1) / PATCH + 1e-8)
-        values = tl.load(summaries)[:, None] + size[:, None] * shapes
+        mean, spread = tl.load(summaries), tl.load(summaries + 1)
+        values = mean[:, None] + size[:, None] * shapes
+        most = tl.load(starts + 5) * tl.rsqrt(mean * mean + spread * spread)
         for bar in range(PATCH):
-            shock = tl.sum(tl.where(bars == bar, values, 0.0), 1) * tl.sqrt(1 - share + share * fast / slow)
+            factor = tl.minimum(tl.sqrt(1 - share + share * fast / slow), most)
+            shock = tl.sum(tl.where(bars == bar, values, 0.0), 1) * factor
             fast += fast_rate * (shock * shock - leverage * shock * tl.abs(shock) - fast)
             slow += slow_rate * (shock * shock - slow)
             deviation = persistence * deviation + tl.load(scales + place * PATCH + bar) * shock

@@ -104,6 +104,19 @@ def test_the_seed_barely_moves_the_median_and_never_the_next_bar(mini):
     assert all(np.array_equal(own.quantiles[:, 0], forecasts[0].quantiles[:, 0]) for own in forecasts)
 
 
+@pytest.mark.parametrize("turmoil", [1, 6])
+def test_no_path_runs_away_in_calm_or_in_a_crash(mini, turmoil):
+    """The crash is like March 2020: three weeks of moves six times as large as before, mostly falls."""
+    returns = 0.017 * np.random.default_rng(11).standard_t(5, (40, 257))
+    returns[:, -16:] = turmoil * returns[:, -16:] - 0.006 * (turmoil - 1)
+    ends = np.stack(
+        [mini.forecast(prices_of(returns), 10, seed=seed, paths=4096).scenarios() for seed in range(5)]
+    )
+    volatility, short_book = ends.std(1), np.sort(ends[..., :10].mean(-1))[:, -41:].mean(1)
+    assert (volatility.max(0) / volatility.min(0)).max() < 1.25
+    assert short_book.max() / short_book.min() < 1.2
+
+
 def test_a_cash_funds_drift_is_followed(mini):
     prices = prices_of(1e-4 * (1 + np.random.default_rng(3).standard_normal((200, 257 + 32))))
     band = mini.forecast(prices[:, :257], 32).band

@@ -81,7 +81,7 @@ class Whitened(NamedTuple):
     scale: np.ndarray
     """[series]: the size of the shocks, relative to those that the model is shown."""
     start: np.ndarray
-    """[series, 5], as in Dynamics."""
+    """[series, 6], as in Dynamics."""
 
     @property
     def is_real(self) -> np.ndarray:
@@ -106,7 +106,7 @@ def whiten(each: Sequence[Returns], config: SamplingConfig, patches: int, *, to_
         _padded([bars[at] for bars in each], real, fill) for at, fill in enumerate((0, 1, np.nan, np.nan))
     )
     assert returns is not None
-    start, scale = np.zeros((len(each), 5)), np.ones(len(each))
+    start, scale = np.zeros((len(each), 6)), np.ones(len(each))
     if to_forecast and config.follows_trends:
         returns = _detrend(returns, real, counts, start)
     divisor = np.ones((1, 1)) if scales is None else scales
@@ -133,7 +133,9 @@ def whiten(each: Sequence[Returns], config: SamplingConfig, patches: int, *, to_
         last = np.arange(len(each)), counts
         start[:, 3], start[:, 4] = fast[last] * slow[last], slow[last]
     else:
-        start[:, 3:] = 1
+        start[:, 3:5] = energy.sum(1, keepdims=True) / counts[:, None]
+    now = start[:, 4] + echo.share * (start[:, 3] - start[:, 4])
+    start[:, 5] = np.hypot(config.ceiling_ratio * np.sqrt(now), config.ceiling_margin)
 
     shape = len(each), patches, PATCH
     echoes = np.stack([means[:, PATCH::PATCH] for means in (variance, slow, level, recent)], -1)

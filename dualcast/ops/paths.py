@@ -89,12 +89,13 @@ class Dynamics(NamedTuple):
     scales: Array
     """[series, step], for whole patches."""
     start: Array
-    """[series, 5]: the drift, the persistence, the last deviation, and the echo's fast and slow means."""
+    """[series, 6]: the drift, the persistence, the last deviation, the echo's fast and slow means, and the
+    ceiling: the most that a token's root mean square times the echo's factor may be."""
     echo: Echo
 
     def expected(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """Two of [series, step]: the path without shocks, and about what a unit shock adds in the end."""
-        drift, persistence, deviation, fast, slow = self.start.astype(np.float64).T[..., None]
+        drift, persistence, deviation, fast, slow, _ = self.start.astype(np.float64).T[..., None]
         ahead, echo = np.arange(steps), self.echo
         fading = echo.share * (fast / slow - 1) * (1 - (1 - echo.share) * echo.fast_rate) ** ahead
         centre = (drift + deviation * persistence ** (1 + ahead)).cumsum(1)
@@ -184,7 +185,7 @@ def sorted_quantiles(ordered: np.ndarray, levels: np.ndarray) -> np.ndarray:
 
 
 def _check_dynamics(dynamics: Dynamics, series: int, patches: int) -> None:
-    if dynamics.scales.shape != (series, patches * PATCH) or dynamics.start.shape != (series, 5):
+    if dynamics.scales.shape != (series, patches * PATCH) or dynamics.start.shape != (series, 6):
         raise InputError(f"the dynamics must be those of {series} series and {patches} whole patches")
 
 
@@ -284,10 +285,11 @@ def _spell(alphabet: Alphabet, tokens: Tensor, dynamics: Dynamics, backend: str)
     regimes = alphabet.regimes[tokens[:, :, 0]]
     values = (regimes[..., :1] + regimes[..., 1:] * shapes).mT.flatten(1, 2)
 
-    drift, persistence, deviation, fast, slow = start.T[..., None]
+    drift, persistence, deviation, fast, slow, ceiling = start.T[..., None]
+    most = (ceiling[..., None] / regimes.norm(dim=-1)).repeat_interleave(PATCH, 1)
     returns = []
-    for value, scale in zip(values.unbind(1), scales.split(1, 1), strict=True):
-        shock = value * (1 - echo.share + echo.share * fast / slow).sqrt()
+    for value, scale, limit in zip(values.unbind(1), scales.split(1, 1), most.unbind(1), strict=True):
+        shock = value * (1 - echo.share + echo.share * fast / slow).sqrt().minimum(limit)
         fast = fast + echo.fast_rate * ((1 - echo.leverage * shock.sign()) * shock**2 - fast)
         slow = slow + echo.slow_rate * (shock**2 - slow)
         deviation = persistence * deviation + scale * shock
@@ -302,7 +304,10 @@ def _first_step(alphabet: Alphabet, given: Distributions, dynamics: Dynamics, co
     shares = (given.coarse[:, 0] @ alphabet.first_bars[:, :SHAPE_BINS]).gather(1, centres)
     middles = (torch.arange(SHAPE_BINS, device=shares.device) + 0.5) * (2 * SHAPE_RANGE / SHAPE_BINS)
     lift = (given.fine[:, 0] * alphabet.first_lifts).sum((1, 2), keepdim=True)
-    values = (drifts + volatilities * (middles - SHAPE_RANGE + lift)).flatten(1)
+    drift, persistence, deviation, fast, slow, ceiling = dynamics.start.T[..., None]
+    factor = (1 + dynamics.echo.share * (fast / slow - 1)).sqrt()
+    kept = (ceiling / factor / alphabet.regimes.norm(dim=-1)).clamp_max(1)[..., None]
+    values = (kept * (drifts + volatilities * (middles - SHAPE_RANGE + lift))).flatten(1)
     # x / (|x| + width) brings every value between -1 and 1, with the finest bins where most of them lie.
     width = 2 * (summaries * volatilities).sum(1)
     at = ((values / (values.abs() + width) + 1) * (_RETURN_BINS / 2)).long().clamp(0, _RETURN_BINS - 1)
@@ -313,9 +318,7 @@ def _first_step(alphabet: Alphabet, given: Distributions, dynamics: Dynamics, co
     marks = (torch.arange(count, dtype=sums.dtype, device=sums.device) + 0.5) / count * sums[:, -1:]
     found = torch.searchsorted(sums, marks, right=True).clamp_max(_RETURN_BINS - 1)
     places = (found + 1 - (sums.gather(1, found) - marks) / bins.gather(1, found)) / (_RETURN_BINS / 2) - 1
-
-    drift, persistence, deviation, fast, slow = dynamics.start.T[..., None]
-    size = dynamics.scales[:, :1] * (1 + dynamics.echo.share * (fast / slow - 1)).sqrt()
+    size = dynamics.scales[:, :1] * factor
     return drift + persistence * deviation + size * width * places / (1 - places.abs())
 
 

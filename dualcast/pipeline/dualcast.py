@@ -31,7 +31,7 @@ from dualcast.slow.prompt import Chat, Words
 from dualcast.slow.reading import ReadingPath, passed_over
 from dualcast.slow.reviser import Revised, SlowPath
 
-_METHOD = 3
+_METHOD = 4
 """Raise it when one checkpoint and seed come to give other forecasts, so that stored ones are made again."""
 _SPELLED_AT_ONCE = 2**18
 _MOST_PATH_STEPS = 2**32

@@ -78,7 +78,7 @@ def launch_paths():
     given = tuple(torch.empty(2, 4, *end) for end in [(4, 1024), (4, 2), (9, 1024), (9, 2), (2, 1024)])
     pick(given, torch.empty(4, 4, 1024), indices(4, 1024).int(), torch.empty(1024, 2), 0.6, 0.4)
     alphabet = torch.empty(1024, 2), torch.empty(3, 1024, 16), torch.empty(64, 17), torch.empty(16, 81)
-    spell(indices(2, 4, 4, 1024), *alphabet, torch.empty(2, 64), torch.empty(2, 5), (0.3, 0.1, 0.01, 0.3))
+    spell(indices(2, 4, 4, 1024), *alphabet, torch.empty(2, 64), torch.empty(2, 6), (0.3, 0.1, 0.01, 0.3))
 
 
 class Hopper:

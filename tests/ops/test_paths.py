@@ -61,7 +61,9 @@ def problem(alphabet, series=3, patches=2, sources=3, centres=5, seed=0):
             random.normal(0, 0.1, (series, patches, rows, 2))
         )
 
-    start = random.uniform([-0.01, -0.5, -0.02, 1e-4, 1e-4], [0.01, 0.5, 0.02, 9e-4, 9e-4], (series, 5))
+    start = random.uniform(
+        [-0.01, -0.5, -0.02, 1e-4, 1e-4, 0.01], [0.01, 0.5, 0.02, 9e-4, 9e-4, 0.05], (series, 6)
+    )
     scales = random.uniform(0.5, 3, (series, 16 * patches))
     dynamics = Dynamics(np.float32(scales), np.float32(start), Echo(0.4, 0.15, 0.02, 0.3))
     return Distributions(
@@ -71,7 +73,7 @@ def problem(alphabet, series=3, patches=2, sources=3, centres=5, seed=0):
 
 def plain(series, patches):
     return Dynamics(
-        np.ones((series, 16 * patches), np.float32), np.float32([[0, 0, 0, 1, 1]] * series), Echo()
+        np.ones((series, 16 * patches), np.float32), np.float32([[0, 0, 0, 1, 1, 9]] * series), Echo()
     )
 
 
@@ -126,6 +128,18 @@ def test_without_dynamics_paths_are_what_the_tokenizer_decodes(tokenizer, alphab
     np.testing.assert_allclose(
         spell_paths(alphabet, tokens, plain(2, 3), backend=backend), expected, atol=1e-6
     )
+
+
+@pytest.mark.parametrize("backend", ["torch", "cpp"])
+def test_the_wildest_token_over_and_over_stays_under_the_ceiling(alphabet, backend):
+    _, dynamics = problem(alphabet, series=1, patches=16)
+    dynamics = dynamics._replace(
+        scales=1 + 0 * dynamics.scales, start=np.float32([[0, 0, 0, 1e-4, 1e-6, 0.01]])
+    )
+    tokens = np.random.default_rng(0).integers(8, size=(1, 16, 4, 50), dtype=np.uint16)
+    tokens[:, :, 0] = np.hypot(*alphabet.regimes.T).argmax()
+    returns = np.diff(spell_paths(alphabet, tokens, dynamics, backend=backend)[0], axis=0, prepend=0)
+    assert np.sqrt(np.square(returns).reshape(16, 16, -1).mean(1)).max() == pytest.approx(0.01, rel=1e-3)
 
 
 def test_the_summed_first_step_is_that_of_many_drawn_paths():
