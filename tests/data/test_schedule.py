@@ -41,7 +41,7 @@ def bars(days, *spans, freq="5min"):
 
 
 @pytest.mark.parametrize("name", [*markets.LIKELY[:10], "XSAU", "XTAE", "24/7"])
-def test_sessions_from_rules_are_the_librarys(sessions, name):
+def test_sessions_are_the_librarys(sessions, name):
     ours = market_named(name).sessions(np.datetime64("2021-01-05"), np.datetime64("2026-12-01"))
     np.testing.assert_array_equal(ours, sessions(name, "2021-01-05", "2026-12-01").to_numpy("M8[D]"))
 
@@ -65,7 +65,7 @@ def test_days_follow_the_market(sessions, name, last, expected):
 
 
 def test_the_first_market_that_fits_ends_the_search(sessions):
-    markets._sessions.cache_clear(), markets._hours.cache_clear()
+    markets._century.cache_clear(), markets._hours.cache_clear()
     following(sessions("XNYS", "2023-01-03", "2023-06-01"), 5)
     assert (markets._sessions.cache_info().currsize, markets._hours.cache_info().currsize) == (1, 0)
 
@@ -228,6 +228,21 @@ def test_holidays_that_a_calendar_lacks_are_said_and_can_be_given(sessions, name
     assert joined_future(given, 40).equals(stamps.delete([3, 20])) and not future_notes(given, 40)
 
 
+@pytest.mark.parametrize(
+    ("name", "item_id", "last", "expected"),
+    [
+        ("XSHG", "A.SH", "2026-12-31", "2027-01-04"),
+        ("XSHG", "A.SH", "2027-09-30", "2027-10-08"),
+        ("XBOM", "A.NS", "2027-01-25", "2027-01-27"),
+        ("XSES", "A.SI", "2027-08-06", "2027-08-10"),
+    ],
+)
+def test_holidays_of_2027_are_skipped(sessions, name, item_id, last, expected):
+    prices = as_prices(pd.Series(1.0, sessions(name, "2026-06-01", last), name=item_id))
+    histories = histories_at(prices, None, 97).histories
+    assert joined_future(histories, 1)[0] == pd.Timestamp(expected) and not future_notes(histories, 1)
+
+
 def test_markets_with_rules_know_their_holidays():
     assert all(market_named(name).knows(2027) for name in ("XNYS", "XPAR", "XHKG", "XTKS", "24/7"))
 
@@ -275,17 +290,20 @@ def test_a_live_last_row_leaves_the_future_on_the_grid(sessions):
 
 def test_calendars_come_from_the_cache_without_the_library(tmp_path, monkeypatch):
     def sessions_of_a_new_process():
-        markets._directory.cache_clear(), markets._sessions.cache_clear()
+        markets._directory.cache_clear(), markets._century.cache_clear()
         return (
             market_named("nyse").sessions(np.datetime64("2024-07-01"), np.datetime64("2024-07-05")).tolist()
         )
 
     monkeypatch.setenv("DUALCAST_CACHE", str(tmp_path))
     first = sessions_of_a_new_process()
-    next(tmp_path.rglob("XNYS*")).write_text("[1, 2")
-    assert len(first) == 4 and sessions_of_a_new_process() == first
+    file = next(tmp_path.rglob("XNYS*"))
+    sound = file.read_bytes()
+    for damaged in b"", sound[:5000], sound.replace(np.datetime64("2024-07-03").tobytes(), bytes(8), 1):
+        file.write_bytes(damaged)
+        assert len(first) == 4 and sessions_of_a_new_process() == first
     with monkeypatch.context() as patch:
-        patch.setattr(markets, "_calendars", None), patch.setattr(markets, "_rules", None)
+        patch.setattr(markets, "_calendars", None)
         assert sessions_of_a_new_process() == first
     monkeypatch.setenv("DUALCAST_CACHE", str(next(tmp_path.rglob("XNYS*"))))
     assert sessions_of_a_new_process() == first

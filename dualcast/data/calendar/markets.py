@@ -1,22 +1,23 @@
 """Exchanges' sessions and hours, from exchange-calendars, and which exchange a series trades on.
 
-That library takes longer to import than a forecast takes to make, so its answers are kept on disk.
+That library takes up to seconds to work out a calendar, so its answers are kept on disk.
 """
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import time, tzinfo
+from datetime import tzinfo
 from functools import cache, lru_cache
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
+from zipfile import BadZipFile
 from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
 
+from dualcast.data.stamps import DAY
 from dualcast.errors import BackendError, InputError
 from dualcast.files import atomic_path, cache_folder
 
@@ -38,6 +39,10 @@ _BY_SUFFIX = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in
 _COIN = re.compile(r"CRYPTO|^(BTC|ETH)|USD[TC]$|-USD$")
 _COMPLETE_BEFORE = 2025
 """Every version of exchange-calendars that is admitted has all the holidays before this year."""
+_FIRST_YEAR, _FIRST_DAY, _CENTURY_DAYS = 1950, -7305, 36525
+"""Calendars are worked out a century at a time, which takes the library no longer than a year."""
+_SLACK = 30  # Days by which centuries drift from that length.
+_NO_BREAK = np.iinfo(np.int16).min
 
 
 @dataclass(frozen=True)
@@ -48,32 +53,31 @@ class Market:
 
     @property
     def zone(self) -> tzinfo:
-        return ZoneInfo(_directory()[self.name]["zone"])
+        return ZoneInfo(_directory()[self.name].zone)
 
     @property
     def usual_hours(self) -> tuple[np.timedelta64, np.timedelta64]:
         """The earliest open and the latest close in its history, from a session's local midnight."""
-        opens, closes = _directory()[self.name]["minutes"]
-        return np.timedelta64(opens, "m"), np.timedelta64(closes, "m")
+        opens, closes = _century(self.name, 0)["usual_hours"]
+        return opens, closes
 
     def knows(self, year: int) -> bool:
         """Whether the calendar has a year's holidays. Where they are announced yearly, few or none show."""
         return _knows(self.name, year)
 
     def sessions(self, first: np.datetime64, last: np.datetime64) -> np.ndarray:
-        blocks = [_sessions(self.name, block) for block in _blocks(first, last)]
-        days = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+        days = self._table("sessions", first, last)
         return days[days.searchsorted(first) : days.searchsorted(last, side="right")]
 
     def sudden_closures(self) -> np.ndarray:
         """The closed days that may have come without notice, in order."""
-        return _sudden(self.name)
+        return _century(self.name, 0)["sudden"]
 
     def hours(self, sessions: np.ndarray) -> np.ndarray:
         """[session, 4]: open, start and end of any break (else NaT) and close, from local midnight."""
-        blocks = _blocks(sessions.min(), sessions.max())
-        days = np.concatenate([_sessions(self.name, block) for block in blocks])
-        return np.concatenate([_hours(self.name, block) for block in blocks])[days.searchsorted(sessions)]
+        span = sessions.min(), sessions.max()
+        minutes = self._table("minutes", *span)[self._table("sessions", *span).searchsorted(sessions)]
+        return np.where(minutes == _NO_BREAK, np.timedelta64("NaT", "us"), minutes.astype("m8[m]"))
 
     def latest_sessions(self, days: np.ndarray) -> np.ndarray:
         """Each day's session, or the last before it."""
@@ -89,12 +93,19 @@ class Market:
         wall = pd.DatetimeIndex(latest + self.hours(latest)[:, 3])
         return wall.tz_localize(self.zone, ambiguous=True, nonexistent="shift_backward")
 
+    def _table(self, column: str, first: np.datetime64, last: np.datetime64) -> np.ndarray:
+        """Of every session in the centuries that hold these days, and so perhaps one more."""
+        start, stop = (day.astype("M8[D]").view(np.int64).item() - _FIRST_DAY for day in (first, last))
+        centuries = range((start - _SLACK) // _CENTURY_DAYS, (stop + _SLACK) // _CENTURY_DAYS + 1)
+        parts = [_century(self.name, number)[column] for number in centuries or [0]]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
 
 def market_named(name: str) -> Market:
     if not _directory():
         raise BackendError("a calendar needs the package exchange-calendars")
     for code, about in _directory().items():
-        if str(name).upper() in about["spellings"]:
+        if str(name).upper() in about.spellings:
             return Market(code)
     raise InputError(f"unknown calendar {name!r}; use a market's code, such as XNYS or XSHG, or 24/5 or 24/7")
 
@@ -116,22 +127,19 @@ def candidates(hint: str | None, zone: tzinfo | None) -> Iterator[tuple[Market, 
 
 
 def _in_zone(zone: str) -> list[str]:
-    return [name for name in (*LIKELY, *_SUFFIXES) if _directory().get(name, {}).get("zone") == zone]
-
-
-def _blocks(first: np.datetime64, last: np.datetime64) -> range:
-    """Calendars are worked out a decade at a time."""
-    return range(first.astype("M8[D]").item().year // 10, last.astype("M8[D]").item().year // 10 + 1)
+    listed = _directory()
+    return [name for name in (*LIKELY, *_SUFFIXES) if name in listed and listed[name].zone == zone]
 
 
 @cache
 def _knows(name: str, year: int) -> bool:
-    about = _directory()[name]
+    about = _century(name, 0)
 
     def holidays(year: int) -> int:
         first, stop = np.datetime64(f"{year}-01-01"), np.datetime64(f"{year + 1}-01-01")
-        sessions = Market(name).sessions(first, stop - np.timedelta64(1, "D"))
-        return int(np.busday_count(first, stop, weekmask=about["week"])) - len(sessions)
+        return int(np.busday_count(first, stop, str(about["week"]))) - len(
+            Market(name).sessions(first, stop - DAY)
+        )
 
     if year > about["last_year"]:
         return False
@@ -149,52 +157,32 @@ def _version() -> str | None:
         return None
 
 
-def _remembered(name: str, work_out: Callable[[], Any]) -> Any:
-    """If the cache cannot be read or written, the answer only takes longer."""
-    file = cache_folder() / f"calendars-{_version()}" / f"{name.replace('/', '-')}.json"
-    with suppress(OSError, ValueError):
-        return json.loads(file.read_bytes())
-    answer = work_out()
+def _remembered(name: str, work_out: Callable[[], dict[str, Any]]) -> dict[str, np.ndarray]:
+    """If the cache cannot be read or written, the answer only takes longer. A zip checks its own bytes."""
+    file = cache_folder() / f"calendars-{_version()}" / f"{name.replace('/', '-')}.npz"
+    with suppress(OSError, ValueError, EOFError, BadZipFile), file.open("rb") as stored:
+        return dict(np.lib.npyio.NpzFile(stored))
+    answer: dict[str, Any] = {key: np.asarray(values) for key, values in work_out().items()}
     with suppress(InputError), atomic_path(file) as scratch:
-        scratch.write_text(json.dumps(answer))
+        np.savez(scratch, **answer)
     return answer
 
 
-@cache
-def _directory() -> dict[str, Any]:
-    return {} if _version() is None else _remembered("directory", _library_directory)
+class _Listing(NamedTuple):
+    zone: str
+    spellings: list[str]
 
 
 @cache
-def _sessions(name: str, block: int) -> np.ndarray:
-    return np.array(_remembered(f"{name}-{block}0s-days", lambda: _library_sessions(name, block)), "M8[D]")
+def _directory() -> dict[str, _Listing]:
+    lines = [] if _version() is None else _remembered("directory", _library_directory)["lines"].tolist()
+    return {code: _Listing(zone, names) for code, zone, *names in (line.split("\t") for line in lines)}
 
 
 @cache
-def _sudden(name: str) -> np.ndarray:
-    return np.array(_remembered(f"{name}-sudden", lambda: _library_sudden(name)), "M8[D]")
-
-
-@cache
-def _hours(name: str, block: int) -> np.ndarray:
-    return np.array(_remembered(f"{name}-{block}0s-hours", lambda: _library_hours(name, block)), "m8[us]")
-
-
-def _library_directory() -> dict[str, Any]:
-    from exchange_calendars import names_to_aliases
-
-    directory, aliases = {}, names_to_aliases()
-    for name in _calendars():
-        rules = _rules(name)
-        opens = min(_minutes(at, rules.open_offset) for _, at in rules.open_times)
-        directory[name] = {
-            "spellings": [spelling.upper() for spelling in (name, *aliases.get(name, ()))],
-            "zone": str(rules.tz),
-            "minutes": [opens, max(_minutes(at, rules.close_offset) for _, at in rules.close_times)],
-            "week": rules.weekmask,
-            "last_year": 9999 if rules.bound_max() is None else rules.bound_max().year,
-        }
-    return directory
+def _century(name: str, number: int) -> dict[str, np.ndarray]:
+    year = _FIRST_YEAR + 100 * number
+    return _remembered(f"{name}-{year}", lambda: _library_century(name, year))
 
 
 @cache
@@ -207,62 +195,60 @@ def _calendars() -> dict[str, Any]:
     }
 
 
-@cache
-def _rules(name: str) -> Any:
-    """A calendar's rules alone. Its constructor would work them out for 230 years, at 0.1 to 1.5 s each."""
-    return object.__new__(_calendars()[name])
+def _library_directory() -> dict[str, Any]:
+    from exchange_calendars import names_to_aliases
 
-
-def _minutes(at: time, days: int) -> int:
-    return 1440 * days + 60 * at.hour + at.minute
-
-
-def _known_span(name: str, block: int) -> tuple[pd.Timestamp, pd.Timestamp]:
-    rules, first, last = _rules(name), pd.Timestamp(10 * block, 1, 1), pd.Timestamp(10 * block + 9, 12, 31)
-    return max(first, rules.bound_min() or first), min(last, rules.bound_max() or last)
-
-
-def _library_sessions(name: str, block: int) -> list[int]:
-    rules = _rules(name)
-    days = np.arange(f"{10 * block}", f"{10 * block + 10}", dtype="M8[D]")
-    trading = np.is_busday(days, weekmask=rules.weekmask)
-    for first, last, weekmask in getattr(rules, "special_weekmasks", None) or ():
-        span = (days >= np.datetime64(first or days[0], "D")) & (days <= np.datetime64(last or days[-1], "D"))
-        trading[span] = np.is_busday(days[span], weekmask=weekmask)
-    holidays = list(rules.adhoc_holidays)
-    first, last = _known_span(name, block)
-    if first < last and (regular := rules.regular_holidays) is not None:
-        holidays += list(regular.holidays(first, last))
-    return (
-        days[trading & ~np.isin(days, pd.DatetimeIndex(holidays).to_numpy("M8[D]"))].astype(np.int64).tolist()
+    aliases = names_to_aliases()
+    lines = (
+        [name, str(kind.tz), *map(str.upper, (name, *aliases.get(name, ())))]
+        for name, kind in _calendars().items()
     )
+    return {"lines": list(map("\t".join, lines))}
 
 
-def _library_hours(name: str, block: int) -> list[list[int]]:
-    known, (first, last) = block, _known_span(name, block)
-    while first >= last:
-        known += -1 if first.year == 10 * known else 1
-        first, last = _known_span(name, known)
-    calendar = _calendars()[name](start=first, end=last)
-    table = calendar.schedule[["open", "break_start", "break_end", "close"]]
-    offsets = table.apply(lambda times: times.dt.tz_convert(calendar.tz).dt.tz_localize(None) - table.index)
-    usual = offsets.tail(20).median().to_numpy("m8[us]")
-    found = table.index.get_indexer(pd.DatetimeIndex(_sessions(name, block)))
-    return np.where(found[:, None] >= 0, offsets.to_numpy("m8[us]")[found], usual).astype(np.int64).tolist()
+def _library_century(name: str, year: int) -> dict[str, Any]:
+    kind, days = _calendars()[name], np.arange(f"{year:04}", f"{year + 100:04}", dtype="M8[D]")
+    earliest, latest = (
+        np.datetime64(bound or edge, "D")
+        for bound, edge in ((kind.bound_min(), "1700-01-01"), (kind.bound_max(), "2249-12-31"))
+    )
+    # A century that the calendar does not reach takes the hours of the nearest year that it does.
+    first, last = (
+        np.clip(days[0], earliest, latest - 365 * DAY),
+        np.clip(days[-1], earliest + 365 * DAY, latest),
+    )
+    calendar = kind(start=str(first), end=str(last))
+    listed = calendar.sessions.to_numpy("M8[D]")
+    times = (calendar.schedule[column].dt for column in ("open", "break_start", "break_end", "close"))
+    walls = np.column_stack([own.tz_convert(calendar.tz).dt.tz_localize(None) for own in times])
+    offsets = (walls - listed[:, None]).astype("m8[m]")
+    minutes = np.where(np.isnat(offsets), _NO_BREAK, offsets.view(np.int64)).astype(np.int16)
+
+    special = np.unique([np.datetime64(pd.Timestamp(day).date()) for day in calendar.adhoc_holidays])
+    special = special.astype("M8[D]")
+    known = (first <= days) & (days <= last)
+    sessions = days[np.where(known, np.isin(days, listed), np.is_busday(days, calendar.weekmask, special))]
+    found = pd.Index(listed).get_indexer(pd.Index(sessions))
+    opens = min(1440 * calendar.open_offset + 60 * at.hour + at.minute for _, at in calendar.open_times)
+    closes = max(1440 * calendar.close_offset + 60 * at.hour + at.minute for _, at in calendar.close_times)
+    return {
+        "sessions": sessions,
+        "minutes": np.where(found[:, None] >= 0, minutes[found], np.sort(minutes[-21:], 0)[10]),
+        "usual_hours": np.array([opens, closes], "m8[m]"),
+        "sudden": _sudden(calendar, special),
+        "week": calendar.weekmask,
+        "last_year": latest.item().year,
+    }
 
 
-def _library_sudden(name: str) -> list[str]:
+def _sudden(calendar: Any, special: np.ndarray) -> np.ndarray:
     """The closures that no rule gives. Asia's lunar holidays are among them, but outlast storms.
 
     A calendar with no rules at all lists only announced holidays.
     """
-    rules = _rules(name)
-    if rules.regular_holidays is None or not rules.regular_holidays.rules:
-        return []
-    days = np.unique([np.datetime64(pd.Timestamp(day).date(), "D") for day in rules.adhoc_holidays]).astype(
-        "M8[D]"
-    )
-    if str(rules.tz).startswith("Asia"):
-        runs = np.split(days, np.flatnonzero(np.diff(days) > np.timedelta64(3, "D")) + 1)
-        return [str(day) for run in runs if len(run) <= 2 for day in run]
-    return [str(day) for day in days]
+    if calendar.regular_holidays is None or not calendar.regular_holidays.rules:
+        return special[:0]
+    if not str(calendar.tz).startswith("Asia"):
+        return special
+    runs = np.split(special, np.flatnonzero(np.diff(special) > 3 * DAY) + 1)
+    return np.concatenate([special[:0], *(run for run in runs if len(run) <= 2)])
