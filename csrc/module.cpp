@@ -114,6 +114,26 @@ void bind_rewards(py::module_& m) {
         });
 }
 
+void bind_screen(py::module_& m) {
+  using Column = std::optional<Doubles>;
+  m.def("screen", [](const Doubles& close, const Column& open, const Column& high, const Column& low,
+                     const Column& volume, const Indices& starts, const Indices& ends) {
+    const auto data = [&](const Column& column) {
+      if (column && column->size() != close.size()) throw py::value_error("the columns differ in length");
+      return column ? column->data() : nullptr;
+    };
+    const Prices prices{close.data(), data(open), data(high), data(low), data(volume)};
+    const int64_t *first = starts.data(), *stop = ends.data(), windows = starts.size();
+    if (ends.size() != windows) throw py::value_error("each window needs a start and an end");
+    for (int64_t at = 0; at < windows; ++at)
+      if (first[at] < 0 || first[at] > stop[at] || stop[at] > close.size())
+        throw py::value_error("a window lies outside the columns");
+    py::array_t<bool> doubtful(windows);
+    without_gil([&] { screen(prices, first, stop, windows, doubtful.mutable_data()); });
+    return doubtful;
+  });
+}
+
 }  // namespace
 
 void bind_decoder(py::module_& m);
@@ -138,6 +158,7 @@ PYBIND11_MODULE(_C, m) {
   codec::bind(m);
   bind_head(m);
   bind_rewards(m);
+  bind_screen(m);
   bind_decoder(m);
   bind_paths(m);
 }

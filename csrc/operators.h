@@ -54,4 +54,12 @@ void rank_rewards(const Returns& returns, double* rewards, int threads);
 void format_rewards(const int64_t* ids, const int64_t* starts, const bool* closed, int64_t rows,
                     double* rewards);
 
+struct Prices {
+  const double *close, *open, *high, *low, *volume;  // NaN where unknown. All but close may be null.
+};
+
+// Whether the bars [starts[w], ends[w]) of each window may hold a fault. Nothing outside a window is read.
+void screen(const Prices& prices, const int64_t* starts, const int64_t* ends, int64_t windows,
+            bool* doubtful);
+
 }  // namespace dualcast

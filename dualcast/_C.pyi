@@ -66,6 +66,16 @@ def rank_rewards(
     forecast: _Doubles, realised: _Doubles, volatility: _Doubles, horizon: _Doubles, threads: int, /
 ) -> _Doubles: ...
 def format_rewards(ids: _Indices, starts: _Indices, closed: NDArray[np.bool_], /) -> _Doubles: ...
+def screen(
+    close: _Doubles,
+    open: _Doubles | None,
+    high: _Doubles | None,
+    low: _Doubles | None,
+    volume: _Doubles | None,
+    starts: _Indices,
+    ends: _Indices,
+    /,
+) -> NDArray[np.bool_]: ...
 def decoder_layers(
     layers: tuple[object, ...],
     embeddings: _Floats,

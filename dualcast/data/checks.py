@@ -10,25 +10,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from dualcast.data import outliers
 from dualcast.data.calendar.spacing import as_axis, hole_limit, holes, in_days, is_even, size_changes
 from dualcast.data.stamps import stamp_text
-from dualcast.errors import InputError
+from dualcast.errors import BackendError, InputError
 from dualcast.grammar import JUMPS, MIN_PRICES
+from dualcast.ops import backends
 
 MARGIN = 64
 """The bars before a history that the rules look at."""
 ENOUGH = 257
 """With this many prices since a jump or a bad price, a history starts after it and does not fail."""
 
-_NEARBY = np.arange(32)
-"""The usual move at a bar is the median of so many moves before it, less those of zero."""
-_TICK, _SMALLEST_TICK = 15, 0.002
-_JUMP, _SMALLEST_JUMP = 10, np.log(1.4)
-_RATIOS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100, 1e3, 1e4, 1e5, 1e6])
-_ANY_RATIO = np.log(5)
-_GROSS = np.log(1.8)
-_ALONE = 4
-"""A fault is this many times as large as any move shortly before it."""
+_RANGE = ("open", "high", "low")
+_FIELDS = (*_RANGE, "volume")
+_SPLITS = outliers.RATIOS[outliers.RATIOS < 100]
 _FLAT = 4
 """Moves of zero in a row that may have been filled in."""
 _LONGEST_HALT = 365
@@ -44,7 +40,7 @@ class Track(NamedTuple):
     """That of their index, which carries the zone."""
     close: np.ndarray
     fields: Mapping[str, np.ndarray]
-    """Those of open, high, low and volume that it has."""
+    """Those of open, high, low and volume that it has. Any other is carried along unchecked."""
 
     def take(self, rows: slice | np.ndarray) -> "Track":
         fields = {name: values[rows] for name, values in self.fields.items()}
@@ -61,6 +57,9 @@ class Track(NamedTuple):
 class Fault(Enum):
     PRICE = auto()
     TICK = auto()
+    """Closes that their neighbours or their own bars contradict."""
+    RANGE = auto()
+    """A wrong open, high or low beside a sound close."""
     JUMP = auto()
     DOUBT = auto()
     """A move that is as likely to be real as to be a split."""
@@ -103,6 +102,10 @@ def checked(track: Track, context: int, jumps: str | None) -> Checked:
     track = track.take(slice(-reach - repeats, None))
     found, notes = findings(track), []
     kept, mends = _sound(track, found), []
+    if not kept[-1]:
+        # Leaving it out would move the origin, and a forecast would start from an old price.
+        text = next(finding.text for finding in reversed(found) if finding.fault is Fault.TICK)
+        return Checked(track, [], f"{text}; correct the newest close, or choose an earlier origin")
     fatal = (Fault.PRICE, Fault.JUMP) if jumps is None else (Fault.PRICE,)
     old = [finding for finding in found if finding.fault in fatal and kept[finding.stop :].sum() >= ENOUGH]
     for finding in reversed([finding for finding in found if finding.fault in _BREAKS or finding in old]):
@@ -124,7 +127,7 @@ def checked(track: Track, context: int, jumps: str | None) -> Checked:
         if fault is Fault.PRICE and first >= rows[0]:
             advice = "remove that row, or choose an origin whose history avoids it"
             return Checked(track, [], f"{text}, and log returns need positive, finite prices; {advice}")
-        if fault is Fault.TICK and first > rows[0]:
+        if fault is Fault.TICK and stop >= rows[0]:
             notes.append(f"{text}; it is left out")
         elif fault is Fault.DOUBT and stop > rows[0] and jumps is None:
             notes.append(f"{text}; it is taken as real, unless you pass --jumps adjust")
@@ -134,14 +137,19 @@ def checked(track: Track, context: int, jumps: str | None) -> Checked:
         return Checked(track, [], f"it has {len(rows)} sound prices, and a forecast needs {MIN_PRICES}")
     adjusted = [finding for finding in _adjusted(found, jumps) if finding.stop > rows[0]]
     notes += [f"{finding.text}; earlier prices are adjusted" for finding in adjusted]
-    return Checked(_scaled(track, mends + adjusted).take(rows), notes)
+    ranges = [finding for finding in found if finding.fault is Fault.RANGE and finding.stop > rows[0]]
+    if ranges:
+        others = f", like {len(ranges) - 1} before it" if len(ranges) > 1 else ""
+        notes.append(f"{ranges[-1].text}{others}; it is taken as unknown")
+    return Checked(_mended(track, mends + adjusted + ranges).take(rows), notes)
 
 
 def stretches(track: Track, found: list[Finding], jumps: str | None) -> list[Track]:
     """A whole series, mended, in the pieces that a history may lie within."""
     if not found:
         return [track]
-    kept, track = _sound(track, found), _scaled(track, _adjusted(found, jumps))
+    ranges = [finding for finding in found if finding.fault is Fault.RANGE]
+    kept, track = _sound(track, found), _mended(track, _adjusted(found, jumps) + ranges)
     cuts = set()
     for fault, first, stop, *_ in found:
         if fault in (*_BREAKS, Fault.PRICE) or (fault is Fault.JUMP and jumps is None):
@@ -153,7 +161,7 @@ def stretches(track: Track, found: list[Finding], jumps: str | None) -> list[Tra
 
 def without_jumps(track: Track) -> np.ndarray:
     """A whole series' closes in their latest unit. That takes hindsight, so it is for outcomes alone."""
-    return _scaled(track, _adjusted(findings(track), "adjust")).close
+    return _mended(track, _adjusted(findings(track), "adjust")).close
 
 
 def doubtful(
@@ -163,27 +171,11 @@ def doubtful(
 
     Windows may overlap, and none reads outside itself. Stamps are not judged: see `is_even`.
     """
-    doubted, bounds = np.zeros(len(starts), bool), np.append(0, np.cumsum(ends - starts))
-    if bounds[-1] > 1:
-        rows = np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], ends - starts)
-        doubted[list(_suspects(close[rows], bounds))] = True
-    return doubted
-
-
-def _suspects(close: np.ndarray, bounds: np.ndarray) -> set[int]:
-    """Of series laid end to end, those whose prices `findings` may fault. It is far quicker than that."""
-    with np.errstate(all="ignore"):
-        logs = np.log(close)
-        moves = logs[1:] - logs[:-1]
-        moves[bounds[1:-1] - 1] = _SMALLEST_TICK / 2
-        sizes = np.abs(moves)
-        suspects = _ticks(moves, sizes, bounds).tolist()
-    if not sizes.max() <= _SMALLEST_JUMP:
-        suspects += np.flatnonzero(~(sizes <= _SMALLEST_JUMP)).tolist()
-    if not sizes.all():
-        still = np.flatnonzero(sizes == 0)
-        suspects += still[_FLAT - 1 :][still[_FLAT - 1 :] - still[: 1 - _FLAT] == _FLAT - 1].tolist()
-    return set((bounds.searchsorted(suspects, side="right") - 1).tolist()) if suspects else set()
+    try:
+        screen = backends.native().screen
+    except BackendError:
+        return np.ones(len(starts), bool)
+    return np.asarray(screen(close, *map(fields.get, _FIELDS), starts, ends))
 
 
 def faults_of(track: Track) -> list[str]:
@@ -194,7 +186,8 @@ def faults_of(track: Track) -> list[str]:
 
 def findings(track: Track) -> list[Finding]:
     """Every fault of a series, oldest first."""
-    if len(track.close) < 2 or (is_even(track.stamps) and not _suspects(track.close, _bounds(track.close))):
+    whole = np.array([0]), np.array([len(track.close)])
+    if len(track.close) < 2 or (is_even(track.stamps) and not doubtful(track.close, track.fields, *whole)[0]):
         return []
     close, days = track.close, in_days(track.stamps)
     priced = (close > 0) & (close < np.inf)
@@ -207,17 +200,20 @@ def findings(track: Track) -> list[Finding]:
         found.append(Finding(Fault.RESIZED, at, at, f"its bars change in size at {track.when(at)}"))
     rows = np.flatnonzero(priced)
     if len(rows) > 2:
-        while ticks := list(_bad_ticks(track, rows)):
-            found += ticks
+        found += _ranges(track, rows)
+        found += _strays(_mended(track, found), rows)
+        bars = _bars(_mended(track, found))
+        while True:
             rows = np.flatnonzero(priced & _sound(track, found))
+            if len(rows) < 3 or not (ticks := outliers.bad_ticks(bars.take(rows))):
+                break
+            found += [_tick(track, rows, first, stop) for first, stop in ticks]
+    if len(rows) > 2:
         found += _holes(track, rows, days)
         explained = {finding.stop for finding in found if finding.fault in _BREAKS}
-        found += [jump for jump in _jumps(track, rows, days) if jump.stop not in explained]
+        jumps = outliers.jumps(bars.take(rows), days[rows])
+        found += [_jump(track, rows, jump) for jump in jumps if rows[jump.bar] not in explained]
     return sorted(found, key=lambda finding: finding.stop)
-
-
-def _bounds(series: np.ndarray) -> np.ndarray:
-    return np.array([0, len(series)])
 
 
 def _sound(track: Track, found: list[Finding]) -> np.ndarray:
@@ -231,60 +227,76 @@ def _adjusted(found: list[Finding], jumps: str | None) -> list[Finding]:
     return [finding for finding in found if jumps == "adjust" and finding.fault in (Fault.JUMP, Fault.DOUBT)]
 
 
-def _scaled(track: Track, mends: list[Finding]) -> Track:
-    """A split changes the number of shares too, and a change of unit does not."""
-    prices, shares = np.ones((2, len(track.close)))
-    for fault, _, stop, _, factor in mends:
-        assert factor is not None
-        prices[:stop] *= factor
-        if fault is not Fault.HOLE and np.isclose(max(factor, 1 / factor), _RATIOS[_RATIOS < 100]).any():
-            shares[:stop] /= factor
-    fields = {name: own * (shares if name == "volume" else prices) for name, own in track.fields.items()}
+def _mended(track: Track, mends: list[Finding]) -> Track:
+    """Without wrong ranges, and in the latest unit. Any other column, such as the traded price, stays."""
+    prices, shares, ranges = np.ones((3, len(track.close)))
+    for fault, first, stop, _, factor in mends:
+        if fault is Fault.RANGE:
+            ranges[first:stop] = np.nan
+        elif factor is not None:
+            prices[:stop] *= factor
+            # A split changes the number of shares too, and a change of unit does not.
+            if fault is not Fault.HOLE and np.isclose(max(factor, 1 / factor), _SPLITS).any():
+                shares[:stop] /= factor
+    scales = dict.fromkeys(_RANGE, prices * ranges) | {"volume": shares}
+    fields = {name: own * scales[name] if name in scales else own for name, own in track.fields.items()}
     return track._replace(close=track.close * prices, fields=fields)
 
 
-def _usual(sizes: np.ndarray, at: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """The usual size of a move before each of `at`. Early in a series, its first moves stand in."""
-    owner = bounds.searchsorted(at, side="right")
-    first = bounds[owner - 1]
-    count = bounds[owner] - 1 - first
-    steps = _NEARBY if count.min() >= len(_NEARBY) else _NEARBY % count[:, None]
-    nearby = sizes[np.maximum(at - len(_NEARBY), first)[:, None] + steps]
-    nearby.sort()
-    zeros = 0 if nearby[:, 0].all() else (nearby == 0).sum(1)
-    usual = nearby[np.arange(len(at)), (len(_NEARBY) - 1 + zeros) // 2]
-    for which in np.flatnonzero(usual == 0):
-        # On a coarse tick a price seldom moves. Its earlier moves show the tick, or else this one does.
-        earlier = sizes[first[which] : at[which]]
-        earlier = earlier[earlier > 0]
-        usual[which] = np.median(earlier) if len(earlier) else min(sizes[at[which]], _GROSS) / _TICK
-    return usual
+def _bars(track: Track) -> outliers.Bars:
+    unknown = np.full(len(track.close), np.nan)
+    return outliers.Bars(track.close, *(track.fields.get(name, unknown) for name in _FIELDS))
 
 
-def _ticks(moves: np.ndarray, sizes: np.ndarray, bounds: np.ndarray, width: int = 1) -> np.ndarray:
-    """The moves that are far beyond the usual, and are undone `width` bars later."""
-    size = np.minimum(sizes[width:], sizes[:-width])
-    least = _SMALLEST_TICK if width == 1 else _GROSS
-    at = (size > np.maximum(4 * np.abs(moves[width:] + moves[:-width]), least)).nonzero()[0]
-    return at[size[at] > _TICK * _usual(sizes, at, bounds)] if len(at) else at
+def _range(track: Track, first: int, stop: int) -> Finding:
+    span = f"at {track.when(first)}" + (f" to {track.when(stop - 1)}" if stop > first + 1 else "")
+    given = ", ".join(f"{name} {track.fields[name][first]:.6g}" for name in _RANGE if name in track.fields)
+    return Finding(
+        Fault.RANGE, first, stop, f"the range {span} is wrong ({given}, close {track.close[first]:.6g})"
+    )
 
 
-def _bad_ticks(track: Track, rows: np.ndarray) -> Iterator[Finding]:
-    """The narrowest that there are. A real spike comes amid other large moves, or with heavy trading."""
-    close = track.close[rows]
-    moves = np.diff(np.log(close))
-    sizes = np.abs(moves)
-    for width in (1, 2, 3):
-        free = 0
-        for at in _ticks(moves, sizes, _bounds(rows), width).tolist():
-            calm = sizes[max(at - 8, 0) : at].max(initial=0) < sizes[at] / _ALONE
-            if at >= free and calm and (sizes[at] > _GROSS or not _is_busy(track, rows[at + 1])):
-                text = f"the price {close[at + 1]:.6g} at {track.when(rows[at + 1])} is a bad tick"
-                between = f", between {close[at]:.6g} and {close[at + width + 1]:.6g}"
-                yield Finding(Fault.TICK, rows[at + 1], rows[at + width] + 1, text + between)
-                free = at + width + 1
-        if free:
-            return
+def _ranges(track: Track, rows: np.ndarray) -> list[Finding]:
+    wrong = outliers.wrong_ranges(_bars(track).take(rows))
+    return [_range(track, rows[first], rows[stop - 1] + 1) for first, stop in _runs(wrong).tolist()]
+
+
+def _strays(track: Track, rows: np.ndarray) -> Iterator[Finding]:
+    bars = _bars(track)
+    for start, end, blamed in outliers.strays(bars.take(rows)):
+        first, stop = rows[start], rows[end - 1] + 1
+        if blamed:
+            text = f"the close {bars.close[first]:.6g} at {track.when(first)} lies far outside its bar"
+            more = f", like the {end - start - 1} after it" if end > start + 1 else ""
+            yield Finding(
+                Fault.TICK, first, stop, f"{text} of {bars.low[first]:.6g} to {bars.high[first]:.6g}{more}"
+            )
+        else:
+            yield _range(track, first, stop)
+
+
+def _tick(track: Track, rows: np.ndarray, first: int, stop: int) -> Finding:
+    before, price, after = track.close[rows[[first - 1, first, stop]]]
+    text = f"the price {price:.6g} at {track.when(rows[first])} is a bad tick"
+    return Finding(
+        Fault.TICK, rows[first], rows[stop - 1] + 1, f"{text}, between {before:.6g} and {after:.6g}"
+    )
+
+
+def _jump(track: Track, rows: np.ndarray, jump: outliers.Jump) -> Finding:
+    if jump.ratio is None or jump.ratio not in _SPLITS:
+        cause = "a change of unit, such as pence for pounds"
+    else:
+        new, old = jump.ratio.as_integer_ratio()
+        cause = f"a {new}:{old} split" if jump.factor < 1 else f"a {old}:{new} reverse split"
+    bar, (before, after) = rows[jump.bar], track.close[rows[jump.bar - 1 : jump.bar + 1]]
+    text = f"the price goes from {before:.6g} to {after:.6g} at {track.when(bar)}, like {cause}"
+    return Finding(Fault.JUMP if jump.certain else Fault.DOUBT, bar, bar, text, jump.factor)
+
+
+def _runs(marked: np.ndarray) -> np.ndarray:
+    """[run, 2]: where each run of marks starts and stops."""
+    return np.flatnonzero(np.diff(marked, prepend=False, append=False)).reshape(-1, 2)
 
 
 def _holes(track: Track, rows: np.ndarray, days: np.ndarray) -> Iterator[Finding]:
@@ -299,7 +311,7 @@ def _holes(track: Track, rows: np.ndarray, days: np.ndarray) -> Iterator[Finding
     for at in holes(days).tolist():
         yield hole(at - 1, at, "price")
     moved = close[1:] != close[:-1]
-    edges = np.flatnonzero(np.diff(moved, prepend=True, append=True)).reshape(-1, 2)
+    edges = _runs(~moved)
     for first, last in edges[edges[:, 1] - edges[:, 0] >= _FLAT].tolist():
         around = moved[max(first - 16, 0) : first] if first else moved[last : last + 16]
         if len(around) < 2 or around.mean() < 0.75:
@@ -315,51 +327,3 @@ def _holes(track: Track, rows: np.ndarray, days: np.ndarray) -> Iterator[Finding
             else:
                 text = f"its price has stood at {close[-1]:.6g} since {track.when(rows[first])}"
                 yield Finding(Fault.STALE, rows[first] + 1, len(track.close), f"{text}, as if it had ended")
-
-
-def _jumps(track: Track, rows: np.ndarray, days: np.ndarray) -> Iterator[Finding]:
-    """A split comes at a round ratio and on an ordinary day. A crash is seldom either."""
-    close = track.close[rows]
-    moves = np.diff(np.log(close))
-    sizes = np.abs(moves)
-    large = np.flatnonzero(sizes > _SMALLEST_JUMP)
-    if not len(large):
-        return
-    for at, usual in zip(large.tolist(), _usual(sizes, large, _bounds(rows)), strict=True):
-        size, bar, falls = sizes[at], rows[at + 1], moves[at] < 0
-        ratio = _RATIOS[np.abs(np.log(_RATIOS) - size).argmin()]
-        fits = abs(np.log(ratio) - size) <= np.clip(4 * usual, 0.03, size / 12)
-        lone = usual == size and np.count_nonzero(sizes) == 1
-        if (size < _JUMP * usual and not lone) or not (fits or size > _ANY_RATIO):
-            continue
-        fold = ratio if fits else np.exp(size)
-        opened = track.fields["open"][bar] if "open" in track.fields else np.nan
-        within = abs(np.log(opened / close[at + 1])) if opened > 0 else 0.0
-        # A session's first bar is always busy, so an intraday volume says nothing of a split.
-        daily = np.median(np.diff(days[max(bar - 8, 0) : bar + 1])) > 0.8
-        busy = _is_busy(track, bar, fold if falls else 1.0) if daily else None
-        beside = max(sizes[max(at - 1, 0) : at].sum(), sizes[at + 1 : at + 2].sum(), within)
-        if busy or beside > max(5 * usual * (not lone), size / 12):
-            continue
-        if not fits or ratio >= 100:
-            cause = "a change of unit, such as pence for pounds"
-        else:
-            new, old = (3, 2) if ratio < 2 else (int(ratio), 1)
-            cause = f"a {new}:{old} split" if falls else f"a {old}:{new} reverse split"
-        text = (
-            f"the price goes from {close[at]:.6g} to {close[at + 1]:.6g} at {track.when(bar)}, like {cause}"
-        )
-        # Real falls of a third are too common to refuse, unless the volume shows that nothing happened.
-        wild = sizes[max(at - len(_NEARBY), 0) : at].max(initial=0) > size / _ALONE
-        fault = Fault.DOUBT if wild or (fold < 2 and busy is None) else Fault.JUMP
-        sizes[at] *= fault is Fault.DOUBT
-        yield Finding(fault, bar, bar, text, 1 / fold if falls else fold)
-
-
-def _is_busy(track: Track, bar: int, shares: float = 1.0) -> bool | None:
-    """Whether a bar's volume surged by more than a split into `shares` explains; None if it is unknown."""
-    if "volume" not in track.fields:
-        return None
-    volume, before = track.fields["volume"][bar], track.fields["volume"][max(bar - len(_NEARBY), 0) : bar]
-    before = before[before > 0]
-    return bool(volume > 3 * shares * np.median(before)) if volume > 0 and len(before) else None

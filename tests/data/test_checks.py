@@ -1,17 +1,19 @@
 import pickle
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dualcast.data import as_prices, histories_at, joined_future
-from dualcast.data.checks import checked
+from dualcast.data import as_prices, checks, histories_at, joined_future
+from dualcast.data.checks import Track, checked, doubtful, findings, stretches
 from dualcast.data.histories import tracks_of
-from dualcast.errors import InputError
+from dualcast.errors import BackendError, InputError
 
 DAYS = pd.bdate_range("2022-01-03", periods=400)
+RANGE, WHOLE = "open high low", "open high low close"
 
 
 def walk(stamps=DAYS, seed=0, size=0.01):
@@ -27,6 +29,30 @@ def scaled(series, factor, start, stop=None):
 
 def bars(close, **columns):
     return pd.DataFrame({"item_id": "A", "timestamp": close.index, "close": close.to_numpy(), **columns})
+
+
+def ohlcv(seed=0, size=0.01):
+    """As a track, whose columns may be written to."""
+    close, random = walk(seed=seed, size=size).to_numpy(copy=True), np.random.default_rng(seed + 1000)
+    opened = np.append(close[0], close[:-1]) * np.exp(random.normal(0, size / 3, 400))
+    up, down = np.exp(np.abs(random.normal(0, size / 2, (2, 400))))
+    high, low = np.maximum(opened, close) * up, np.minimum(opened, close) / down
+    fields = {"open": opened, "high": high, "low": low, "volume": random.uniform(8e5, 12e5, 400)}
+    return Track("A", DAYS.to_numpy("M8[us]"), np.dtype("M8[us]"), close, fields)
+
+
+def rescale(track, names, rows, factor):
+    for name in names.split():
+        (track.close if name == "close" else track.fields[name])[rows] *= factor
+    return track
+
+
+def split(track, ratio, at):
+    return rescale(rescale(track, WHOLE, slice(at), ratio), "volume", slice(at), 1 / ratio)
+
+
+def is_doubted(track):
+    return doubtful(track.close, track.fields, np.array([0]), np.array([len(track.close)]))[0]
 
 
 def prepare(prices, origin=None, context=257, **options):
@@ -134,6 +160,102 @@ def test_a_fall_of_a_third_is_a_split_only_on_quiet_volume():
     series = scaled(walk(), 2 / 3, 300)
     assert "3:2 split; it is taken as real" in prepare(series).notes[0]
     assert "3:2 split" in prepare(bars(series, volume=np.full(400, 1e6))).failures["A"]
+
+
+@pytest.mark.parametrize("basis", [1, 1.1, 4])
+@pytest.mark.parametrize("factor", [0.1, 0.7, 0.9, 1.3, 100])
+@pytest.mark.parametrize("count", [1, 5])
+def test_closes_far_outside_their_bars_are_left_out_or_fail_if_newest(basis, factor, count):
+    track = rescale(rescale(ohlcv(), RANGE, slice(None), basis), "close", slice(380, 380 + count), factor)
+    for jumps in None, "adjust", "keep":
+        histories, failures, _ = histories_at([track], DAYS[379 + count], 257, jumps=jumps)
+        assert not histories and f"{DAYS[380]:%F} lies far outside its bar" in failures["A"]
+        (history,), _, (note,) = histories_at([track], None, 257, jumps=jumps)
+        np.testing.assert_array_equal(history.close, walk().drop(DAYS[380 : 380 + count])[-257:])
+        assert f"{DAYS[380]:%F} lies far outside its bar" in note
+
+
+def test_a_wrong_first_close_is_left_out():
+    (history,), _, (note,) = histories_at([rescale(ohlcv(), "close", 0, 0.7)], DAYS[99], 257)
+    assert history.timestamps.equals(DAYS[1:100]) and "outside its bar" in note
+
+
+def test_a_close_that_takes_its_low_with_it_is_no_crash():
+    assert "10:1" in histories_at([rescale(ohlcv(), "close low", 399, 0.1)], None, 257).failures["A"]
+
+
+def test_ranges_on_another_basis_are_no_fault():
+    track = ohlcv()
+    for stop, factor in (100, 1.01), (200, 1.04), (300, 4), (370, 1.01):
+        rescale(track, RANGE, slice(stop), factor)
+    for end in 280, 302, 400:
+        window = track.take(slice(end))
+        assert not is_doubted(window) and unscreened(window) == []
+
+
+@pytest.mark.parametrize(
+    ("names", "factor"),
+    [
+        ("open low", 0.01),
+        ("open", 1.2),
+        ("high", 1.5),
+        ("high", 0.9),
+        ("low", 0.5),
+        ("low", 0),
+        (RANGE, 100),
+        (RANGE, 0.9),
+    ],
+)
+@pytest.mark.parametrize("at", [300, 399])
+def test_a_wrong_range_is_unknown(names, factor, at):
+    track, clean = rescale(ohlcv(), names, at, factor), rescale(ohlcv(), RANGE, at, np.nan)
+    (history,), _, (note,) = histories_at([track], None, 257)
+    (piece,) = stretches(track, findings(track), None)
+    assert f"the range at {DAYS[at]:%F} is wrong" in note
+    for name, values in {"close": clean.close, **clean.fields}.items():
+        np.testing.assert_array_equal(getattr(history, name), values[-257:])
+        np.testing.assert_array_equal(piece.fields.get(name, piece.close), values)
+
+
+def test_real_crashes_and_squeezes_keep_their_ranges():
+    flash = rescale(rescale(ohlcv(), "low", 399, 0.63), "volume", 399, 2.8)
+    squeeze = rescale(rescale(ohlcv(), "high", 399, 3), "volume", 399, 40)
+    crash = rescale(rescale(rescale(ohlcv(), "close", 399, 0.47), "low", 399, 0.39), "volume", 399, 8)
+    gap = rescale(rescale(ohlcv(), WHOLE, 399, 0.52), "volume", 399, 20)
+    for track in flash, squeeze, crash, gap:
+        assert unscreened(track) == []
+
+
+@pytest.mark.parametrize("ratio", [2, 3, 4, 0.5])
+@pytest.mark.parametrize("at", [300, 399])
+@pytest.mark.parametrize("day", ["busy", "falling", "after a crash", "stormy"])
+def test_a_split_on_an_eventful_day_fails_and_is_mended(ratio, at, day):
+    def eventful():
+        track = ohlcv(size=0.08 if day == "stormy" else 0.01)
+        if day == "busy":
+            rescale(rescale(track, WHOLE, slice(at), 1.08), "volume", at, 4.5)
+        elif day == "falling":
+            rescale(rescale(track, WHOLE, slice(at), 1.2), "open high", at, 1.2)
+        elif day == "after a crash":
+            rescale(track, WHOLE, slice(at - 1), 1.3)
+        return track
+
+    track = split(eventful(), ratio, at)
+    assert "split; pass --jumps adjust" in histories_at([track], None, 257).failures["A"]
+    (history,), *_ = histories_at([track], None, 257, jumps="adjust")
+    for name, values in {"close": eventful().close, **eventful().fields}.items():
+        np.testing.assert_allclose(getattr(history, name), values[-257:])
+
+
+def test_a_change_of_unit_on_a_busy_day_fails():
+    track = rescale(rescale(ohlcv(), WHOLE, 399, 100), "volume", 399, 10)
+    assert "change of unit" in histories_at([track], None, 257).failures["A"]
+
+
+def test_another_price_column_is_carried_along():
+    track = split(rescale(ohlcv(), "high", 350, 10), 2, 300)
+    track.fields["traded"] = track.close.copy()
+    np.testing.assert_array_equal(checked(track, 257, "adjust").track.fields["traded"], track.close[-257:])
 
 
 def test_unknown_choice():
@@ -266,3 +388,75 @@ def test_the_screen_of_a_batch_misses_nothing(batch, context):
         assert failures.get(track.item_id) == alone.failure
         if alone.failure is None:
             np.testing.assert_array_equal(closes[track.item_id], alone.track.close)
+
+
+@st.composite
+def faulty_bars(draw):
+    track = ohlcv(draw(st.integers(0, 99)), draw(st.sampled_from([0.001, 0.01, 0.04])))
+    random = np.random.default_rng(draw(st.integers(0, 2**32)))
+    for _ in range(draw(st.integers(0, 4))):
+        at, width = random.integers(400), random.choice([1, 1, 1, 2, 3, 20, 400])
+        names = random.choice([WHOLE, WHOLE, RANGE, "close", "close low", "open low", *track.fields])
+        factor = random.choice([1.03, 1.1, 1.25, 1.5, 1.8, 2, 3, 100]) * random.uniform(0.96, 1.04)
+        rescale(track, names, slice(at, at + width), factor ** random.choice([-1, 1]))
+        if random.random() < 0.2:
+            rescale(track, RANGE, slice(near := at + random.integers(-3, 3), near + width), np.nan)
+    if draw(st.booleans()) and draw(st.booleans()):
+        track.close[:] = np.ceil(10 * track.close) / 10
+    absent = draw(st.sampled_from(["", "", "", "open", "volume", "high low", f"{RANGE} volume"])).split()
+    return track._replace(fields={name: own for name, own in track.fields.items() if name not in absent})
+
+
+def unscreened(track):
+    with mock.patch.object(checks, "doubtful", return_value=[True]):
+        return findings(track)
+
+
+@settings(max_examples=150)
+@given(faulty_bars(), st.integers(0, 99))
+def test_the_screen_doubts_every_window_with_a_fault(track, seed):
+    random = np.random.default_rng(seed)
+    near = [finding.stop + random.integers(-1, 3) for finding in unscreened(track)[:4]]
+    ends = np.clip([*near, *near, *random.integers(401, size=4)], 0, 400)
+    starts = np.maximum(ends - random.choice([3, 5, 17, 40, 321], len(ends)), 0)
+    for start, end, doubted in zip(
+        starts, ends, doubtful(track.close, track.fields, starts, ends), strict=True
+    ):
+        window = track.take(slice(start, end))
+        assert doubted == is_doubted(window)
+        assert doubted or unscreened(window) == []
+
+
+def test_the_screen_passes_sound_windows():
+    assert not any(is_doubted(ohlcv(seed, size)) for seed in range(50) for size in (0.001, 0.01, 0.04))
+
+
+@pytest.mark.parametrize(("start", "end", "highs"), [(-1, 5, 9), (5, 10, 9), (5, 4, 9), (0, 9, 8)])
+def test_the_screen_refuses_to_read_outside_its_columns(start, end, highs):
+    with pytest.raises(ValueError, match="columns"):
+        doubtful(np.ones(9), {"high": np.ones(highs)}, np.array([start]), np.array([end]))
+
+
+def test_every_window_is_checked_without_the_extension():
+    with mock.patch.object(checks.backends, "native", side_effect=BackendError("missing")):
+        assert histories_at([ohlcv()], None, 257)[1:] == ({}, [])
+        assert "2:1" in histories_at([split(ohlcv(), 2, 300)], None, 257).failures["A"]
+
+
+@given(faulty_bars(), faulty_bars(), st.integers(0, 398), st.sampled_from([None, "adjust", "keep"]))
+def test_no_later_range_or_volume_has_a_say(track, other, last, jumps):
+    seen = np.arange(400) <= last
+    fields = {name: np.where(seen, own, other.fields.get(name, np.nan)) for name, own in track.fields.items()}
+    spliced = track._replace(close=np.where(seen, track.close, other.close), fields=fields)
+    futures = track.take(seen), track, spliced
+    assert len({pickle.dumps(histories_at([own], DAYS[last], 97, jumps=jumps)) for own in futures}) == 1
+
+
+@given(faulty_bars(), st.sampled_from([None, "adjust", "keep"]))
+def test_training_ends_on_the_bars_that_a_forecast_sees(track, jumps):
+    seen, _, failure = checked(track, 400, jumps)
+    if failure is None:
+        piece = stretches(track, findings(track), jumps)[-1]
+        np.testing.assert_equal(
+            (piece.stamps, piece.close, piece.fields), (seen.stamps, seen.close, seen.fields)
+        )
