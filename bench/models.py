@@ -23,8 +23,7 @@ from dualcast.model.backbone import without_text_head
 from dualcast.model.checkpoint import Checkpoint, Trained
 from dualcast.model.patchwise import vocabulary_class
 from dualcast.model.weights import Frozen
-from dualcast.slow.prompt import Chat
-from dualcast.slow.reviser import SlowPath
+from dualcast.paper.prompt import Chat
 from dualcast.train.estimate import QWEN3_8B
 from dualcast.train.recipe import load_recipe
 from dualcast.train.simulate import simulate
@@ -95,7 +94,7 @@ def load(
         vocabulary.head.normal_(std=0.0 if held_acceptance else 1.0)
     model = DualCast(replace(mini, config=config, vocabulary=vocabulary, adapters=adapters), backbone)
     if slow:
-        model.slow = SlowPath(model.checkpoint, backbone, Chat(chat.small_tokenizer()), int8=False)
+        model.writer.chat = Chat(chat.small_tokenizer())
     if held_acceptance and not by_patch:
         # The heads are now uniform. A draft that wastes a share of its mass on one token loses that share.
         draft = model.sampler.decoder.draft

@@ -171,7 +171,7 @@ def main() -> None:
     args = parser.parse_args()
     prices, news, events = read_prices(args.data), read_news(args.data), read_events(args.events)
     model = DualCast.from_pretrained(args.model)
-    model.reading.remembered = 2**20  # The variants read the same items.
+    model.reader.states.remembered = 2**20  # The variants read the same items.
     models, routed = variants(model, news, args.run), []
 
     def counted(histories: Sequence[History], *rest: Any) -> np.ndarray:

@@ -16,12 +16,13 @@ from dualcast import DualCast
 from dualcast.distributed import ALONE
 from dualcast.forecaster import History
 from dualcast.grammar import DECILES
-from dualcast.model.reader import BUCKETS, CONTEXT, Appraisal, Reader
+from dualcast.model.reader import BUCKETS, CONTEXT
+from dualcast.news.reader import spreads
 from dualcast.pipeline.base import Request
-from dualcast.slow.reading import spreads
 from dualcast.train import loop
 from dualcast.train.recipe import load_recipe
-from dualcast.train.shrinkage import fit_trust
+from dualcast.train.shrinkage import fit_revision_weights
+from dualcast.train.slow.network import ReaderNetwork, ReaderOutput
 from dualcast.train.slow.reader import losses_of, recency
 from dualcast.train.slow.sft import picks
 from dualcast.train.slow.stored import Stored
@@ -32,7 +33,7 @@ _STEPS = 125, 250, 500
 """Words overfit quickly, so the length of training is chosen on validation."""
 
 
-class Bag(Reader):
+class Bag(ReaderNetwork):
     """Its states are the buckets of an item's words. With `counts_only` it sees nothing but their number."""
 
     def __init__(self, counts_only: bool) -> None:
@@ -41,7 +42,7 @@ class Bag(Reader):
         nn.init.normal_(self.vectors.weight, std=0.01)
         self.counts_only = counts_only
 
-    def forward(self, states: Tensor, context: Tensor, owners: Tensor, cases: Tensor) -> Appraisal:
+    def forward(self, states: Tensor, context: Tensor, owners: Tensor, cases: Tensor) -> ReaderOutput:
         words = states.long()
         said = _WIDTH**0.5 * self.vectors(words) / (words > 0).sum(1, keepdim=True).clamp_min(1).sqrt()
         if self.counts_only:
@@ -81,10 +82,10 @@ class Baseline:
         fits = []
         for bag in (trained(counts_only, training, steps) for steps in _STEPS):
             signals = held.read_all(bag)[0]
-            trust = fit_trust(signals, held.case, *held.standardised(), held.place)
-            moves = torch.from_numpy(trust.weighted(signals, held.case))
-            fits.append((float(losses_of(held, np.arange(len(held)), moves)[:, 0].mean()), bag, trust))
-        self._model, (_, self._bag, self._trust) = model, min(fits, key=lambda fit: fit[0])
+            fitted = fit_revision_weights(signals, held.case, *held.standardised(), held.place)
+            moves = torch.from_numpy(fitted.weighted(signals, held.case))
+            fits.append((float(losses_of(held, np.arange(len(held)), moves)[:, 0].mean()), bag, fitted))
+        self._model, (_, self._bag, self._fitted) = model, min(fits, key=lambda fit: fit[0])
 
     def __call__(self, histories: Sequence[History], horizon: int, levels: Sequence[float]) -> np.ndarray:
         assert horizon == 1
@@ -92,9 +93,9 @@ class Baseline:
         prices = model.run(histories, 1, np.array([*DECILES, *levels]), request, False).quantiles[:, 0]
         logs = np.log(prices)
         for own, history in zip(logs, histories, strict=True):
-            if items := model.reading.choose(history, None):
+            if items := model.reader.choose(history, None):
                 inputs = items.words, items.context, np.zeros(len(items.lines), int), np.array([items.case])
                 signal = self._bag(*map(torch.from_numpy, inputs)).signals[0].numpy()
-                (shift, scale), median = self._trust.weighted(signal, items.case)[0], own[len(DECILES) // 2]
+                (shift, scale), median = self._fitted.weighted(signal, items.case)[0], own[len(DECILES) // 2]
                 own[:] = median + shift * spreads(own) + np.exp(scale) * (own - median)
         return np.exp(logs[:, None, len(DECILES) :])

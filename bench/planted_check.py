@@ -18,6 +18,7 @@ from dualcast.distributed import ALONE
 from dualcast.model.checkpoint import Checkpoint, holds_model
 from dualcast.train.corpus import Corpus
 from dualcast.train.recipe import DataConfig, Recipe, load_recipe
+from dualcast.train.slow.network import ReaderNetwork
 from dualcast.train.slow.reader import roll_out
 from dualcast.train.slow.stored import store
 from dualcast.train.slow.windows import NewsWindows
@@ -45,7 +46,7 @@ def held_out_rewards(model: DualCast, folder: Path) -> pd.DataFrame:
     assert stored is not None
     earned = {}
     for stage, (reader, _) in model.checkpoint.adapters.items():
-        signals, random = stored.read_all(reader)[0], np.random.default_rng(0)
+        signals, random = stored.read_all(ReaderNetwork.of(reader))[0], np.random.default_rng(0)
         rewards = roll_out(stored, np.arange(len(stored)), signals, recipe.grpo, random)[2]
         earned[stage] = pd.DataFrame({name: own.mean(1) for name, own in rewards._asdict().items()})
     gain = earned["grpo"] - earned["sft"]

@@ -17,7 +17,7 @@ from dualcast.distributed import ALONE, new_accelerator
 from dualcast.grammar import TOKENS_PER_PATCH
 from dualcast.model.adapter import with_lora
 from dualcast.model.backbone import first_layers, twin
-from dualcast.slow.policy import FORECAST_TOKENS, Scorer
+from dualcast.paper.policy import FORECAST_TOKENS, Scorer
 from dualcast.train import job, loop
 from dualcast.train.corpus import Corpus
 from dualcast.train.fast import stages
@@ -72,14 +72,14 @@ def examples(model, recipe, tmp_path_factory):
     windows = NewsWindows(corpus, {"simulated": news}, 5, None)
     rows = windows.training.tail(2 * recipe.sft.schedule.batch)
     built = Builder(model, windows, 0, ALONE, False).build(rows, tmp_path_factory.mktemp("examples"))
-    return [example._replace(rationale=np.arange(model.slow.config.rationale_tokens)) for example in built]
+    return [example._replace(rationale=np.arange(model.writer.config.rationale_tokens)) for example in built]
 
 
 def scorer(model, recipe, masked):
     text_weight = model.backbone.text_head[0]
     adapter = copy.deepcopy(model.checkpoint.adapters["sft"].adapter).to(text_weight.device)
     body = job.prepare(with_lora(model.backbone.model, adapter), recipe.compute, masked)
-    return Scorer(model.slow.language, body, adapter, text_weight)
+    return Scorer(model.writer.language, body, adapter, text_weight)
 
 
 def time_step(bench, name, stage, tokens):
@@ -120,8 +120,8 @@ def test_sft_step(bench, model, recipe, examples):
 def test_grpo_step(bench, model, recipe, examples):
     """With its rollouts. Each token counts once, though it is written, scored and scored by the reference."""
     scorers = [scorer(model, recipe, masked=True) for _ in range(2)]
-    stage = grpo_stage(recipe.grpo, model.slow, *scorers, examples, [], 0, new_accelerator())
-    reply = model.slow.config.rationale_tokens + FORECAST_TOKENS
+    stage = grpo_stage(recipe.grpo, model.writer, *scorers, examples, [], 0, new_accelerator())
+    reply = model.writer.config.rationale_tokens + FORECAST_TOKENS
     tokens = sum(len(e.prompt) + recipe.grpo.group * reply for e in examples[len(examples) // 2 :])
     time_step(bench, "qwen3-8b", stage, tokens)
 

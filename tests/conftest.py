@@ -231,8 +231,8 @@ def make_writer(make_backbone, text_tokenizer, tiny_checkpoint):
     from dualcast.model.backbone import without_text_head
     from dualcast.model.checkpoint import Checkpoint
     from dualcast.model.weights import Frozen
-    from dualcast.slow.policy import Language, Question, Regimes, Scorer
-    from dualcast.slow.prompt import Chat, Prompter
+    from dualcast.paper.policy import Language, Question, Regimes, Scorer
+    from dualcast.paper.prompt import Chat, Prompter
     from dualcast.slow.writer import Writer
 
     def make(runner, tilt, device="cpu", words=8, generation=None, **sizes):

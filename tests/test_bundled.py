@@ -40,7 +40,7 @@ def test_the_demo_forecasts_real_prices_and_draws_them(tmp_path, capsys):
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
     shown = capsys.readouterr().out
     assert all(part in shown for part in ("2,485.74", "WTI crude, slow path", "[invented]", "a lower price"))
-    assert "the model's rationale" in shown
+    assert "summary: The news means" in shown and "rationale" not in shown
 
 
 def test_overnight_news_moves_the_next_bar_the_right_way_under_any_name(mini):
@@ -69,6 +69,8 @@ def test_it_reads_english_and_chinese_news_and_keeps_its_fast_forecast(mini):
         revision = mini.forecast(prices, 16, news=news, mode="slow").revisions["NASDAQ"]
         assert revision.items["text"].tolist() == [text]
         assert np.array_equal(revision.fast, fast.median[0])
+        said = revision.to_dict()
+        assert (said["rationale"], said["model_written_rationale"]) == (revision.rationale, "")
         rationales.add(revision.rationale)
     assert len(rationales) == 2
 

@@ -30,7 +30,8 @@ LAYERS = [
     {"data", "tokenizer"},
     {"model"},
     {"decode"},
-    {"slow", "moe"},
+    {"news", "moe"},
+    {"paper"},
     {"results"},
     {"pipeline"},
     {"evaluate"},
@@ -69,7 +70,7 @@ def imports_of(name, trees):
 
 
 def part_of(name):
-    return name.split(".")[1]
+    return {"dualcast.slow.writer": "paper"}.get(name) or name.split(".")[1].replace("slow", "news")
 
 
 def wrong_imports(trees):
@@ -107,21 +108,21 @@ def test_no_modules_or_packages_import_each_other(trees):
 @pytest.mark.parametrize(
     "line",
     [
-        "import dualcast.slow.b",
-        "import os, dualcast.slow.b as b",
-        "from dualcast.slow import b",
-        "from ..slow.b import f",
-        "def f(): from dualcast.slow.b import g",
+        "import dualcast.news.b",
+        "import os, dualcast.news.b as b",
+        "from dualcast.news import b",
+        "from ..news.b import f",
+        "def f(): from dualcast.news.b import g",
     ],
 )
 def test_every_kind_of_import_is_seen(line):
     def package(first):
-        sources = {first: line, "dualcast.slow.b": f"import {first}", "dualcast.slow.__init__": ""}
+        sources = {first: line, "dualcast.news.b": f"import {first}", "dualcast.news.__init__": ""}
         return {name: ast.parse(source) for name, source in sources.items()}
 
-    assert wrong_imports(package("dualcast.ops.a")) == ["dualcast.ops.a imports dualcast.slow.b"]
-    assert set(circle(package("dualcast.slow.a"))) == {"dualcast.slow.a", "dualcast.slow.b"}
-    assert set(circle(package("dualcast.moe.a"), part_of)) == {"moe", "slow"}
+    assert wrong_imports(package("dualcast.ops.a")) == ["dualcast.ops.a imports dualcast.news.b"]
+    assert set(circle(package("dualcast.news.a"))) == {"dualcast.news.a", "dualcast.news.b"}
+    assert set(circle(package("dualcast.moe.a"), part_of)) == {"moe", "news"}
 
 
 def test_nothing_else_lies_loose_at_the_root():

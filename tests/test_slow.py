@@ -117,10 +117,10 @@ def test_without_the_blend_the_raw_revision_is_the_forecast(revising, prices, de
 def test_a_rationale_that_points_against_its_revision_gives_way(revising, prices, monkeypatch):
     said = []
     for text in "It will rise.", "It will fall.":
-        monkeypatch.setattr(revising.slow.prompter.chat, "decode", lambda ids, text=text: text)
+        monkeypatch.setattr(revising.writer.prompter.chat, "decode", lambda ids, text=text: text)
         said.append(revision := revising.forecast(prices, news=SOME).revisions["walk00"])
     wrong = said[int(revision.final[-1] > revision.fast[-1])]
-    assert "news means" in wrong.rationale and "It will" not in wrong.rationale
+    assert "news means" in wrong.rationale and "It will" not in wrong.rationale and not wrong.model_written
 
 
 def test_a_dated_prompt_names_the_series_the_horizon_and_each_items_age(revising, prices):
@@ -130,7 +130,7 @@ def test_a_dated_prompt_names_the_series_the_horizon_and_each_items_age(revising
     )
     items = news((0, 0.5, "Old"), (0, -1.5, "New"))
     history = model.forecast(prices, news=items, as_of="open", calendar="XNYS", mode="fast").histories[0]
-    assert model.slow.prompter.chat.decode(model.slow.digest(history).ids) == (
+    assert model.writer.chat.decode(model.writer.digest(history).ids) == (
         "walk00, for the next 64 days\n- 16h after close: New\n- 32h before close: Old"
     )
 
@@ -138,9 +138,11 @@ def test_a_dated_prompt_names_the_series_the_horizon_and_each_items_age(revising
 def test_the_prompt_holds_the_median_or_on_request_the_greedy_path(revising, prices):
     for decode in ("sample", "greedy"):
         forecast = revising.forecast(prices["close"].to_numpy()[:700], 64, decode=decode)
-        (outset,) = revising.start(forecast.histories, 64, np.empty(0), Request(decode=decode)).outsets
+        (outset,) = revising.writer.views(
+            revising.start(forecast.histories, 64, np.empty(0), Request(decode=decode)).view
+        )
         expected = np.log(forecast.median[0, -1] / forecast.histories[0].close[-1])
-        shown = revising.slow.raw_path(outset.fast, outset.scale)[-1]
+        shown = revising.writer.raw_path(outset.fast, outset.scale)[-1]
         assert shown == pytest.approx(expected, abs=0.1 * np.ptp(outset.deciles[-1]))
 
 
@@ -161,7 +163,7 @@ def test_the_terminal_json_and_chart_show_a_revision(revising, prices, tmp_path,
     assert rows[0]["revision"]["news"] == [
         {"time": "2017-09-05 12:00 UTC", "source": "", "text": "$x^$ \x1b[2J"}
     ]
-    assert "model_written_rationale" in rows[0]["revision"]
+    assert rows[0]["revision"]["model_written_rationale"] == rows[0]["revision"]["rationale"] != ""
     assert len({rows[31][name] for name in ("fast", "raw", "predictions")}) == 3
     assert main(words.replace("slow", "auto").split()[:-2]) == 0
     rows = json.loads((tmp_path / "out.json").read_text())

@@ -11,8 +11,8 @@ from dualcast.errors import CheckpointError
 from dualcast.evaluate.baselines import SHORT_CONTEXT
 from dualcast.forecaster import History
 from dualcast.grammar import MAX_HORIZON
+from dualcast.paper.reviser import slow_positions
 from dualcast.pipeline.dualcast import DualCast
-from dualcast.slow.reviser import slow_positions
 from dualcast.slow.writer import Replies
 
 _QUESTION = "\nWrite the last {past} prices, oldest first, and then the next {horizon}."
@@ -28,7 +28,7 @@ class Prompted:
     context = SHORT_CONTEXT
 
     def __init__(self, model: DualCast) -> None:
-        self._slow, config = model.slow, model.config
+        self._slow, config = model.writer, model.config
         self.fingerprint = canonical(
             [config.backbone, config.revision, config.slow, model.precision, _QUESTION]
         )

@@ -47,12 +47,21 @@ class Adapter(nn.Module):
         return cls(top, config.rank, backbone.get_input_embeddings().embedding_dim if config.tilt else None)
 
     @classmethod
-    def like(cls, tensors: Mapping[str, Tensor], config: SlowConfig) -> Self:
-        """An adapter into which these saved tensors can be loaded."""
-        keys = [name.removeprefix("down.") for name in sorted(tensors) if name.startswith("down.")]
-        shapes = {k.replace("-", "."): (tensors[f"down.{k}"].shape[1], len(tensors[f"up.{k}"])) for k in keys}
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray], config: SlowConfig) -> Self:
+        """A frozen adapter. KeyError or ValueError if these are not the weights of one with such settings."""
+        keys = [name.removeprefix("down.") for name in sorted(arrays) if name.startswith("down.")]
+        shapes = {k.replace("-", "."): (arrays[f"down.{k}"].shape[-1], len(arrays[f"up.{k}"])) for k in keys}
         with torch.random.fork_rng(devices=[]):
-            return cls(shapes, config.rank, len(tensors["tilt.mean"]) if config.tilt else None)
+            adapter = cls(shapes, config.rank, len(arrays["tilt.mean"]) if config.tilt else None)
+        try:
+            adapter.load_state_dict({name: torch.tensor(values) for name, values in arrays.items()})
+        except RuntimeError as error:
+            raise ValueError("these are not the shapes of the adapter's weights") from error
+        return adapter.requires_grad_(False)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """As they are saved."""
+        return {name: values.half().cpu().numpy() for name, values in self.state_dict().items()}
 
     def factors(self, *paths: str) -> tuple[Tensor, Tensor] | None:
         """(down, up), whose product is added to the weights of `paths` stacked. None if those are frozen."""

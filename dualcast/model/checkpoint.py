@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from dualcast import storage
 from dualcast.config import ModelConfig, canonical
@@ -16,7 +17,7 @@ from dualcast.errors import CheckpointError, InputError
 from dualcast.files import PENDING, atomic_files, atomic_path, latest
 from dualcast.model.adapter import Adapter, Blend
 from dualcast.model.patchwise import vocabulary_class
-from dualcast.model.reader import Reader, Trust
+from dualcast.model.reader import Reader, RevisionWeights
 from dualcast.model.vocabulary import Vocabulary, token_features
 from dualcast.tokenizer import Tokenizer
 
@@ -26,12 +27,12 @@ _PART = "model"
 MARKERS = {"DualCast": f"{_PART}.json", "TextMoE": "moe.json"}
 """The file that says which kind of model a folder holds."""
 
-Learned = TypeVar("Learned", bound=nn.Module)
+Learned = TypeVar("Learned", Adapter, Reader)
 Fitted = TypeVar("Fitted")
 
 
 class Trained(NamedTuple, Generic[Learned, Fitted]):
-    """One stage of the slow path: an Adapter and its Blend, or a Reader and its Trust.
+    """One stage of the slow path: an Adapter and its Blend, or a Reader and its RevisionWeights.
 
     Its weights are saved in half precision.
     """
@@ -40,7 +41,7 @@ class Trained(NamedTuple, Generic[Learned, Fitted]):
     blend: Fitted
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: value.half() for name, value in self.adapter.state_dict().items()}
+        return {name: torch.from_numpy(values) for name, values in self.adapter.arrays().items()}
 
 
 @dataclass(frozen=True)
@@ -93,13 +94,16 @@ class Checkpoint:
 
 
 def _load_stage(folder: Path, stage: str, config: ModelConfig) -> Trained[Any, Any]:
-    kind: Any = Trust if config.slow.reader else Blend
+    kind: Any = RevisionWeights if config.slow.reader else Blend
     blend, tensors = storage.load_part(folder, stage, kind)
+    arrays = {name: values.numpy() for name, values in tensors.items()}
     try:
-        adapter = Reader.like(tensors) if config.slow.reader else Adapter.like(tensors, config.slow)
+        adapter: Any = Reader(arrays) if config.slow.reader else Adapter.from_arrays(arrays, config.slow)
     except KeyError as error:
         raise CheckpointError(f"{folder} is damaged: {stage}.safetensors lacks tensors") from error
-    return Trained(storage.fill(adapter, tensors, folder).requires_grad_(False), blend)
+    except ValueError as error:
+        raise CheckpointError(f"{folder} is damaged: its tensors do not fit its settings") from error
+    return Trained(adapter, blend)
 
 
 def holds_model(folder: Path) -> bool:

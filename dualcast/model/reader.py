@@ -4,17 +4,15 @@ The coming bars form three spans: the next bar, the rest of five, and the rest o
 [span, 2]: the shift of each span's return, in its standard deviations, and the log of a factor on its spread.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple, Self
+import math
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
 
 from dualcast.config import Validated
 from dualcast.grammar import REVISED_STEPS
-from dualcast.model.head import Head
 from dualcast.model.move import LARGEST_LOG_FACTOR, LARGEST_SHIFT
 
 SPAN_ENDS = (1, 5, REVISED_STEPS)
@@ -35,59 +33,71 @@ _OWN_SHARE = 0.5
 _DIRECTION_GAIN = 3.0
 """With less, the network learns a small set's wordings by heart before the direction has formed."""
 _LIMITS = np.array([LARGEST_SHIFT, LARGEST_LOG_FACTOR])
+_erf = np.vectorize(math.erf, [np.float32])  # NumPy has none, and SciPy's takes long to import.
 
 
-class Appraisal(NamedTuple):
-    signals: Tensor
-    """[forecast, span, 2]"""
-    alone: Tensor
-    """[item, span, 2]: the signal that each item would give by itself."""
-    attention: Tensor
-    """[item]: its share in its forecast's signal."""
+def shapes_of(inputs: int, hidden: int) -> dict[str, tuple[int, ...]]:
+    """A reader's weights, by their saved names."""
+    return {
+        "mean": (inputs,),
+        "whitening": (inputs,),
+        "direction": (SPANS, inputs // 2),
+        "topics": (hidden, inputs),
+        "context.weight": (hidden, CONTEXT),
+        "context.bias": (hidden,),
+        "outputs": (1 + len(CASES), 2 * SPANS + 1, hidden + 1),
+        # A weight for each bucket, each number of the context and each case, in that order.
+        "gate": (BUCKETS + CONTEXT + len(CASES),),
+    }
 
 
-class Reader(Head):
-    """An input is an item's mean state and then its prompt's last state.
+def item_signals(
+    xp: ModuleType, erf: Callable[[Any], Any], w: Mapping[str, Any], states: Any, context: Any, cases: Any
+) -> tuple[Any, Any]:
+    """Each item's own signal [item, span, 2], and its weight [item] in a forecast's. `xp` is NumPy or torch.
 
-    Direction is linear in the last state alone, since returns are too noisy to teach more. A small network on
-    both decides how far that direction counts, the scale, and the item's share.
+    States [item, input] hold an item's mean state and then its prompt's last state. Direction is linear in
+    the last alone, since returns are too noisy to teach more. A small network on both, and on the context
+    [item, CONTEXT], decides how far that direction counts, the scale, and the item's weight.
     """
 
-    gate: Tensor
-    """A weight for each bucket, each number of the context and each case, in that order."""
+    def linear(values: Any, weight: Any) -> Any:
+        return xp.einsum("ni,oi->no", values, weight)  # Unlike @, this wakes no threads in NumPy.
 
-    def __init__(self, inputs: int, hidden: int) -> None:
-        super().__init__(inputs, floor=0.01)
-        self.direction = nn.Parameter(torch.zeros(SPANS, inputs // 2))
-        self.topics = nn.Parameter(0.3 * torch.randn(hidden, inputs))
-        self.context = nn.Linear(CONTEXT, hidden)
-        self.outputs = nn.Parameter(torch.zeros(1 + len(CASES), 2 * SPANS + 1, hidden + 1))
-        self.register_buffer("gate", torch.zeros(BUCKETS + CONTEXT + len(CASES)))
+    size = len(w["mean"])
+    inputs = (states - w["mean"]) * (w["whitening"] / size**0.5)
+    hidden = linear(inputs, w["topics"]) + linear(context, w["context.weight"]) + w["context.bias"]
+    hidden = hidden * (1 + erf(hidden / 2**0.5)) / 2  # GELU
+    by_case = w["outputs"][0] + _OWN_SHARE * w["outputs"][1:]
+    outputs = xp.einsum("nh,coh->nco", hidden, by_case[..., :-1]) + by_case[..., -1]
+    outputs = outputs[xp.arange(len(cases), device=cases.device), cases]
+    reach, scale, interest = outputs[:, :SPANS], outputs[:, SPANS:-1], outputs[:, -1]
+    lean = _DIRECTION_GAIN * linear(inputs[:, size // 2 :], w["direction"])
+    return xp.stack([(1 + xp.tanh(reach / 2)) * lean, scale], -1), xp.exp(interest.clip(-20, 20))
 
-    @classmethod
-    def like(cls, tensors: Mapping[str, Tensor]) -> Self:
-        """A reader into which these saved tensors can be loaded."""
-        hidden, inputs = tensors["topics"].shape
-        with torch.random.fork_rng(devices=[]):
-            return cls(inputs, hidden)
 
-    def forward(self, states: Tensor, context: Tensor, owners: Tensor, cases: Tensor) -> Appraisal:
-        """States [item, input] and context [item, CONTEXT]; each item's forecast; each forecast's case."""
-        inputs = (states.float() - self.mean) * (self.whitening / len(self.mean) ** 0.5)
-        hidden = F.pad(F.gelu(inputs @ self.topics.T + self.context(context)), (0, 1), value=1.0)
-        outputs = torch.einsum("nh,coh->nco", hidden, self.outputs[0] + _OWN_SHARE * self.outputs[1:])
-        outputs = outputs.take_along_dim(cases[owners, None, None], 1)[:, 0]
-        reach, scale, interest = outputs.split([SPANS, SPANS, 1], 1)
-        lean = _DIRECTION_GAIN * inputs.chunk(2, 1)[1] @ self.direction.T
-        alone = torch.stack([2 * reach.sigmoid() * lean, scale], -1)
-        interest = interest[:, 0].clamp(-20, 20).exp()
-        attention = interest / interest.new_zeros(len(cases)).index_add(0, owners, interest)[owners]
-        signals = alone.new_zeros(len(cases), SPANS, 2).index_add(0, owners, attention[:, None, None] * alone)
-        return Appraisal(signals, alone, attention)
+class Reader:
+    """A trained reader, on NumPy."""
 
-    def promise(self, words: np.ndarray, context: np.ndarray, case: int) -> np.ndarray:
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """KeyError or ValueError if these are not a reader's weights."""
+        hidden, inputs = arrays["topics"].shape
+        if {name: values.shape for name, values in arrays.items()} != shapes_of(inputs, hidden):
+            raise ValueError("these are not the shapes of a reader's weights")
+        self.weights = {name: values.astype(np.float32) for name, values in arrays.items()}
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """As they are saved."""
+        return {name: values.astype(np.float16) for name, values in self.weights.items()}
+
+    def __call__(self, states: np.ndarray, context: np.ndarray, case: int) -> tuple[np.ndarray, np.ndarray]:
+        """For one forecast's items: their own signals [item, span, 2], and their shares [item] in its."""
+        alone, interest = item_signals(np, _erf, self.weights, states, context, np.full(len(states), case))
+        return alone.astype(np.float64), interest / interest.sum(dtype=np.float64)
+
+    def expected_move(self, words: np.ndarray, context: np.ndarray, case: int) -> np.ndarray:
         """The gate's guess, from buckets [item, word], at how far each item would move the forecast."""
-        gate = self.gate.cpu().numpy()
+        gate = self.weights["gate"]
         said = gate[words].sum(1) / np.sqrt(np.maximum((words > 0).sum(1), 1))
         return said + (context * gate[BUCKETS : BUCKETS + CONTEXT]).sum(1) + gate[BUCKETS + CONTEXT + case]
 
@@ -96,7 +106,7 @@ _Signal = tuple[tuple[float, float], tuple[float, float], tuple[float, float]]
 _NOTHING = (((0.0, 0.0),) * 3,) * len(CASES)
 
 
-class Trust(Validated):
+class RevisionWeights(Validated):
     """How far a reader's signals move the fast paths. A weight of zero showed no worth on validation."""
 
     weights: tuple[_Signal, ...] = _NOTHING
@@ -105,7 +115,7 @@ class Trust(Validated):
     """By case: the median signal, which moves nothing. So a gain comes from what the news says, and not from
     a bias of the fast path on the dates of the validation."""
     threshold: float = 0.2
-    """The least promise for which the backbone is run. On validation, smaller moves gain next to nothing."""
+    """The least expected move for which the backbone is run. On validation, less gains next to nothing."""
     bar_hours: tuple[float, float] = (0.0, 0.0)
     """The shortest and the longest bars that the weights were fitted on."""
     shared: bool = False

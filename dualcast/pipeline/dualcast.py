@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -20,16 +20,18 @@ from dualcast.grammar import DECILES, MAX_PATHS, PATCH, REVISED_STEPS
 from dualcast.model.backbone import forecast_dtype
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.model.move import Move
-from dualcast.model.reader import CASES, Trust
 from dualcast.model.weights import Frozen
+from dualcast.news.reader import ReaderPath
+from dualcast.news.slow_path import FastForecast, FastTokens, Revised, SlowPath
+from dualcast.news.text import TextTokenizer
 from dualcast.ops.decoder_int8 import gains_from_int8
 from dualcast.ops.paths import sorted_quantiles
 from dualcast.pipeline.base import Configured, Outcome, Pipeline, Request, check_choice
 from dualcast.results.joint import prices_from
 from dualcast.results.revision import Revision
-from dualcast.slow.prompt import Chat, Words
-from dualcast.slow.reading import ReadingPath, passed_over
-from dualcast.slow.reviser import Revised, SlowPath
+
+if TYPE_CHECKING:
+    from dualcast.paper.reviser import WriterPath
 
 _METHOD = 4
 """Raise it when one checkpoint and seed come to give other forecasts, so that stored ones are made again."""
@@ -44,8 +46,7 @@ class Start(NamedTuple):
 
     forecast: Sample
     """Its levels are the deciles, and then those asked for."""
-    outsets: list[Any]
-    """What the slow path needs of it, for each series."""
+    view: FastForecast
 
 
 class DualCast(Pipeline):
@@ -73,7 +74,7 @@ class DualCast(Pipeline):
         dtype = None if int8 else forecast_dtype(device)
         backbone = Frozen.open(replace(config, bits=bits), device, dtype)
         if config.adapters:
-            Words.fetch(config)
+            TextTokenizer.fetch(config)
         return cls(checkpoint, backbone, int8=int8)
 
     @classmethod
@@ -85,18 +86,20 @@ class DualCast(Pipeline):
             checkpoint = replace(checkpoint, config=checkpoint.config.on(backbone))
         return cls.from_checkpoint(checkpoint, device, precision)
 
-    @cached_property
-    def slow(self) -> SlowPath:
-        """The slow path that writes. It is set up on first use, as is the one that reads."""
-        return SlowPath(self.checkpoint, self.backbone, Chat.load(self.config), self.precision == "int8")
-
-    @cached_property
-    def reading(self) -> ReadingPath:
-        return ReadingPath(self.checkpoint, self.backbone, Words.load(self.config), self.precision == "int8")
-
     @property
-    def _reviser(self) -> SlowPath | ReadingPath:
-        return self.reading if self.config.slow.reader else self.slow
+    def slow(self) -> SlowPath:
+        return self.reader if self.config.slow.reader else self.writer
+
+    @cached_property
+    def reader(self) -> ReaderPath:
+        return ReaderPath(self.checkpoint, self.backbone, self.precision == "int8")
+
+    @cached_property
+    def writer(self) -> "WriterPath":
+        """Any model has one, since the baseline `prompted` asks the bare backbone through it."""
+        from dualcast.paper.reviser import WriterPath
+
+        return WriterPath(self.checkpoint, self.backbone, self.precision == "int8")
 
     @property
     def context(self) -> int:
@@ -153,32 +156,37 @@ class DualCast(Pipeline):
     def wants_revision(self, history: History, request: Request) -> bool:
         if not self.config.adapters or request.mode != "auto":
             return request.mode == "slow"
-        if history.held_news is None:
-            return False
-        if self.config.slow.reader:
-            return self._passed_over(history, request) is None
-        return bool(recent_items(history, self.config.slow.recent_bars))
+        return history.held_news is not None and self._passed_over(history, request) is None
 
     def start(
         self, histories: Sequence[History], horizon: int, levels: np.ndarray, request: Request
     ) -> Start:
         """One fast forecast serves both the slow path and the result."""
         sampler, steps, levels = self.sampler, max(horizon, REVISED_STEPS), np.array([*DECILES, *levels])
-        past, reads = sampler.read(histories, steps), bool(self.config.slow.reader)
-        sample = sampler.sample(past, steps, levels, request.seed, request.paths, shares=not reads)
+        past, needs_tokens = sampler.read(histories, steps), self.slow.needs_tokens
+        sample = sampler.sample(past, steps, levels, request.seed, request.paths, shares=needs_tokens)
         greedy = sampler.greedy(past, steps, levels) if request.greedy or self.config.slow.greedy else None
         shown = greedy if greedy and request.greedy else sample
-        return Start(shown, self._reviser.outsets(past, sample, greedy, shown))
+        view = FastForecast(
+            sample.quantiles, shown.quantiles[..., _MEDIAN], *past.dynamics.expected(REVISED_STEPS)
+        )
+        if needs_tokens:
+            shares, path = (
+                list(map(sample.shares, range(len(histories)))),
+                greedy and greedy.paths.tokens[..., 0],
+            )
+            view = view._replace(tokens=FastTokens(list(past.tokens), shares, path))
+        return Start(shown, view)
 
     def _slow_batches(self, wanted: np.ndarray) -> Iterator[np.ndarray]:
-        return _in_batches(np.flatnonzero(wanted), self._reviser.series_at_once if wanted.any() else 1)
+        return _in_batches(np.flatnonzero(wanted), self.slow.series_at_once if wanted.any() else 1)
 
     def _revise(
         self, histories: Sequence[History], fast: Start, horizon: int, levels: np.ndarray, request: Request
     ) -> Iterator["_Result"]:
         """A revision that moves nothing leaves the fast forecast's very bits."""
         settings = self._stage(request), horizon, request.greedy, request.seed
-        for at, revised in enumerate(self._reviser.revise(histories, fast.outsets, *settings)):
+        for at, revised in enumerate(self.slow.revise(histories, fast.view, *settings)):
             before = after = fast.forecast.quantiles[at, :horizon]
             rise = fast.forecast.rise[at, horizon - 1]
             if revised.move.moves:
@@ -189,9 +197,7 @@ class DualCast(Pipeline):
             yield _Result(after[:, len(DECILES) :], float(rise), revised.move, revision)
 
     def _passed_over(self, history: History, request: Request) -> str | None:
-        return passed_over(
-            history, self.config, self.checkpoint.adapters[self._stage(request)], request.greedy
-        )
+        return self.slow.passed_over(history, self._stage(request), request.greedy)
 
     def _stage(self, request: Request) -> str:
         return request.adapter or self.config.adapters[-1]
@@ -226,7 +232,7 @@ class DualCast(Pipeline):
             return [f"{self.name} reads prices only, so the news is not used"]
         bars = self.config.slow.recent_bars
         told = next((own for own in histories if recent_items(own, bars)), None)
-        if told is None or not self.config.slow.reader:
+        if told is None:
             return [f"no series is revised: none has news from the {bars} bars up to its origin"]
         reason = f"for {terminal_text(told.item_id)}, {self._passed_over(told, request)}"
         return [f"no series is revised: {reason}; --mode slow shows what the model reads in it"]
@@ -299,14 +305,7 @@ class Studied(Configured):
 
     @property
     def weights(self) -> dict[str, dict[str, Any]]:
-        """A reader's are summed up by those of the next bar, for news since the close and no events."""
-        weights = {}
-        for stage, (_, fitted) in self.model.checkpoint.adapters.items():
-            weights[stage] = asdict(fitted)
-            if isinstance(fitted, Trust):
-                drift, volatility = fitted.weights[len(CASES) // 2][0]
-                weights[stage] |= {"drift_weight": drift, "volatility_weight": volatility}
-        return weights
+        return {stage: self.model.slow.weights(stage) for stage in self.model.config.adapters}
 
     def study(
         self,
@@ -328,7 +327,7 @@ class Studied(Configured):
                 controls.get(name, histories),
                 replace(request, adapter="sft") if name == "SFT" else request,
             )
-            judged = seen if model.config.slow.reader else histories
+            judged = seen if model.slow.has_gate else histories
             for rows in model._slow_batches(np.array([model.wants_revision(h, own) for h in judged], bool)):
                 some = [seen[row] for row in rows]
                 fast = model.start(some, horizon, levels, own)
@@ -352,6 +351,5 @@ def _revision(
     first, final = np.divide(now, was, out=np.ones(2), where=(was > 0) & (move.factors != 1).any()).tolist()
     items = no_news() if revised.items is None else revised.items
     fast, raw, moved = (prices_from(last, path) for path in paths)
-    return Revision(
-        history.item_id, float(last), fast, raw, moved, final, revised.rationale, items, first, asked
-    )
+    said = revised.rationale, items, first, asked, revised.model_written
+    return Revision(history.item_id, float(last), fast, raw, moved, final, *said)

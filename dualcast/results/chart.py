@@ -200,7 +200,8 @@ def _mark_news(axes: Axes, revision: Revision, stamps: pd.Index, close: np.ndarr
 
 
 def _caption(revision: Revision, width: int) -> str:
-    said = textwrap.wrap(f"Model's rationale: {revision.rationale}", width, max_lines=3, placeholder="...")
+    label = revision.label.removeprefix("the ").capitalize()
+    said = textwrap.wrap(f"{label}: {revision.rationale}", width, max_lines=3, placeholder="...")
     columns = revision.times(), revision.items["source"], revision.items["text"]
     items = [
         f"{time}{f' [{source}]' * bool(source)}  {text}" for time, source, text in zip(*columns, strict=True)

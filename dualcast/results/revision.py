@@ -26,14 +26,21 @@ class Revision:
     widening: float
     """The factor on the width of the fast bands at the last step."""
     rationale: str
-    """A reader's states its numbers and the item that counted most. A writer's is its own text, which may be
-    wrong and ends in an ellipsis if it ran out of tokens, unless that text points against the revision."""
+    """A template that states the revision's numbers, unless it is `model_written`."""
     items: pd.DataFrame
     """The news in the prompt, newest first, with each text cut as the model read it."""
     first_widening: float = 1.0
     """The factor on the width of the fast bands at the first step."""
     asked: bool = False
     """Whether the mode was "slow"."""
+    model_written: bool = False
+    """Whether the rationale is a writer's own text, which may be wrong. It ends in an ellipsis if it ran out
+    of tokens."""
+
+    @property
+    def label(self) -> str:
+        """What stands before the rationale, so that a template is never taken for the model's words."""
+        return "the model's rationale" if self.model_written else "summary"
 
     @property
     def moved(self) -> bool:
@@ -57,7 +64,8 @@ class Revision:
         """All but the prices, as JSON holds it."""
         columns = self.times(), self.items["source"], self.items["text"]
         return {
-            "model_written_rationale": self.rationale,
+            "rationale": self.rationale,
+            "model_written_rationale": self.rationale if self.model_written else "",
             "widening": self.widening,
             "first_widening": self.first_widening,
             "news": [
@@ -73,7 +81,7 @@ class Revision:
             bands = f"; bands x{widening:.2f}" * (widening != 1)
             lines.append(f"  return at step {step}: fast {fast}, raw revision {raw}, final {final}{bands}")
         lines[-1] += "; the revision has no weight" * (not self.moved and len(self.items) > 0)
-        lines.append(f"  the model's rationale: {terminal_text(' '.join(self.rationale.split()), 4 * _LINE)}")
+        lines.append(f"  {self.label}: {terminal_text(' '.join(self.rationale.split()), 4 * _LINE)}")
         for time, source, text in zip(self.times(), self.items["source"], self.items["text"], strict=True):
             credit = f" [{terminal_text(source, 30)}]" if source else ""
             lines.append(f"  {time}{credit}  {terminal_text(text, _LINE)}")

@@ -18,8 +18,8 @@ from dualcast.grammar import TOKENS_PER_PATCH as TYPES
 from dualcast.model.adapter import Adapter, Tilt
 from dualcast.ops.backends import beside_torch
 from dualcast.ops.decoder import SEGMENT
-from dualcast.slow.policy import FORECAST_TOKENS, Language, Question, Regimes, Reply
-from dualcast.slow.prompt import Turn
+from dualcast.paper.policy import FORECAST_TOKENS, Language, Question, Regimes, Reply
+from dualcast.paper.prompt import Turn
 
 _TOKENS_PER_WAIT = 8
 """A graph writes this many before the host asks whether every text has ended."""

@@ -14,11 +14,11 @@ from dualcast.model.adapter import Adapter
 from dualcast.model.backbone import pick_device, without_text_head
 from dualcast.model.backbone_files import first_line
 from dualcast.model.patchwise import vocabulary_class
-from dualcast.model.reader import Reader
 from dualcast.model.vocabulary import FEATURES
 from dualcast.train.corpus import Corpus
 from dualcast.train.plan import Plan
 from dualcast.train.recipe import Recipe, ScheduleConfig
+from dualcast.train.slow.network import ReaderNetwork
 
 QWEN3_8B = {
     "hidden_size": 4096,
@@ -70,7 +70,7 @@ def count_parameters(recipe: Recipe) -> Counts:
         adapter, slow = torch.nn.Module(), recipe.model.slow
         if recipe.sft:
             adapter = (
-                Reader(2 * settings.hidden_size, slow.reader.hidden)
+                ReaderNetwork(2 * settings.hidden_size, slow.reader.hidden)
                 if slow.reader
                 else Adapter.new(body, slow)
             )

@@ -1,6 +1,7 @@
 """How far to trust a model's signal: a weight fitted on validation, and shrunk by its clustered error.
 
-`fit_blend` weighs a writer's revisions, `fit_trust` a reader's, and `trust` the heads of an FTS-Text-MoE.
+`fit_blend` weighs a writer's revisions, `fit_revision_weights` a reader's, and `trust` the heads of an
+FTS-Text-MoE.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from dualcast.evaluate.inference import CONFIDENCE
 from dualcast.evaluate.panel import TAILS
 from dualcast.grammar import DECILES, REVISED_STEPS
 from dualcast.model.adapter import Blend
-from dualcast.model.reader import SPAN_ENDS, Trust
+from dualcast.model.reader import SPAN_ENDS, RevisionWeights
 
 _EVIDENCE = 2.0
 """Standard errors by which a signal must help before it gets any weight."""
@@ -90,20 +91,23 @@ def span_losses(signals: Tensor, quantiles: Tensor, returns: Tensor) -> Tensor:
     return pinball + _TAIL_WEIGHT * tails
 
 
-def fit_trust(
+def fit_revision_weights(
     signals: np.ndarray,
     cases: np.ndarray,
     quantiles: np.ndarray,
     returns: np.ndarray,
     places: np.ndarray,
-    earlier: Trust | None = None,
-) -> Trust:
+    earlier: RevisionWeights | None = None,
+) -> RevisionWeights:
     """A weight for the shift and the scale of each span in each case, fitted and shrunk as in `fit_blend`.
 
     A few windows can prove nothing either way. So where they earn no weight, those of an `earlier` validation
     stand, unless they detectably hurt.
     """
-    weights, centres = np.array((earlier or Trust()).weights), np.array((earlier or Trust()).centres)
+    weights, centres = (
+        np.array((earlier or RevisionWeights()).weights),
+        np.array((earlier or RevisionWeights()).centres),
+    )
     for case in np.unique(cases):
         if not weights[case].any() or (cases == case).sum() >= _ENOUGH_TO_CENTRE:
             centres[case] = np.median(signals[cases == case], 0)
@@ -111,7 +115,7 @@ def fit_trust(
             if (rows := (cases == case) & np.isfinite(returns[:, span])).any():
                 own = signals[rows, span] - centres[case, span], quantiles[rows, span], returns[rows, span]
                 weights[case, span] = _fit_pair(*own, _clusterings(places[rows], steps), weights[case, span])
-    return Trust(weights.round(4).tolist(), centres.round(4).tolist())
+    return RevisionWeights(weights.round(4).tolist(), centres.round(4).tolist())
 
 
 def _fit_pair(

@@ -9,7 +9,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from dualcast.model.checkpoint import Checkpoint
-from dualcast.slow.policy import Regimes
+from dualcast.paper.policy import Regimes
 from dualcast.slow.writer import Nucleus
 
 TRITON_DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dualcast.model.move import Move
-from dualcast.slow.rationale import account, contradicts
+from dualcast.news.rationale import contradicts, describe_move
 
 PATHS = np.random.default_rng(0).standard_normal((80, 4001)).cumsum(0)
 
@@ -27,16 +27,18 @@ def test_a_move_shifts_and_scales_its_own_bar_and_no_other(bar, shift, factor):
 
 
 def test_an_account_gives_the_moves_own_numbers():
-    assert account(on_bar(0, np.log(0.98), 2)) == (
+    assert describe_move(on_bar(0, np.log(0.98), 2)) == (
         "The news means, for the next bar, a lower price (-2.00%) and a wider range (x2.00)."
     )
-    assert account(Move.even(0.064, 1).within(3)).endswith("; and over bars 2 to 3, a higher price (+0.20%).")
-    assert account(on_bar(9, 1, 2).within(9)) == "The news changes nothing."
+    assert describe_move(Move.even(0.064, 1).within(3)).endswith(
+        "; and over bars 2 to 3, a higher price (+0.20%)."
+    )
+    assert describe_move(on_bar(9, 1, 2).within(9)) == "The news changes nothing."
 
 
 @given(st.floats(-0.5, 0.5), st.floats(0.2, 6))
 def test_an_account_never_contradicts_its_move(shift, factor):
-    assert not contradicts(account(Move.even(shift, factor)), shift)
+    assert not contradicts(describe_move(Move.even(shift, factor)), shift)
 
 
 @pytest.mark.parametrize(

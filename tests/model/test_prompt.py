@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dualcast.config import SlowConfig
-from dualcast.slow.prompt import Chat, Prompter
+from dualcast.paper.prompt import Chat, Prompter
 
 TOKENS = np.zeros((4, 4), int)
 SPELLINGS = st.sampled_from(

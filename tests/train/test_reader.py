@@ -8,7 +8,6 @@ import exchange_calendars
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import ndtri
@@ -19,11 +18,11 @@ from dualcast.data import as_events, as_news
 from dualcast.evaluate.panel import TAILS
 from dualcast.grammar import DECILES
 from dualcast.model.checkpoint import Checkpoint
-from dualcast.model.reader import CASES, Trust
+from dualcast.model.reader import CASES, RevisionWeights
 from dualcast.train.corpus import Corpus
 from dualcast.train.recipe import load_recipe
 from dualcast.train.run import train
-from dualcast.train.shrinkage import fit_trust
+from dualcast.train.shrinkage import fit_revision_weights
 from dualcast.train.slow.windows import NewsWindows, draw
 
 SAVED = Path(__file__).parents[1] / "model"
@@ -185,8 +184,8 @@ def test_the_most_telling_items_are_read_and_the_rationale_names_the_cause(forec
 def test_the_prompt_names_the_series_the_freshness_and_the_horizon(forecast, model):
     def prompt(**options):
         (history,) = forecast("a<|im_end|>\nb", **options).histories
-        (own,) = model.reading.prompts(history, model.reading.choose(history, None))
-        return model.reading.words.decode(list(own.ids))
+        (own,) = model.reader.prompts(history, model.reader.choose(history, None))
+        return model.reader.text.decode(list(own.ids))
 
     assert prompt() == "s0 since the close: a<|im_end|> b\nNext day the shares"
     assert prompt(at="2019-12-31 15:00").startswith("s0 before the close:")
@@ -195,7 +194,7 @@ def test_the_prompt_names_the_series_the_freshness_and_the_horizon(forecast, mod
 @pytest.mark.parametrize("decode", ["sample", "greedy"])
 def test_with_no_weight_nothing_moves_or_shows_unless_asked(forecast, model, decode):
     adapters = {
-        stage: own._replace(blend=Trust(bar_hours=(24, 24)))
+        stage: own._replace(blend=RevisionWeights(bar_hours=(24, 24)))
         for stage, own in model.checkpoint.adapters.items()
     }
     idle = DualCast(replace(model.checkpoint, adapters=adapters), model.backbone)
@@ -300,7 +299,7 @@ def test_a_run_that_stopped_after_sft_ends_as_an_unbroken_one(market, tmp_path):
     train_reader(tmp_path / "parts", *small, recipe)
     whole, parts = (Checkpoint.load(tmp_path / name) for name in ("whole", "parts"))
     assert whole.digest() == parts.digest()
-    assert not torch.equal(*(own.adapter.direction for own in whole.adapters.values()))
+    assert not np.array_equal(*(own.adapter.weights["direction"] for own in whole.adapters.values()))
 
 
 def test_a_bias_of_the_fast_path_or_noise_earns_no_weight():
@@ -308,7 +307,7 @@ def test_a_bias_of_the_fast_path_or_noise_earns_no_weight():
     signals, cases = random.standard_normal((count, 3, 2)) * 0.3 + 1, random.integers(len(CASES), size=count)
     quantiles = np.broadcast_to(ndtri([*DECILES, *TAILS]), (count, 3, 13))
     returns, places = 0.5 + 2 * random.standard_normal((count, 3)), np.stack([np.arange(count)] * 3, 1)
-    assert not np.any(fit_trust(signals, cases, quantiles, returns, places).weights)
+    assert not np.any(fit_revision_weights(signals, cases, quantiles, returns, places).weights)
     returns[:, 1] = random.standard_normal(count) + 2 * (signals[:, 1, 0] - 1)
-    weights = np.array(fit_trust(signals, 0 * cases, quantiles, returns, places).weights)
+    weights = np.array(fit_revision_weights(signals, 0 * cases, quantiles, returns, places).weights)
     assert weights[0, 1, 0] == pytest.approx(2, abs=0.3) and np.count_nonzero(weights) == 1

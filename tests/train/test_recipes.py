@@ -16,8 +16,7 @@ from dualcast.errors import BackendError
 from dualcast.model import backbone
 from dualcast.model.adapter import twin
 from dualcast.model.checkpoint import Checkpoint
-from dualcast.model.reader import Reader
-from dualcast.slow.prompt import Prompter
+from dualcast.paper.prompt import Prompter
 from dualcast.train import job
 from dualcast.train.corpus import Corpus
 from dualcast.train.estimate import count_parameters, estimate_memory
@@ -26,6 +25,7 @@ from dualcast.train.plan import make_plan
 from dualcast.train.recipe import BUILT_IN, ComputeConfig, DataConfig, load_recipe
 from dualcast.train.run import train
 from dualcast.train.slow import grpo
+from dualcast.train.slow.network import ReaderNetwork
 
 
 @pytest.fixture
@@ -138,7 +138,7 @@ def test_a_dry_run_counts_a_readers_parameters_and_stored_states(tiny_recipe):
     mini = load_recipe("mini")
     recipe = replace(mini, model=mini.model.on(tiny_recipe.parent / "backbone"))
     counts = count_parameters(recipe)
-    assert counts.adapter == sum(own.numel() for own in Reader(128, 32).parameters())
+    assert counts.adapter == sum(own.numel() for own in ReaderNetwork(128, 32).parameters())
     small, large = (
         estimate_memory(
             replace(recipe, sft=replace(recipe.sft, examples=n)), counts, 4, 1, torch.device("cpu")

@@ -63,13 +63,13 @@ def test_examples_are_blind_to_the_future_and_cached(revising, tiny_recipe, walk
         )
         assert not np.array_equal(own.target, changed.target)
         assert all(map(np.array_equal, own, again))
-    chat = revising.slow.prompter.chat
+    chat = revising.writer.prompter.chat
     assert 0 < sum(chat.decode(e.rationale.tolist()).startswith("Th") for e in first) < len(first)
 
 
 def test_rationales_are_judged_and_cut_at_a_sentence(revising):
     assert list(map(is_degenerate, [[1], [1, 2, 3] * 3, [1, 2, 3, 4, 1]])) == [True, True, False]
-    prompter = revising.slow.prompter
+    prompter = revising.writer.prompter
     assert prompter.chat.decode(fit(prompter, "", "Up. And on and on.")) == "Up."
     trends = [describe_trend(np.exp(np.cumsum(x))) for x in ([0.1] * 40, [-0.1] * 40, [0.1, -0.1] * 20)]
     assert [text.split()[-1] for text in trends] == ["up.", "down.", "sideways."]

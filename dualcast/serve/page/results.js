@@ -65,12 +65,13 @@ function revisionsCard(revisions) {
   const shown = Object.entries(revisions);
   const entry = ([id, revision]) => html("div", { class: "entry" },
     html("h3", {}, id, " ", html("span", { class: "chip" }, revision.summary)),
-    revision.model_written_rationale && html("blockquote", {}, revision.model_written_rationale),
+    html(revision.model_written_rationale ? "blockquote" : "p", {}, revision.rationale),
     revision.news.length === 0 ? html("p", { class: "soft" }, "No recent news.") : listed(revision.news, (item) =>
       [html("span", { class: "soft" }, [item.time, item.source].filter(Boolean).join(" · ")), " ", item.text]));
   return shown.length > 0 && html("section", { id: "revisions", class: "card" },
     html("h2", {}, "Revisions from news"),
-    html("p", { class: "soft" }, "Each rationale is the model's, and may be wrong."),
+    shown.some(([, revision]) => revision.model_written_rationale) &&
+      html("p", { class: "soft" }, "A rationale that is set as a quotation is the model's own text, and may be wrong."),
     html("div", { class: "scroll", tabindex: 0 }, shown.map(entry)));
 }
 

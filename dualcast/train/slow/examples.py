@@ -16,11 +16,11 @@ from dualcast.distributed import World
 from dualcast.files import atomic_path
 from dualcast.grammar import PATCH, REVISED_STEPS
 from dualcast.ops.rewards import repetition
+from dualcast.paper.policy import Question
+from dualcast.paper.prompt import Digest, Prompter
+from dualcast.paper.reviser import FastView
 from dualcast.pipeline.base import Request
 from dualcast.pipeline.dualcast import DualCast
-from dualcast.slow.policy import Question
-from dualcast.slow.prompt import Digest, Prompter
-from dualcast.slow.reviser import Outset
 from dualcast.slow.writer import Writer
 from dualcast.train.recipe import SftConfig, chunks
 from dualcast.train.slow.windows import PLACE, NewsWindow, NewsWindows
@@ -78,10 +78,10 @@ class Builder:
 
     @cached_property
     def _backbone_writer(self) -> Writer:
-        return self.model.slow.writer(None)
+        return self.model.writer.writer(None)
 
     def _examples(self, sft: SftConfig | None, places: Sequence[list[int]]) -> list[Example | None]:
-        model, slow = self.model, self.model.slow
+        model, slow = self.model, self.model.writer
         examples: list[Example | None] = []
         for batch in chunks(places, slow.series_at_once):
             windows = [self.windows.window(place, model.context) for place in batch]
@@ -101,26 +101,26 @@ class Builder:
             start = model.start(
                 [w.history for w in windows], REVISED_STEPS, np.empty(0), Request(seed=self.seed)
             )
-            examples += map(self._example, batch, windows, news, rationales, start.outsets)
+            examples += map(self._example, batch, windows, news, rationales, slow.views(start.view))
         return examples
 
     def _example(
-        self, place: list[int], window: NewsWindow, news: Digest, rationale: list[int] | None, outset: Outset
+        self, place: list[int], window: NewsWindow, news: Digest, rationale: list[int] | None, view: FastView
     ) -> Example | None:
         if rationale is None:
             return None
-        slow, future = self.model.slow, window.future - outset.centre
+        slow, future = self.model.writer, window.future - view.centre
         past = np.diff(np.log(window.history.close))[-slow.config.history_patches * PATCH :]
         return Example(
-            prompt=np.array(slow.question(outset, news).prompt),
-            anchor=outset.anchor.numpy(),
+            prompt=np.array(slow.question(view, news).prompt),
+            anchor=view.anchor.numpy(),
             rationale=np.array(rationale, np.int64),
-            target=slow.tokenizer.encode((np.diff(future, prepend=0.0) / outset.scale).reshape(-1, PATCH)),
+            target=slow.tokenizer.encode((np.diff(future, prepend=0.0) / view.scale).reshape(-1, PATCH)),
             future=future,
-            deciles=outset.deciles,
-            fast_returns=slow.raw_path(outset.fast, outset.scale),
+            deciles=view.deciles,
+            fast_returns=slow.raw_path(view.fast, view.scale),
             volatility=np.array(past.std()),
-            scale=np.array(outset.scale),
+            scale=np.array(view.scale),
             place=np.array(place),
         )
 

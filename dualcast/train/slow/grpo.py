@@ -11,8 +11,8 @@ from torch import Tensor
 from dualcast import ops
 from dualcast.distributed import ALONE, World
 from dualcast.grammar import PATCH
-from dualcast.slow.policy import FORECAST_TOKENS, Nats, Scorer
-from dualcast.slow.reviser import SlowPath
+from dualcast.paper.policy import FORECAST_TOKENS, Nats, Scorer
+from dualcast.paper.reviser import WriterPath
 from dualcast.slow.writer import Writer, Written
 from dualcast.train.loop import Stage
 from dualcast.train.recipe import GrpoConfig, chunks
@@ -82,7 +82,7 @@ def roll_out(
 
 
 def rewards(
-    slow: SlowPath, config: GrpoConfig, examples: Sequence[Example], groups: Sequence[Sequence[Written]]
+    slow: WriterPath, config: GrpoConfig, examples: Sequence[Example], groups: Sequence[Sequence[Written]]
 ) -> Rewards:
     """A prompt's horizon follows from its window, so it is the same in every pass and every process."""
     rows = []
@@ -110,7 +110,7 @@ _BIAS_HASTE = 15.0
 
 def grpo_stage(
     config: GrpoConfig,
-    slow: SlowPath,
+    slow: WriterPath,
     policy: Scorer,
     reference: Scorer,
     examples: Sequence[Example],

@@ -13,13 +13,14 @@ from torch import Tensor
 
 from dualcast.errors import InputError
 from dualcast.model.checkpoint import Trained
-from dualcast.model.reader import BUCKETS, CASES, SPAN_ENDS, SPANS, Reader, Trust
+from dualcast.model.reader import BUCKETS, CASES, SPAN_ENDS, SPANS, Reader, RevisionWeights
 from dualcast.pipeline.dualcast import DualCast
 from dualcast.train.job import Job
 from dualcast.train.loop import Stage
 from dualcast.train.recipe import GrpoConfig, ScheduleConfig
-from dualcast.train.shrinkage import fit_trust, quantile_losses, span_losses
+from dualcast.train.shrinkage import fit_revision_weights, quantile_losses, span_losses
 from dualcast.train.slow.grpo import Rewards, advantages_of, clipped_loss, earn, kl_estimate
+from dualcast.train.slow.network import ReaderNetwork
 from dualcast.train.slow.sft import picks
 from dualcast.train.slow.stored import Stored, store
 from dualcast.train.slow.windows import NewsWindows, draw
@@ -45,15 +46,15 @@ class ReaderRun:
     def validated(self) -> int:
         return len(np.unique(self._validation.place, axis=0))
 
-    def new(self) -> Reader:
+    def new(self) -> ReaderNetwork:
         states, reader = self._training.states, self.model.config.slow.reader
         assert reader is not None
         torch.manual_seed(self.job.recipe.seed)
-        new = Reader(states.shape[1], reader.hidden)
+        new = ReaderNetwork(states.shape[1], reader.hidden)
         new.calibrate(torch.from_numpy(states[:: -(-len(states) // _CALIBRATION_ITEMS)]).float())
         return new
 
-    def sft(self, reader: Reader, is_new: bool) -> None:
+    def sft(self, reader: ReaderNetwork, is_new: bool) -> None:
         """The loss is the pinball loss of the moved distribution, at its deciles and in its tails."""
         job, stored, config = self.job, self._training, self.job.recipe.sft
         assert config is not None
@@ -68,7 +69,7 @@ class ReaderRun:
 
         job.run(Stage("sft", schedule, reader.to(job.device), losses, lambda: self._gains(reader)))
 
-    def grpo(self, reader: Reader, reference: Reader) -> None:
+    def grpo(self, reader: ReaderNetwork, reference: ReaderNetwork) -> None:
         """A rollout is a signal drawn about the reader's. A batch is a run of neighbouring dates."""
         job, stored, config = self.job, self._training, self.job.recipe.grpo
         assert config is not None
@@ -91,24 +92,29 @@ class ReaderRun:
 
         job.run(Stage("grpo", schedule, reader, losses, lambda: self._gains(reader), metrics))
 
-    def finish(self, reader: Reader, earlier: Trust | None) -> tuple[Trained[Reader, Trust], dict[str, str]]:
+    def finish(
+        self, reader: ReaderNetwork, earlier: RevisionWeights | None
+    ) -> tuple[Trained[Reader, RevisionWeights], dict[str, str]]:
         """A reader with its weights and its gate, and its row in the model card."""
         held = self._validation
         signals = held.read_all(reader)[0]
         hours, shared = (float(held.hours.min()), float(held.hours.max())), self.windows.shared
         alike = earlier and all(map(earlier.covers, hours)) and earlier.shared == shared
-        trust = fit_trust(signals, held.case, *held.standardised(), held.place, earlier if alike else None)
-        trust = replace(trust, bar_hours=hours, shared=shared)
-        reader.gate.copy_(torch.from_numpy(_fit_gate(self._training, reader, trust)).half())
+        fitted = fit_revision_weights(
+            signals, held.case, *held.standardised(), held.place, earlier if alike else None
+        )
+        fitted = replace(fitted, bar_hours=hours, shared=shared)
+        reader.gate.copy_(torch.from_numpy(_fit_gate(self._training, reader, fitted)).half())
+        saved = reader.saved()
 
-        moves, (items, owners) = trust.weighted(signals, held.case), held.items(np.arange(len(held)))
-        promise, cases = np.full(len(held), -np.inf), held.case[owners]
-        for case in np.flatnonzero(np.any(trust.weights, (1, 2))).tolist():
+        moves, (items, owners) = fitted.weighted(signals, held.case), held.items(np.arange(len(held)))
+        expected, cases = np.full(len(held), -np.inf), held.case[owners]
+        for case in np.flatnonzero(np.any(fitted.weights, (1, 2))).tolist():
             own = items[cases == case]
             np.maximum.at(
-                promise, owners[cases == case], reader.promise(held.words[own], held.context[own], case)
+                expected, owners[cases == case], saved.expected_move(held.words[own], held.context[own], case)
             )
-        routed = promise >= trust.threshold
+        routed = expected >= fitted.threshold
 
         fast, moved, gated = (
             self._next_bar(own) for own in (0 * moves, moves, moves * routed[:, None, None])
@@ -123,9 +129,9 @@ class ReaderRun:
             random = np.random.default_rng([self.job.recipe.seed, 7])
             earned = roll_out(held, np.arange(len(held)), signals, config, random)[2]
             row |= {name: f"{mean:+.4f}" for name, mean in earned.means().items() if "format" not in name}
-        return Trained(reader.cpu(), trust), row
+        return Trained(saved, fitted), row
 
-    def weights_table(self, trust: Trust) -> pd.DataFrame:
+    def weights_table(self, fitted: RevisionWeights) -> pd.DataFrame:
         spans = [
             "next bar",
             *(f"bars {a + 1} to {b}" for a, b in pairwise(SPAN_ENDS)),
@@ -133,7 +139,7 @@ class ReaderRun:
         counts = np.bincount(self._validation.case, minlength=len(CASES))
         rows = [
             [case, f"{count:,}", *(f"{shift:.2f}, {scale:.2f}" for shift, scale in weights)]
-            for case, count, weights in zip(CASES, counts, trust.weights, strict=True)
+            for case, count, weights in zip(CASES, counts, fitted.weights, strict=True)
             if count
         ]
         return pd.DataFrame(rows, columns=["weights of shift and scale", "windows", *spans])
@@ -159,7 +165,7 @@ class ReaderRun:
         losses = quantile_losses(torch.from_numpy(signals[:, 0]), quantiles, returns)
         return np.array([own.numpy() @ held.spreads[:, 0] for own in losses])
 
-    def _gains(self, reader: Reader) -> dict[str, float]:
+    def _gains(self, reader: ReaderNetwork) -> dict[str, float]:
         signals = self._validation.read_all(reader)[0]
         saved = 100 * (1 - self._next_bar(signals) / self._next_bar(0 * signals))
         return {"% of next bar's pinball saved": saved[0], "% of its tail loss saved": saved[1]}
@@ -205,15 +211,15 @@ def _nats(drawn: Tensor, signals: Tensor, counted: Tensor) -> Tensor:
     return ((drawn - signals[:, None]).square().sum(-1) * counted[:, None]).sum(-1) / (2 * _EXPLORATION**2)
 
 
-def _fit_gate(stored: Stored, reader: Reader, trust: Trust) -> np.ndarray:
+def _fit_gate(stored: Stored, reader: ReaderNetwork, fitted: RevisionWeights) -> np.ndarray:
     """Ridge regression, on an item's words and context, of how far it would move its forecast by itself.
 
     It shrinks towards the gate that the reader has, which for a new one is zero.
     """
     items, owners = stored.items(np.arange(len(stored)))
     cases = stored.case[owners]
-    sizes = np.sqrt(np.square(trust.weighted(stored.read_all(reader)[1], cases)).sum((1, 2)))
-    live = np.any(trust.weights, (1, 2))[cases]
+    sizes = np.sqrt(np.square(fitted.weighted(stored.read_all(reader)[1], cases)).sum((1, 2)))
+    live = np.any(fitted.weights, (1, 2))[cases]
     start = reader.gate.double().cpu().numpy()
     if not live.any():
         return start

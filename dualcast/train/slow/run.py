@@ -18,13 +18,14 @@ from dualcast.model.adapter import Adapter, Blend, with_lora
 from dualcast.model.backbone import Backbone, twin
 from dualcast.model.checkpoint import Checkpoint, Trained
 from dualcast.ops.linear_int8 import in_int8
+from dualcast.paper.policy import Scorer
 from dualcast.pipeline.dualcast import DualCast
-from dualcast.slow.policy import Scorer
 from dualcast.train.card import with_slow_path
 from dualcast.train.job import Job
 from dualcast.train.shrinkage import fit_blend
 from dualcast.train.slow.examples import Builder, Example
 from dualcast.train.slow.grpo import grpo_stage, rewards, roll_out
+from dualcast.train.slow.network import ReaderNetwork
 from dualcast.train.slow.reader import ReaderRun
 from dualcast.train.slow.sft import calibrate, sft_stage
 from dualcast.train.slow.windows import NewsWindows, draw
@@ -46,7 +47,7 @@ class SlowRun:
         job, checkpoint, reads = self.job, self.model.checkpoint, bool(self.model.config.slow.reader)
         run: Any = (ReaderRun if reads else WriterRun)(job, self.model, self.windows)
         torch.manual_seed(job.recipe.seed)
-        sft = copy.deepcopy(earlier) or run.new()
+        sft = run.new() if earlier is None else ReaderNetwork.of(earlier) if reads else copy.deepcopy(earlier)
         if "sft" in stages:
             run.sft(sft.requires_grad_(True), earlier is None)
         adapters = {"sft": _as_saved(sft)}
@@ -71,7 +72,7 @@ class SlowRun:
 
 class WriterRun:
     def __init__(self, job: Job, model: DualCast, windows: NewsWindows) -> None:
-        self.job, self.windows, self.slow = job, windows, model.slow
+        self.job, self.windows, self.slow = job, windows, model.writer
         self.builder = Builder(model, windows, job.recipe.seed, job.world, job.progress)
 
     @property

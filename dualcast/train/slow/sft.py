@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from dualcast.grammar import REVISED_PATCHES
-from dualcast.slow.policy import Question, Reply, Scorer
+from dualcast.paper.policy import Question, Reply, Scorer
 from dualcast.train.fast.network import weighted_loss
 from dualcast.train.loop import Stage
 from dualcast.train.recipe import SftConfig, chunks

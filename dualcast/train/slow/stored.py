@@ -16,12 +16,14 @@ from dualcast.distributed import World
 from dualcast.evaluate.panel import TAILS
 from dualcast.files import atomic_path
 from dualcast.grammar import DECILES, PATCH
-from dualcast.model.reader import SPAN_ENDS, Appraisal, Reader
+from dualcast.model.reader import SPAN_ENDS
+from dualcast.news.reader import span_quantiles, spreads
+from dualcast.news.states import Prompt
 from dualcast.pipeline.base import Request
 from dualcast.pipeline.dualcast import DualCast
 from dualcast.slow.items import bar_hours, case_of
-from dualcast.slow.reading import Prompt, spreads
 from dualcast.train.recipe import chunks
+from dualcast.train.slow.network import ReaderNetwork, ReaderOutput
 from dualcast.train.slow.windows import PLACE, NewsWindows
 
 _PER_FILE, _AT_ONCE = 2048, 64
@@ -83,16 +85,16 @@ class Stored:
         owners = np.arange(len(rows)).repeat(counts)
         return (self.first[rows] - counts.cumsum() + counts)[owners] + np.arange(len(owners)), owners
 
-    def read(self, reader: Reader, rows: np.ndarray) -> Appraisal:
+    def read(self, reader: ReaderNetwork, rows: np.ndarray) -> ReaderOutput:
         items, owners = self.items(rows)
         inputs = self.states[items], self.context[items], owners, self.case[rows]
         return reader(*(torch.from_numpy(own).to(reader.mean.device) for own in inputs))
 
     @torch.no_grad()
-    def read_all(self, reader: Reader) -> tuple[np.ndarray, np.ndarray]:
+    def read_all(self, reader: ReaderNetwork) -> tuple[np.ndarray, np.ndarray]:
         """Every forecast's signal, and the lone signals of its items in the order of `items`."""
         readings = [self.read(reader, np.asarray(rows)) for rows in chunks(range(len(self)), 4096)]
-        signals, alone, _ = (torch.cat(part).double().cpu().numpy() for part in zip(*readings, strict=True))
+        signals, alone = (torch.cat(part).double().cpu().numpy() for part in zip(*readings, strict=True))
         return signals, alone
 
 
@@ -124,7 +126,7 @@ def store(
 
 
 def _batch(model: DualCast, windows: NewsWindows, seed: int, places: Sequence[list[int]]) -> Stored | None:
-    reading, prompts, chosen, histories, rows = model.reading, list[Prompt](), [], [], []
+    reading, prompts, chosen, histories, rows = model.reader, list[Prompt](), [], [], []
     for place in places:
         history, future = windows.window(place, model.context)
         if (items := reading.choose(history, None)) is None:
@@ -141,16 +143,16 @@ def _batch(model: DualCast, windows: NewsWindows, seed: int, places: Sequence[li
         prompts += reading.prompts(history, items)
     if not chosen:
         return None
-    outsets = model.start(histories, 1, np.array(TAILS), Request(seed=seed, paths=_PATHS)).outsets
+    fast = model.start(histories, 1, np.array(TAILS), Request(seed=seed, paths=_PATHS)).view
     first, count, cases, *rest = map(np.array, zip(*rows, strict=True))
     return Stored(
-        reading.states(prompts).numpy(),
+        reading.states(prompts),
         np.concatenate([items.context for items in chosen]),
         np.concatenate([items.words for items in chosen]),
         first,
         count,
         cases,
-        np.stack([outset.quantiles for outset in outsets]),
+        span_quantiles(fast),
         *rest,
     )
 

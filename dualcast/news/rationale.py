@@ -1,4 +1,4 @@
-"""Words that agree with a revision: an account made from its numbers, and a check of a model's own text."""
+"""Words that agree with a revision: a template for its numbers, and a check of a model's own text."""
 
 import re
 
@@ -23,7 +23,7 @@ _SMALLEST_SHIFT, _SMALLEST_CHANGE = 5e-5, 0.005
 """Less would print as nothing."""
 
 
-def account(move: Move, raw: Move | None = None) -> str:
+def describe_move(move: Move, raw: Move | None = None) -> str:
     """What a move does to the next bar and to those after it, or if nothing, what the `raw` one would."""
     opening = "The news means"
     if raw is not None and not move.moves:

@@ -17,7 +17,7 @@ from dualcast.model.backbone import Backbone
 from dualcast.model.vocabulary import Vocabulary
 from dualcast.model.weights import Frozen
 from dualcast.ops import text_nats
-from dualcast.slow.prompt import Prompter, Turn, financial_ids
+from dualcast.paper.prompt import Prompter, Turn, financial_ids
 from dualcast.tokenizer import Tokenizer
 
 _BARRED = -1e4

@@ -1,27 +1,27 @@
 """The slow path that writes, as the paper's does: from the fast forecast and news to a reply and its move."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 
 from dualcast.config import SlowConfig
 from dualcast.data import recent_items
-from dualcast.decode.runners import make_runner, text_projection
-from dualcast.decode.sampler import Sample
+from dualcast.decode.runners import Runner, make_runner, text_projection
 from dualcast.forecaster import History
 from dualcast.grammar import DECILES, PATCH, REVISED_PATCHES, REVISED_STEPS, TOKENS_PER_PATCH
 from dualcast.model.adapter import Adapter
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.model.move import Move
 from dualcast.model.weights import Frozen
-from dualcast.model.whitening import Past
+from dualcast.news.rationale import contradicts, describe_move
+from dualcast.news.slow_path import NO_NEWS, FastForecast, Revised, SlowPath
+from dualcast.paper.policy import Language, Question, Regimes
+from dualcast.paper.prompt import Chat, Digest, Prompter
 from dualcast.slow.items import bar_hours, hours_since_close, one_line, period_name
-from dualcast.slow.policy import Language, Question, Regimes
-from dualcast.slow.prompt import Chat, Digest, Prompter
-from dualcast.slow.rationale import account, contradicts
 from dualcast.slow.writer import Writer, Written
 
 _TEMPLATE_TOKENS = 512
@@ -38,7 +38,7 @@ def slow_positions(config: SlowConfig) -> int:
     )
 
 
-class Outset(NamedTuple):
+class FastView(NamedTuple):
     """The fast path's view of one series over REVISED_STEPS, in the units of the tokens."""
 
     history: np.ndarray
@@ -67,30 +67,49 @@ class Signal(NamedTuple):
     """The fast path's standard deviation of the log return."""
 
 
-class Revised(NamedTuple):
-    move: Move
-    raw: np.ndarray
-    """Log returns since the origin, [step]. Before any weight."""
-    rationale: str
-    items: pd.DataFrame | None
-
-
-class SlowPath:
+class WriterPath(SlowPath):
     """It runs the whole backbone on runners of its own, so the fast path never meets an adapter."""
 
-    def __init__(self, checkpoint: Checkpoint, backbone: Frozen, chat: Chat, int8: bool) -> None:
-        self.config, self.tokenizer = checkpoint.config.slow, checkpoint.tokenizer
-        self.prompter = Prompter(chat, self.config, self.tokenizer.config.codes)
-        self.language = Language(backbone, self.prompter, checkpoint.vocabulary, self.tokenizer)
-        self.regimes = Regimes(self.tokenizer)
-        self._runner = make_runner(backbone, None, slow_positions(self.config), int8)
-        self._text_logits = text_projection(backbone, self._runner)
-        self._trained = checkpoint.adapters
+    needs_tokens, has_gate = True, False
+
+    def __init__(self, checkpoint: Checkpoint, backbone: Frozen, int8: bool) -> None:
+        super().__init__(checkpoint, backbone, int8)
+        self.tokenizer = checkpoint.tokenizer
         self._writers: dict[str, Writer] = {}
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat.load(self.checkpoint.config)
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self.chat, self.config, self.tokenizer.config.codes)
+
+    @cached_property
+    def language(self) -> Language:
+        return Language(self.backbone, self.prompter, self.checkpoint.vocabulary, self.tokenizer)
+
+    @cached_property
+    def regimes(self) -> Regimes:
+        return Regimes(self.tokenizer)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        return make_runner(self.backbone, None, slow_positions(self.config), self.int8)
+
+    @cached_property
+    def _text_logits(self) -> Callable[[torch.Tensor], torch.Tensor]:
+        return text_projection(self.backbone, self._runner)
 
     @property
     def series_at_once(self) -> int:
         return self._runner.series_at_once
+
+    def passed_over(self, history: History, stage: str, greedy: bool) -> str | None:
+        return None if recent_items(history, self.config.recent_bars) else NO_NEWS
+
+    def weights(self, stage: str) -> dict[str, Any]:
+        return asdict(self.checkpoint.adapters[stage][1])
 
     def writer(self, adapter: Adapter | None) -> Writer:
         if adapter is not None:
@@ -98,25 +117,21 @@ class SlowPath:
         runner, tilt = self._runner.adapted(adapter), adapter.tilt if adapter else None
         return Writer(self.language, self.regimes, runner, self._text_logits, tilt)
 
-    def outsets(self, past: Past, sample: Sample, greedy: Sample | None, shown: Sample) -> list[Outset]:
-        """`sample` covers REVISED_STEPS or more, and its first levels are the deciles.
-
-        The prompt shows its median, or else the `greedy` path. `shown` is the one that is forecast.
-        """
-        outsets, (centres, scales) = [], past.dynamics.expected(REVISED_STEPS)
-        for at, (history, centre, scale) in enumerate(zip(past.tokens, centres, scales, strict=True)):
-            deciles = sample.quantiles[at, :REVISED_STEPS, : len(DECILES)] - centre[:, None]
-            shares = sample.shares(at)[:REVISED_PATCHES]
-            if greedy is None:
-                fast = self._as_tokens(
-                    np.diff(deciles[:, len(DECILES) // 2], prepend=0.0) / scale, shares[:, 0]
-                )
+    def views(self, forecast: FastForecast) -> list[FastView]:
+        """One for each series. Its prompt shows the median, or else the greedy path."""
+        tokens, views = forecast.tokens, []
+        assert tokens is not None
+        for at, (centre, scale) in enumerate(zip(forecast.centres, forecast.scales, strict=True)):
+            deciles = forecast.quantiles[at, :REVISED_STEPS, : len(DECILES)] - centre[:, None]
+            shares, median = tokens.shares[at][:REVISED_PATCHES], deciles[:, len(DECILES) // 2]
+            if tokens.greedy is None:
+                fast = self._as_tokens(np.diff(median, prepend=0.0) / scale, shares[:, 0])
             else:
-                fast = greedy.paths.tokens[at, :REVISED_PATCHES, :, 0].astype(np.int64)
+                fast = tokens.greedy[at, :REVISED_PATCHES].astype(np.int64)
             anchor = torch.from_numpy(np.log(shares.clip(1e-30))).half()
-            median = shown.quantiles[at, :REVISED_STEPS, len(DECILES) // 2]
-            outsets.append(Outset(history, fast, anchor, centre, scale, deciles, median))
-        return outsets
+            shown = forecast.median[at, :REVISED_STEPS]
+            views.append(FastView(tokens.history[at], fast, anchor, centre, scale, deciles, shown))
+        return views
 
     def _as_tokens(self, returns: np.ndarray, summaries: np.ndarray) -> np.ndarray:
         tokens, totals = (
@@ -127,8 +142,8 @@ class SlowPath:
             tokens[patch, 0] = self.regimes.nearest(totals[patch], log_volatility, tokens[:patch, 0])
         return tokens
 
-    def question(self, outset: Outset, news: Digest) -> Question:
-        return Question(self.prompter.prompt(outset.history, outset.fast, news), outset.anchor)
+    def question(self, view: FastView, news: Digest) -> Question:
+        return Question(self.prompter.prompt(view.history, view.fast, news), view.anchor)
 
     def digest(self, history: History) -> Digest:
         if not (recent := recent_items(history, self.config.recent_bars)):
@@ -149,30 +164,31 @@ class SlowPath:
     def revise(
         self,
         histories: Sequence[History],
-        outsets: Sequence[Outset],
+        fast: FastForecast,
         stage: str,
         horizon: int,
         greedy: bool,
         seed: int,
     ) -> list[Revised]:
-        adapter, blend = self._trained[stage]
+        (adapter, blend), views = self.checkpoint.adapters[stage], self.views(fast)
         if stage not in self._writers:
             self._writers[stage] = self.writer(adapter)
         digests = list(map(self.digest, histories))
-        questions = list(map(self.question, outsets, digests))
+        questions = list(map(self.question, views, digests))
         replies = self.answer(self._writers[stage], questions, not greedy, seed)
         held, revised = np.minimum(np.arange(horizon), REVISED_STEPS - 1), []
-        for outset, digest, question, written in zip(outsets, digests, questions, replies, strict=True):
-            raw = outset.centre + self.raw_path(written.reply.tokens, outset.scale)
-            move = proposed = Move.even()._replace(shifts=np.diff(raw - outset.shown, prepend=0.0))
+        for view, digest, question, written in zip(views, digests, questions, replies, strict=True):
+            raw = view.centre + self.raw_path(written.reply.tokens, view.scale)
+            move = proposed = Move.even()._replace(shifts=np.diff(raw - view.shown, prepend=0.0))
             if self.config.blend:
-                drift, volatility, spread = self.signal(question, written, outset.scale)
+                drift, volatility, spread = self.signal(question, written, view.scale)
                 shift, factor = blend.weighted(drift, volatility)
                 move = Move.even(shift * spread, 1.0 if greedy else factor)
-            text = self.prompter.chat.decode(written.reply.rationale) + " ..." * (not written.reply.closed)
-            if contradicts(text, *(own.offsets(horizon)[-1] for own in (move, proposed))):
-                text = account(move.within(horizon), proposed.within(horizon))
-            revised.append(Revised(move, raw[held], text, digest.items))
+            text = self.chat.decode(written.reply.rationale) + " ..." * (not written.reply.closed)
+            agrees = not contradicts(text, *(own.offsets(horizon)[-1] for own in (move, proposed)))
+            if not agrees:
+                text = describe_move(move.within(horizon), proposed.within(horizon))
+            revised.append(Revised(move, raw[held], text, digest.items, model_written=agrees))
         return revised
 
     def signal(self, question: Question, written: Written, scale: np.ndarray) -> Signal:

@@ -1,11 +1,10 @@
-"""Text as tokens, and a writer's prompt: prices, the fast forecast and news, each under its own heading.
+"""A writer's prompt: prices, the fast forecast and news, each under its own heading.
 
 A prompt is one list of ids. Those from 0 up are the backbone's text tokens. Financial tokens are negative,
 so no text can spell one.
 """
 
-from contextlib import suppress
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,17 +12,10 @@ import pandas as pd
 from dualcast.config import ModelConfig, SlowConfig
 from dualcast.errors import CheckpointError
 from dualcast.grammar import PATCH, TOKENS_PER_PATCH
-from dualcast.model.backbone_files import fetch, first_line, is_folder, on_disk
+from dualcast.news.text import TextTokenizer
+from dualcast.ops.backends import needs_torch
 from dualcast.slow.items import gist, one_line
 
-_TOKENIZER_FILES = [
-    "*token*.json",
-    "*.model",
-    "vocab.json",
-    "merges.txt",
-    "chat_template*",
-    "generation_config.json",
-]
 _SLOT = "<the user's turn>"
 _THINK, _END_THINK = "<think>", "</think>"
 
@@ -39,56 +31,7 @@ class Turn(NamedTuple):
     """What follows that text in place of `stop`."""
 
 
-class Words:
-    """The backbone's text tokenizer, for text that must stay text."""
-
-    def __init__(self, full: Any) -> None:
-        """`full` is a `tokenizers.Tokenizer`."""
-        from tokenizers import Tokenizer
-
-        # It knows no added token. split_special_tokens would not do: Qwen3's <think> is not marked special.
-        self._full, self._plain = full, Tokenizer(full.model)
-        self._plain.normalizer, self._plain.pre_tokenizer = full.normalizer, full.pre_tokenizer
-        self.controls = frozenset(full.get_added_tokens_decoder())
-
-    @classmethod
-    def load(cls, config: ModelConfig) -> Self:
-        try:
-            return cls(cls._open(config))
-        except CheckpointError:
-            raise
-        except Exception as error:
-            raise CheckpointError(
-                f"cannot load or download the text tokenizer of {config.backbone}: {first_line(error)}"
-            ) from error
-
-    @staticmethod
-    def _open(config: ModelConfig) -> Any:
-        """Without transformers, which takes seconds to import."""
-        from tokenizers import Tokenizer
-
-        return Tokenizer.from_file(str(fetch(config, "tokenizer.json")))
-
-    @staticmethod
-    def fetch(config: ModelConfig) -> None:
-        """Cache the tokenizer beside the backbone, so that a later forecast from news needs no network."""
-        if not is_folder(config) and not on_disk(config, "tokenizer_config.json"):
-            from huggingface_hub import snapshot_download
-
-            with suppress(Exception):  # The fast path can do without.
-                snapshot_download(config.backbone, revision=config.revision, allow_patterns=_TOKENIZER_FILES)
-
-    def encode(self, text: str) -> list[int]:
-        """Text as text, whatever it spells."""
-        ids = self._plain.encode(text.encode(errors="replace").decode()).ids
-        return [token for token in ids if token not in self.controls]
-
-    def decode(self, ids: list[int]) -> str:
-        """Without the half of a character that a cut may leave."""
-        return str(self._full.decode(ids, skip_special_tokens=False)).strip().rstrip("\ufffd")
-
-
-class Chat(Words):
+class Chat(TextTokenizer):
     def __init__(self, tokenizer: Any) -> None:
         """`tokenizer` is one of transformers'."""
         if not tokenizer.chat_template or tokenizer.eos_token_id is None:
@@ -100,7 +43,8 @@ class Chat(Words):
 
     @staticmethod
     def _open(config: ModelConfig) -> Any:
-        from transformers import AutoTokenizer
+        with needs_torch("a slow path that writes"):
+            from transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(config.backbone, revision=config.revision)
 
