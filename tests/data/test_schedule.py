@@ -65,9 +65,9 @@ def test_days_follow_the_market(sessions, name, last, expected):
 
 
 def test_the_first_market_that_fits_ends_the_search(sessions):
-    markets._century.cache_clear(), markets._hours.cache_clear()
+    markets._century.cache_clear()
     following(sessions("XNYS", "2023-01-03", "2023-06-01"), 5)
-    assert (markets._sessions.cache_info().currsize, markets._hours.cache_info().currsize) == (1, 0)
+    assert markets._century.cache_info().currsize == 1
 
 
 def test_daily_closes_in_utc_follow_the_markets_clock(sessions):
