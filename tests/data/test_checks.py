@@ -11,6 +11,8 @@ from dualcast.data import as_prices, checks, histories_at, joined_future
 from dualcast.data.checks import Track, checked, doubtful, findings, stretches
 from dualcast.data.histories import tracks_of
 from dualcast.errors import BackendError, InputError
+from dualcast.evaluate import backtest
+from tests.evaluate.markets import Spy
 
 DAYS = pd.bdate_range("2022-01-03", periods=400)
 RANGE, WHOLE = "open high low", "open high low close"
@@ -256,6 +258,17 @@ def test_another_price_column_is_carried_along():
     track = split(rescale(ohlcv(), "high", 350, 10), 2, 300)
     track.fields["traded"] = track.close.copy()
     np.testing.assert_array_equal(checked(track, 257, "adjust").track.fields["traded"], track.close[-257:])
+
+
+def test_a_backtest_treats_wrong_bars_as_a_forecast_does():
+    track, spy = rescale(rescale(ohlcv(), "close", 250, 0.7), "low", 240, 0.01), Spy(context=120)
+    backtest(bars(pd.Series(track.close, DAYS), **track.fields), spy, horizons=[1], windows=400)
+    shown = {history.timestamps[-1]: history for history in spy.seen}
+    assert DAYS[250] not in shown and len(shown) == len(spy.seen)
+    for origin in DAYS[[239, 240, 249, 251, 300]]:
+        (own,), *_ = histories_at([track], origin, 120)
+        np.testing.assert_array_equal([shown[origin].close, shown[origin].low], [own.close, own.low])
+    assert np.isnan(shown[DAYS[240]].low[-1]) and DAYS[250] not in shown[DAYS[251]].timestamps
 
 
 def test_unknown_choice():
