@@ -78,6 +78,8 @@ class History:
     """With news: the moment up to which it is known, in the market's zone. The next bar ends after it."""
     bar_end: pd.Timestamp | None = None
     """With news: when the last bar ended. What became known from then on is not yet in the price."""
+    traded_close: np.ndarray | None = None
+    """Where `close` is adjusted and the file has both: the price at which a share traded."""
 
     @property
     def held_news(self) -> pd.DataFrame | SharedNews | None:

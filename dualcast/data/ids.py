@@ -16,8 +16,9 @@ _NEVER = np.datetime64("9999", "us")
 
 @lru_cache(maxsize=2**14)
 def id_key(item_id: str) -> str:
-    """The same for `BRK.B`, `brk-b`, `BRK/B` and `BRK B`."""
-    return re.sub(r"[-./_\s]+", "-", unicodedata.normalize("NFKC", item_id).strip().upper())
+    """The same for `BRK.B`, `brk-b` and `BRK/B US Equity`, and for 000001 and a spreadsheet's 1."""
+    plain = re.sub(r" US( EQUITY)?$", "", unicodedata.normalize("NFKC", item_id).strip().upper())
+    return plain.lstrip("0") if plain.isdigit() else re.sub(r"[-./_\s]+", "-", plain)
 
 
 class Universe:

@@ -13,6 +13,7 @@ import pandas as pd
 
 from dualcast.data import joined_future
 from dualcast.data.alignment import Cohort, abroad, strays_of
+from dualcast.data.calendar.schedule import all_stamps, schedule_of
 from dualcast.data.read.weights import Holdings, as_book
 from dualcast.data.stamps import stamp_text
 from dualcast.display import named_reasons, terminal_table, terminal_text
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 PORTFOLIO = "portfolio"
 COLUMNS = ["item_id", "step", "level", "var", "es", "volatility"]
 _AT_ONCE = 64
+_MINOR_UNITS = {"XLON": "pence", "XJSE": "cents", "XTAE": "agorot"}
 
 
 def tail_weights(paths: int, levels: np.ndarray) -> np.ndarray:
@@ -64,12 +66,45 @@ def weights_at(
             f"these positions cannot be aligned with the others: {named_reasons(strays)}. Give all the same "
             "bar size, and an --origin at which all have a price"
         )
-    if holdings.kind == "shares" and (markets := abroad(histories, cohorts, holdings.rows)):
+    held = [histories[row] for row in holdings.rows]
+    if holdings.kind != "shares":
+        return holdings.at(np.ones(len(held)))
+    if markets := abroad(histories, cohorts, holdings.rows):
         raise InputError(
             f"shares in several markets may be priced in several currencies: {named_reasons(markets)}. Give "
             "weights, or values in one currency"
         )
-    return holdings.at(np.array([histories[row].close[-1] for row in holdings.rows]))
+    if holdings.cash:
+        _check_cash(held[0], holdings.currency)
+    return holdings.at(np.array([_traded_price(history) for history in held]))
+
+
+def _traded_price(history: History) -> float:
+    """An adjusted close is that of a share after later splits and dividends."""
+    traded = np.nan if history.traded_close is None else history.traded_close[-1]
+    return traded if traded > 0 else history.close[-1]
+
+
+def _check_cash(history: History, currency: str | None) -> None:
+    """Cash is added to the shares' value, so it must be in the unit of their prices."""
+    if not isinstance(history.timestamps, pd.DatetimeIndex):
+        return
+    schedule = schedule_of(all_stamps(history), history.calendar, history.item_id)
+    if schedule.market is None or not schedule.is_certain():
+        return
+    name, market = terminal_text(history.item_id), schedule.market.name
+    if market in _MINOR_UNITS:
+        raise InputError(
+            f"{name} trades on {market}, where prices may be in {_MINOR_UNITS[market]} and cannot be "
+            "added to cash. Give weights, or values in one currency"
+        )
+    if currency is not None:
+        from babel.core import get_global
+        from babel.numbers import get_territory_currencies
+
+        country = get_global("zone_territories").get(str(schedule.market.zone))
+        if country and currency not in (own := get_territory_currencies(country)):
+            raise InputError(f"the cash is in {currency}, and {name} trades in {own[0]}; convert the cash")
 
 
 class Portfolio(NamedTuple):

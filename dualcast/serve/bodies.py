@@ -176,7 +176,9 @@ def _inline(parsed: Parsed, limits: Limits) -> Supplied:
 
 def _columns(series: schema.PriceSeries) -> dict[str, np.ndarray]:
     given = vars(series)
-    return {name: np.array(given[name], np.float64) for name in ("close", *FIELDS) if given[name] is not None}
+    return {
+        name: np.array(given[name], np.float64) for name in ("close", *FIELDS) if given.get(name) is not None
+    }
 
 
 def _frame(rows: Sequence[BaseModel]) -> pd.DataFrame:

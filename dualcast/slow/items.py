@@ -14,6 +14,7 @@ import pandas as pd
 from dualcast.config import ModelConfig
 from dualcast.data import moment_of, recent_items
 from dualcast.data.clock import RecentNews
+from dualcast.data.read.news import plain_text
 from dualcast.data.rhythm import bar_scales
 from dualcast.data.stamps import instants
 from dualcast.forecaster import History
@@ -33,7 +34,7 @@ _PERIODS = {"minute": 1 / 60, "hour": 1.0, "day": 24.0, "week": 168.0, "month": 
 
 def one_line(text: str, tokens: int) -> str:
     """So that an item cannot pose as a heading. An accent reads the same however it is encoded."""
-    return " ".join(unicodedata.normalize("NFC", text[: tokens * _CHARACTERS_PER_TOKEN]).split())
+    return " ".join(unicodedata.normalize("NFC", plain_text(text[: tokens * _CHARACTERS_PER_TOKEN])).split())
 
 
 def headline(line: str) -> str:

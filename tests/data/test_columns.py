@@ -177,21 +177,38 @@ def test_files_whose_price_column_has_one_name_stay_apart(write, bars):
 
 
 @pytest.mark.parametrize(
-    "name", ["Adj Close", "AdjustmentClose", "close_adjusted", "Close (adj.)", "調整後終値"]
+    "name",
+    [
+        "Adj Close",
+        "AdjustmentClose",
+        "close_adjusted",
+        "Close (adj.)",
+        "調整後終値",
+        "5. adjusted close",
+        "后复权收盘价",
+    ],
 )
 def test_the_whole_bar_is_on_the_closes_adjustment(write, bars, name):
     split, dividend = np.where(np.arange(60) < 20, 4, 1), np.where(np.arange(60) < 40, 1.02, 1)
     traded = bars.mul(split * dividend, axis=0).assign(volume=bars["volume"] / split)
-    assert_bars(read_prices(write(traded.assign(**{name: bars["close"]})[::-1].to_csv())), bars)
+    prices = read_prices(write(traded.assign(**{name: bars["close"]})[::-1].to_csv()))
+    assert_bars(prices, bars.assign(traded_close=traded["close"]), fields=[*FIELDS, "traded_close"])
+    pd.testing.assert_frame_equal(read_prices(write(prices.to_csv(index=False))), prices)
 
 
 def test_adjusted_fields_are_not_adjusted_twice(bars):
-    assert_bars(as_prices((2 * bars).join(bars.add_prefix("adj"))), bars, "series")
+    assert_bars(
+        as_prices((2 * bars).join(bars.add_prefix("adj"))).drop(columns="traded_close"), bars, "series"
+    )
 
 
-def test_a_range_on_another_scale_or_after_the_price_is_left_out(bars, notes):
-    assert list(as_prices(bars.assign(close=bars["close"] / 4)))[3:] == ["volume"]
-    assert "'high' was left out" in notes.text
+def test_a_cell_that_cannot_be_read_costs_only_itself(bars, notes):
+    prices = as_prices(bars.assign(high=[*map(str, bars["high"][:-1]), "halted"]))
+    assert_bars(prices, bars.assign(high=[*bars["high"][:-1], np.nan]), "series")
+    assert "'halted'" in notes.text
+
+
+def test_a_range_that_comes_after_the_price_is_left_out(bars):
     assert list(as_prices(bars, price_column="open")) == ["item_id", "timestamp", "close"]
 
 

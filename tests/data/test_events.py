@@ -37,13 +37,13 @@ def test_vendors_layouts(write, header, row):
     assert rows(events)[0] == ("AAPL", "2024-05-02", "after_close", "earnings")
 
 
-def test_every_timing_in_one_column(write):
+def test_every_timing_in_one_column(write, notes):
     said = ["bmo", "Before Open", "07:00", "dmh", "09:30", "15:59", "16:00", "", "--", "time-not-supplied"]
     lines = [f"KO,2024-04-{day + 1:02},{when}" for day, when in enumerate(said)]
     expected = ["before_open"] * 3 + ["during"] * 3 + ["after_close"] + ["unknown"] * 3
     assert read_events(write(["symbol,date,time", *lines]))["timing"].tolist() == expected
-    with pytest.raises(InputError, match=r"'soon'.* is no timing"):
-        read_events(write(["symbol,date,time", "KO,2024-04-01,soon"]))
+    assert read_events(write(["symbol,date,time", "KO,2024-04-01,soon"]))["timing"].tolist() == ["unknown"]
+    assert "'soon' is no timing" in notes.text
 
 
 def test_a_clock_time_is_read_on_its_own_market(write, notes):
@@ -74,14 +74,15 @@ def test_events_with_no_ids(write):
 def test_ids_under_an_unknown_name_are_not_passed_over(write):
     for lines, column in (["Kürzel,Datum,Zeitpunkt"], "Kürzel"), ([], "1"):
         file = write([*lines, "KO,2024-04-30,bmo", "AAPL,2024-05-02,amc"])
-        with pytest.raises(InputError, match="may hold ids; name it with --id-column"):
-            read_events(file)
+        assert read_events(file).equals(read_events(file, id_column=column))
         assert rows(read_events(file, id_column=column))[1] == (
             "AAPL",
             "2024-05-02",
             "after_close",
             "earnings",
         )
+    with pytest.raises(InputError, match="may hold ids; name it with --id-column"):
+        read_events(write(["Nummer,Datum", "7203,2024-04-30"]))
 
 
 def test_a_repeat_counts_once_and_keeps_its_timing():

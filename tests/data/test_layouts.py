@@ -116,10 +116,17 @@ def test_netease_drops_suspended_days(write):
     assert reading.files[0].dropped == {"price 0 and no trading": 1}
 
 
-@pytest.mark.parametrize("name", ["Nestlé", "Société Générale", "Müller €", "L’Oréal"])
+@pytest.mark.parametrize("name", ["Nestlé", "Société Générale", "Müller €", "L’Oréal", "Acme (£)"])
 def test_windows_western_text(write, name):
     rows = lines("ticker,date,close", lambda d, c: f"{name},{d:%F},{c}")
     assert_clean(read_prices(write(rows, encoding="cp1252")), name)
+
+
+@pytest.mark.parametrize(
+    ("header", "encoding"), [("日付,終値", "cp932"), ("日期,收盤價", "big5"), ("Дата,Цена", "cp1251")]
+)
+def test_other_windows_text(write, header, encoding):
+    assert_clean(read_prices(write(lines(header, lambda d, c: f"{d:%F},{c}"), encoding=encoding)))
 
 
 @pytest.mark.parametrize("by_ticker", [False, True])

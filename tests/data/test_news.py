@@ -197,3 +197,21 @@ def test_text_that_does_run_on_is_kept_with_quotes_csv(write):
 def test_nested_json(write, feed):
     news = read_news(write(json.dumps(feed), "n.json"))
     assert items(news) == [(None, "2024-03-05 00:00", "date", text) for text in ("Up", "Rates held")]
+
+
+@pytest.mark.parametrize(
+    ("marked", "plain"),
+    [
+        ("<b>Acme</b>&nbsp;cuts <a href='x'>out</a>look<br/>again", "Acme cuts outlook again"),
+        ("&lt;p&gt;AT&amp;amp;T&#39;s loss&lt;/p&gt;", "AT&T's loss"),
+        ("S&P<5000 as <AAPL.O> falls; R&D; </think>", "S&P<5000 as <AAPL.O> falls; R&D; </think>"),
+    ],
+)
+def test_markup_is_no_part_of_the_text(marked, plain):
+    assert as_news({"date": ["2024-03-05"], "title": [marked]})["text"].tolist() == [plain]
+
+
+def test_tickers_are_found_by_their_spelling_but_a_country_is_none():
+    news = {"date": ["2024-03-05"], "title": ["Up"], "country": ["US"]}
+    assert as_news(news)["item_id"].isna().all()
+    assert as_news(news | {"about": ["KO, BRK.B"]})["item_id"].tolist() == ["KO", "BRK.B"]

@@ -71,7 +71,7 @@ def test_ambiguity_names_the_option_that_settles_it(write, text, message, option
         ("date,close\n2024-01-02,999\n2024-01-03,998\n2024-01-04,1,001\n", "a.csv", "row 4 has more fields"),
         ("date,close\n2024-01-02,1,002\n2024-01-03,1,001\n", "a.csv", "row 2 has more fields"),
         ("date;close\n2024-01-02;1,5\n2024-01-03;1.5\n", "a.csv", "decimal mark"),
-        ('date,close,note\n2024-01-02,5,"a\n2024-01-03,6,"b, c"\n', "a.csv", "row 2 is not closed"),
+        ('date,close,note\n2024-01-02,5,"a, b\n2024-01-03,6,"c"\n', "a.csv", "row 2 is not closed"),
         ("ticker,date,close\nA,2024-01-02,5\n,2024-01-03,6\n", "a.csv", "row 3 has a price but no 'ticker'"),
         (f"ticker,date,close\n{'A' * 201},2024-01-02,5\n", "a.csv", "limit of 200"),
         (bytes(range(256)) * 9, "a.csv", "not"),

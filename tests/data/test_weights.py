@@ -41,6 +41,10 @@ def from_text(tmp_path, text, name="book.csv", encoding="utf-8"):
         "symbol,weight\nAAPL,1.25\nXOM,-0.25\nNEW,0\nGONE,0\n",
         "Positions as of 04/22/2024,\nAccount,X-1\n\nName,Symbol,Quantity,Last Price\nApple,AAPL,250,1\n"
         'Exxon,XOM,-100,1\n,Cash,--,\n,Account Total,--,\n"Prices may be delayed, and are not advice",,,\n',
+        "Symbol,Shares\nAAPL,250\nXOM,100-\n",
+        "Symbol,Currency,Value (USD)\nAAPL,USD,500\nXOM,EUR,-100\n",
+        "Symbol,Multiplier,Notional\nAAPL,1,500\nXOM,50,-100\n",
+        "Symbol,Name,Multiplier,Shares\nAAPL,Top 100 Covered Call ETF,1,250\nXOM,Target 2030 Class C,,-100\n",
         "证券代码,持仓市值\nAAPL,5万\nXOM,-1万\n",
     ],
 )
@@ -103,6 +107,16 @@ def test_what_the_weights_are_shares_of(tmp_path, text, wanted):
         ("AAPL\nXOM\n", "needs a column of ids and one of weights"),
         ("id,weight\n", "empty"),
         ("id,weight\ncash,1\nAAPL,0\n", "nothing but cash"),
+        ("id,weight\nAAPL,5\nXOM,4\n", "unit is unclear"),
+        ("id,weight\nAAPL,5.5\nXOM,-3.5\n", "unit is unclear"),
+        ("id,value\nAAPL,$500\nXOM,€400\n", "several currencies"),
+        ("id,shares,ccy\nAAPL,5,GBp\nXOM,4,GBP\n", "several currencies"),
+        ("id,type,shares\nAAPL,Stock,100\nAAPL,Put,5\n", "row 3: 'AAPL' is an option"),
+        ("id,shares,strike\nAAPL,100,\nAAPL,5,180\n", "row 3: 'AAPL' is an option"),
+        ("id,description,value\nAAPL,APPLE INC,100\nAAPL,AAPL 20JUN25 180 P,5\n", "is an option"),
+        ("id,description,weight\nAAPL,PUT APPLE INC $180 EXP 06/20/25,0.1\n", "is an option"),
+        ("id,asset class,qty\nAAPL,Equity,100\nXOM,FUT,-1\n", "is a future"),
+        ("account,id,weight\nA,AAPL,1\nB,XOM,1\n", "several accounts"),
     ],
 )
 def test_what_is_unclear_is_refused(tmp_path, text, message):
@@ -119,3 +133,18 @@ def test_equal_weights_need_every_series():
 def test_a_ticker_that_reads_like_cash_or_a_total_is_a_position():
     holdings = as_book({"CASH": 0.2, "Cash": 0.5, "SUM": 0.3}).among(["CASH", "SUM"], {})
     assert holdings.amounts.tolist() == [0.2, 0.3] and holdings.cash == 0.5
+
+
+@pytest.mark.parametrize("name", ["Market Value", "shares", "exposure"])
+def test_a_series_name_never_rescales_what_may_be_weights(name):
+    for amounts in [0.25, 0.25], [60, 40], [1, -1]:
+        with pytest.raises(InputError, match="may be weights"):
+            as_book(pd.Series(amounts, ["AAPL", "XOM"], name=name))
+    assert as_book(pd.Series([6000, 4000], ["AAPL", "XOM"], name=name)).kind != "weight"
+
+
+def test_two_series_that_are_spelled_alike_stay_apart():
+    ids = ["BRK-B", "BRK.B", "ab", "AB"]
+    assert as_book({"BRK.B": 0.6, "ab": 0.4}).among(ids, {}).rows.tolist() == [1, 2]
+    with pytest.raises(InputError, match="it may be BRK"):
+        as_book({"BRK/B": 1}).among(ids, {})

@@ -20,7 +20,13 @@ from dualcast.data.read.cells import (
     named,
     roles,
 )
-from dualcast.data.read.dates import counts_time, looks_like_stamp, may_be_dates, written_stamps
+from dualcast.data.read.dates import (
+    counts_time,
+    looks_like_stamp,
+    may_be_dates,
+    require_dates,
+    written_stamps,
+)
 from dualcast.data.read.options import FileReport, ReadOptions, listing
 from dualcast.data.stamps import DAY, Stamps, in_zones, instants, localise, usual_gap, zones_named
 from dualcast.errors import InputError
@@ -34,6 +40,8 @@ _ZONES_WITH_SUMMER_TIME = (
     *("Europe/Berlin", "Europe/Athens", "Australia/Sydney", "Pacific/Auckland"),
 )
 _HEAD = 30
+# What programs write for a date that they lack. News of such a date would be known at every origin.
+_PLACEHOLDERS = np.array(["1899-12-30", "1899-12-31", "1900-01-01", "1969-12-31", "1970-01-01"], "M8[D]")
 
 
 def time_columns(cells: pd.DataFrame, options: ReadOptions, report: FileReport) -> list[str]:
@@ -210,6 +218,18 @@ def dated_rows(cells: pd.DataFrame, stamps: pd.Series, report: FileReport) -> np
         filled = np.any([matches(as_text(rest[name]), "(?s).+") for name in rest], axis=0)
         report.drop("no date", rest.index, filled)
     return dated
+
+
+def unread_stamps(stamps: Stamps, cells: pd.Series, most: float) -> np.ndarray:
+    """The rows that go for want of a date. Over `most`, and the column is wrong or its dates are misread."""
+    unread = np.isnat(stamps.wall)
+    if unread.any():
+        # 02/14/2024 among dates that put the day first shows that 02/03/2024 cannot be trusted either.
+        swappable = cells[unread & matches(as_text(cells), r"\d\d?[-/.]\d\d?[-/.]\d\d.*")]
+        swapped = (written_stamps(swappable, order).wall for order in ("dmy", "mdy"))
+        if unread.sum() > most or any(not np.isnat(wall).all() for wall in swapped):
+            require_dates(stamps, cells)
+    return unread | np.isin(stamps.wall.astype("M8[D]"), _PLACEHOLDERS)
 
 
 def table_stamps(

@@ -19,7 +19,8 @@ from dualcast.errors import InputError
 
 _ADJUSTED = (
     r"(?<!un)(?<!non)(?:split|dividend|div|and|[\W_])*adj(?:usted|ustment)?"
-    r"|ajust\w*|bereinigt(?:er)?|qfq|前?[复復][权權]|調整後?|调整后?|수정"
+    r"|ajust\w*|bereinigt(?:er)?|rettificat\w|aangepaste?|justerad|skorygowan\w|скорр\w*"
+    r"|[qh]fq|[前后後]?[复復][权權]|調整[後値済]?|调整后?|還原|修正|수정"
 )
 _MISSING = [
     *("", ".", "..", "...", "-", "--", "---", "—", "–", "?", ":", "na", "n/a", "n.a.", "#n/a", "<na>", "nan"),
@@ -45,7 +46,7 @@ def key(name: str) -> str:
     if len(name) <= 2 and name.isascii() and name.isupper():
         return name  # C, T and Y are tickers; c, t and y are fields
     plain = unicodedata.normalize("NFKD", name.strip()[:200]).casefold().replace("ı", "i")
-    return re.sub(r"^\d\. |\(.*\)|\[.*\]|[^\w%]|_", "", plain)
+    return re.sub(r"^\d[a-z]?\. |\(.*\)|\[.*\]|[^\w%]|_", "", plain)
 
 
 def _ranks() -> dict[str, dict[str, int]]:
@@ -63,8 +64,8 @@ _RANKS = _ranks()
 @lru_cache(maxsize=2**17)
 def roles(name: str) -> dict[str, int]:
     """Each role that a name may have, with its rank among that role's names. 0 is the best."""
-    base = re.sub(_ADJUSTED, "", name[:200].casefold())
-    if len(name) <= 3 or base == name[:200].casefold():
+    base, adjusted = re.subn(_ADJUSTED, "", re.sub(r"^\d[a-z]?\. ", "", name[:200].casefold()))
+    if len(name) <= 3 or not adjusted:
         return _RANKS.get(key(name), {})
     plain = _RANKS.get(key(base) or "close", {})
     return {role: -1 for role in ("price", "open", "high", "low", "volume") if role in plain}
@@ -83,6 +84,14 @@ def named(role: str, names: Iterable[str]) -> list[str]:
     ranked = [(roles(name)[role], name) for name in names if role in roles(name)]
     best = min(ranked, default=(0, ""))[0]
     return [name for rank, name in ranked if rank == best]
+
+
+def ending_in(role: str, names: Iterable[str]) -> list[str]:
+    """Names like `relatedTickers` and `뉴스제목`, which end in one of a role's best names."""
+    ends = tuple(
+        name for name, own in _RANKS.items() if own.get(role) == 0 and (len(name) > 4 or not name.isascii())
+    )
+    return [name for name in names if key(name).endswith(ends)]
 
 
 def is_ticker(name: str) -> bool:
@@ -144,8 +153,10 @@ def marks_shown(columns: Iterable[pd.Series]) -> set[str]:
     return {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
 
 
-def parse_numbers(cells: pd.Series, decimal: str | None, settle: Callable[[str], str | None]) -> np.ndarray:
-    """float64, with NaN for what is marked as missing. Anything else that is no number is an error.
+def parse_numbers(
+    cells: pd.Series, decimal: str | None, settle: Callable[[str], str | None], strict: bool = True
+) -> np.ndarray:
+    """float64, with NaN for what is marked as missing. Any other word is an error if `strict`, or else NaN.
 
     Where every cell reads both ways, as 1.234 does, `settle` is given that mark and returns the decimal one.
     """
@@ -159,7 +170,7 @@ def parse_numbers(cells: pd.Series, decimal: str | None, settle: Callable[[str],
         if typed.any():
             numbers = np.empty(len(cells))
             numbers[typed] = _to_float(pc.utf8_lower(as_text(cells[typed])))
-            numbers[~typed] = parse_numbers(cells[~typed], decimal, settle)
+            numbers[~typed] = parse_numbers(cells[~typed], decimal, settle, strict)
             return numbers
     text = as_text(cells)
     if decimal == "." or (decimal is None and _shows_point(text)):
@@ -168,8 +179,9 @@ def parse_numbers(cells: pd.Series, decimal: str | None, settle: Callable[[str],
     text = _bare(text)
     missing = pc.is_in(text, pa.array(_MISSING)).to_numpy()
     point, comma = (fits | missing for fits in _fits(text))
-    if not (point | comma).all():
-        raise InputError(f"{first_cell(cells, ~(point | comma))} is not a price")
+    if (neither := ~(point | comma)).any() and strict:
+        raise InputError(f"{first_cell(cells, neither)} is not a price")
+    missing, point, comma = missing | neither, point | neither, comma | neither
     if decimal is None and point.all() and comma.all() and (doubtful := matches(text, _EITHER_MARK)).any():
         mark = text[int(doubtful.argmax())].as_py()[-4]
         decimal = settle(mark)
@@ -181,24 +193,26 @@ def parse_numbers(cells: pd.Series, decimal: str | None, settle: Callable[[str],
             )
     decimal = decimal or ("." if point.sum() >= comma.sum() else ",")
     fits = point if decimal == "." else comma
-    if not fits.all():
+    if strict and not fits.all():
         raise InputError(f"{first_cell(cells, ~fits)} is not a number with the decimal mark {decimal!r}")
-    text = pc.replace_substring(pc.if_else(missing, "", text), "," if decimal == "." else ".", "")
+    text = pc.replace_substring(pc.if_else(missing | ~fits, "", text), "," if decimal == "." else ".", "")
     return _to_float(pc.replace_substring(text, decimal, "."))
 
 
-def parse_amounts(cells: pd.Series, decimal: str | None, settle: Callable[[str], str | None]) -> np.ndarray:
+def parse_amounts(
+    cells: pd.Series, decimal: str | None, settle: Callable[[str], str | None], strict: bool = True
+) -> np.ndarray:
     """`parse_numbers` for counts, which may be shortened like 4.17M."""
     if cells.dtype.kind != "O":
-        return parse_numbers(cells, decimal, settle)
+        return parse_numbers(cells, decimal, settle, strict)
     text = as_text(cells)
     last = pc.utf8_lower(pc.utf8_slice_codeunits(text, -1))
     which = pc.index_in(last, pa.array(list(_MULTIPLES))).fill_null(-1).to_numpy()
     if (which < 0).all():
-        return parse_numbers(cells, decimal, settle)
+        return parse_numbers(cells, decimal, settle, strict)
     digits = pc.if_else(which < 0, text, pc.utf8_slice_codeunits(text, 0, -1)).to_pandas()
     multiple = np.array([*_MULTIPLES.values(), 1.0])[which]
-    return parse_numbers(digits.set_axis(cells.index), decimal, settle) * multiple
+    return parse_numbers(digits.set_axis(cells.index), decimal, settle, strict) * multiple
 
 
 def _spread(cells: pd.Series) -> pd.Series:
@@ -225,11 +239,11 @@ def _to_float(text: pa.ChunkedArray) -> np.ndarray:
 
 
 def _bare(text: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Without currency signs, spacing or a spreadsheet's errors, and with an accountant's (1.5) as -1.5."""
+    """Without currency signs, spacing or a spreadsheet's errors, and with (1.5) or 1.5- as -1.5."""
     text = pc.replace_substring(pc.utf8_lower(pc.utf8_normalize(text, "NFKC")), "−", "-")
     for pattern, replacement in (
         (rf"{_SPREADSHEET_ERROR}|[\s'’\p{{Cf}}]", ""),
-        (r"^\((.*)\)$", r"-\1"),
+        (r"^\((.*)\)$|^(.*\d)-$", r"-\1\2"),
         (rf"^(-?){_CURRENCY}|{_CURRENCY}$", r"\1"),
     ):
         text = pc.replace_substring_regex(text, pattern, replacement)

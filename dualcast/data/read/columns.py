@@ -3,7 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +13,8 @@ import pandas as pd
 from dualcast.data.read.cells import (
     as_text,
     chosen,
+    clean_id,
+    ending_in,
     has_role,
     is_adjusted,
     is_ticker,
@@ -29,6 +33,12 @@ _NOT_AN_ID = (
     r"(?i)eq|be|bl|bz|sm|st|equity|equities|stock|share|common|etf|fund|index|fx|forex|crypto|spot|futures?"
     r"|(?:fut|opt)(?:stk|idx)"
 )
+_TICKER = re.compile(r"\$?(?:[A-Z]+:)?(?:[A-Z]{1,5}(?:[-./][A-Z]{1,3})?|\d{4,6}\.[A-Z]{1,2})")
+_NO_TICKERS = (
+    r"curr|ccy|country|region|lang|locale|exch|market|venue|source|provider|publish|author|wire|feed|site|type"
+    r"|kind|categ|sector|topic|label|sentiment|rating|action|impact|importan|priority|status|flag|unit|zone|fund"
+)
+"""Names of columns whose words in capitals are no tickers."""
 _MOST_IN_A_BAR = 20
 """A table with more unknown columns of numbers than this is taken to hold many series."""
 _EITHER = "name one with --price-column, or read each as a series with --wide"
@@ -54,7 +64,7 @@ class Layout:
     ids: list[str] | None = None
     """The series' names, where the columns give them."""
     fields: dict[str, list[str]] = field(default_factory=dict)
-    """The columns that go with `prices`: FIELDS, and "close" for the unadjusted close."""
+    """The columns that go with `prices`: some of FIELDS."""
     adjusted: frozenset[str] = frozenset()
     """The fields that the table has adjusted already."""
 
@@ -64,6 +74,47 @@ def id_column(cells: pd.DataFrame, options: ReadOptions) -> str | None:
         return None if options.id_column == "" else chosen(cells, options.id_column)
     candidates = [name for name in cells if has_role(name, "id") and _holds_ids(name, cells[name])]
     return next(iter(named("id", candidates)), None)
+
+
+def ticker_column(
+    cells: pd.DataFrame, options: ReadOptions, report: FileReport, taken: list[str]
+) -> str | None:
+    """`id_column` for news and events, whose tickers may show only by their spelling."""
+    found = id_column(cells, options)
+    if options.id_column is not None or (found is not None and roles(found)["id"] < 2):
+        return found
+    others = [name for name in cells if name not in taken and not roles(name)]
+    spelled = ending_in("id", others) or [name for name in others if holds_tickers(name, cells[name])]
+    if len(spelled) > 1:
+        raise InputError(
+            f"{listing(spelled)} may hold ids; name one with --id-column, or pass --id-column ''"
+        )
+    if spelled:
+        report.note(f"the ids were taken from {spelled[0]!r}; --id-column chooses another column")
+    return spelled[0] if spelled else found
+
+
+def holds_tickers(name: str, cells: pd.Series) -> bool:
+    """Whether a column's first filled cells are tickers, and its name says nothing else."""
+    if cells.dtype.kind != "O" or re.search(_NO_TICKERS, key(name)):
+        return False
+    lists = (ticker_list(cell) for cell in cells[cells.notna() & (cells.astype("string") != "")].head(30))
+    with suppress(InputError):
+        tickers = [ticker for own in lists for ticker in own]
+        return sum(bool(_TICKER.fullmatch(ticker)) for ticker in tickers) > 0.6 * len(tickers)
+    return False
+
+
+def ticker_list(cell: Any) -> list[str]:
+    """From "AAPL", "AAPL,MSFT", a list, a list that was saved as text, or a list of records."""
+    if isinstance(cell, dict):
+        return [ticker for name in named("id", cell)[:1] for ticker in ticker_list(cell[name])]
+    if isinstance(cell, list | tuple | np.ndarray):
+        return [ticker for entry in cell for ticker in ticker_list(entry)]
+    if isinstance(cell, str) and "{" in cell:
+        return re.findall(r"""['"](?:ticker|symbol)['"]: *['"]([^'"]+)""", cell)
+    words = [word.strip("[]'\" ") for word in re.split("[,;|]", cell)] if isinstance(cell, str) else [cell]
+    return [ticker for ticker in map(clean_id, words) if ticker]
 
 
 def _holds_ids(name: str, cells: pd.Series) -> bool:
@@ -140,9 +191,10 @@ def _one_bar(price: str, names: list[str]) -> Layout:
     plain = [name for name in names if name != price and not is_adjusted(name)]
     usable = names if is_adjusted(price) else plain
     fields = {role: found[:1] for role in FIELDS if (found := named(role, usable))}
-    if fields and is_adjusted(price) and (raw := named("price", plain)):
-        fields["close"] = raw[:1]
-    return Layout([price], None, fields, frozenset(role for role in fields if is_adjusted(fields[role][0])))
+    adjusted = {role for role in fields if "traded_close" in fields or is_adjusted(fields[role][0])}
+    if is_adjusted(price) and (raw := named("price", plain)):
+        fields.setdefault("traded_close", raw[:1])
+    return Layout([price], None, fields, frozenset(adjusted))
 
 
 def _rivals(table: Candidates) -> list[str]:

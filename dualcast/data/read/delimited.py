@@ -1,20 +1,20 @@
 """Rows of text: CSV and its relatives, and the header among the first rows of any table."""
 
-import codecs
 import csv
 import io
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import islice
+from contextlib import suppress
+from itertools import filterfalse, islice
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
+import webencodings
+from chardetng_py import detect
 
-from dualcast.data.read.cells import as_text, has_role
+from dualcast.data.read.cells import has_role
 from dualcast.data.read.dates import looks_like_stamp
 from dualcast.data.read.options import ReadOptions, check_shape
 from dualcast.errors import InputError
@@ -25,9 +25,9 @@ HeaderFinder = Callable[[Sequence[Row], list[str]], tuple[list[Name], int]]
 
 HEAD_ROWS = 100
 _HEAD_BYTES = 2**21
-_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "gb18030", "cp1252"]
 _DELIMITERS = "\t;|,"
 _NUMBER = re.compile(r"\W{0,9}\d[\d.,\s]{0,40}(e[+-]?\d+)?\W{0,9}", re.IGNORECASE)
+_DATES = re.compile(r"^\D*(?:date|datum|fecha|日)[^\d:]*$", re.IGNORECASE)
 _BINANCE = (
     *("open_time", "open", "high", "low", "close", "volume", "close_time", "quote_volume", "count"),
     *("taker_buy_volume", "taker_buy_quote_volume", "ignore"),
@@ -38,87 +38,104 @@ def read_delimited(
     content: bytes, options: ReadOptions, notes: list[str], find: HeaderFinder
 ) -> tuple[pd.DataFrame, list[Name], str]:
     """The cells below the header, indexed by row number; the header; and the delimiter."""
-    content = _as_utf8(content, options.encoding, notes)
+    content = _decoded(content, options.encoding, notes).encode()
+    content = content if b"\n" in content else content.replace(b"\r", b"\n")
+    if b"\0" in content:
+        raise InputError("it is not a text table, a workbook or Parquet; --encoding names a text's encoding")
     head = content[:_HEAD_BYTES].decode(errors="ignore")
     if not head.strip(_DELIMITERS + ' "\r\n').strip():
         raise InputError("the file is empty")
-    quoted = options.quotes != "text"
-    delimiter = options.delimiter or _delimiter(head, quoted)
-    rows = _rows(head, delimiter, quoted)
+    delimiter, unclosed = options.delimiter or _delimiter(head), ""
+    if options.quotes != "csv" and b'"' in content:
+        content, unclosed = _strays_as_text(content, delimiter, _rows(head, delimiter), options.quotes)
+        head = content[:_HEAD_BYTES].decode(errors="ignore")
+    rows = _rows(head, delimiter)
     names, first = find(rows, notes)
     width = max(len(names), _usual_width(rows[first:])[0])
-    lines = (content.count(b"\n", 0, -1) or content.count(b"\r", 0, -1)) + 1
-    check_shape(lines, width)
-
-    def below_header(quoted: bool) -> tuple[pd.DataFrame, list[int]]:
-        cells, overfull = _cells(content, delimiter, width, quoted)
-        overfull += cells.index[(cells.iloc[:, len(names) :] != "").any(axis=1)].tolist()
-        return cells.loc[first + 1 :], [number for number in overfull if number > first]
-
-    (cells, overfull), joined = below_header(quoted), None
-    if options.quotes is None and 0 < len(cells) < lines - first and b'"' in content:
-        joined = _joined_row(cells, rows[first:], delimiter, unbalanced=content.count(b'"') % 2 == 1)
-        if joined is not None:
-            problem = f'a quotation mark (") in row {joined} is not closed there, so that rows run together'
-            fix = "remove it" if overfull else "remove it, or give --quotes csv if the text does run on"
-            cells, overfull = below_header(quoted=False)
-            if overfull:
-                raise InputError(f"{problem}; {fix}")
-            notes.append(f"{problem}; each line was read as a row, which --quotes csv prevents")
-    if options.quotes is None and joined is None and _quotes_within_text(content, delimiter):
-        plain, too_wide = below_header(quoted=False)
-        cells = cells if too_wide or len(plain) != len(cells) else plain
-    if overfull:
+    check_shape(content.count(b"\n", 0, -1) + 1, width)
+    cells, overfull = _cells(content, delimiter, width)
+    overfull += cells.index[(cells.iloc[:, len(names) :] != "").any(axis=1)].tolist()
+    if number := min((number for number in overfull if number > first), default=0):
+        if unclosed:
+            raise InputError(f"{unclosed}; remove it, or give --quotes csv if the text does run on")
+        if not "".join(cells.loc[number - 1]):
+            raise InputError(f"row {number} seems to begin another table; keep one table in the file")
         raise InputError(
-            f"row {min(overfull)} has more fields than the header; quote each value that holds {delimiter!r}"
+            f"row {number} has more fields than the header; quote each value that holds {delimiter!r}"
         )
-    return cells, names + [""] * (width - len(names)), delimiter
+    if unclosed:
+        notes.append(f"{unclosed}; it was read as text, which --quotes csv prevents")
+    return cells.loc[first + 1 :], names + [""] * (width - len(names)), delimiter
 
 
-def _as_utf8(content: bytes, encoding: str | None, notes: list[str]) -> bytes:
-    # Valid UTF-8 is taken at its word: charset-normalizer would read an id such as "ñ" as Chinese.
-    if encoding is None and not _is_utf8(content):
-        from charset_normalizer import from_bytes
-
-        match = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
-        if match is None:
-            raise InputError("it is not text in a known encoding; name one with --encoding")
-        encoding = match.encoding
-        notes.append(f"the text was read as {encoding}; --encoding names another")
+def _decoded(content: bytes, encoding: str | None, notes: list[str]) -> str:
+    """As a browser reads a page. Lines of ASCII tell nothing, and `tld` keeps £ from being read as Ł."""
     try:
-        utf8 = content.decode(encoding).encode() if encoding else content
+        if encoding:
+            return content.decode(encoding).removeprefix("\ufeff")
+        sample = b"".join(islice(filterfalse(bytes.isascii, io.BytesIO(content)), HEAD_ROWS))
+        text, found = webencodings.decode(content, detect(sample, allow_utf8=True, tld=b"uk"), "strict")
     except UnicodeError as error:
-        raise InputError(f"it is not {encoding} text ({error}); name another with --encoding") from None
-    if b"\0" in utf8:
-        raise InputError("it is not a text table, a workbook or Parquet")
-    return utf8.removeprefix(codecs.BOM_UTF8)
+        raise InputError(f"it is not text in one encoding ({error}); name it with --encoding") from None
+    if found.name != "utf-8":
+        notes.append(f"the text was read as {found.name}; --encoding names another")
+    return text
 
 
-def _is_utf8(content: bytes) -> bool:
-    return b"\0" not in content and (
-        content.isascii() or content.decode(errors="replace").encode() == content
+def _strays_as_text(
+    content: bytes, delimiter: str, head: list[list[str]], quotes: str | None
+) -> tuple[bytes, str]:
+    """Escape each quotation mark that begins a field and does not enclose it, as in `"Buy" says the bank`.
+
+    Also describe the first that was not closed on its line. Each field is judged alone.
+    """
+    mark, width = delimiter.encode(), _usual_width(head)[0]
+    ends = re.escape(mark) + rb"\r\n"
+    inside = rb'[^"%b]*+' % ends if quotes == "text" else rb'(?:[^"\r\n]++|"")*+'
+    sound = re.compile(rb'(?:(?:"%b" *+|[^"%b][^%b]*+|)(?:[%b]|\Z))*+' % (inside, ends, ends, ends))
+    running_on = re.compile(rb'"(?:[^"]++|"")*+"(?= *(?:[%b]|\Z))(?=([^\r\n]*))' % ends)
+    phrase = rb'(?:"[^"\r\n]*")?' if mark == b"," and quotes is None else b""
+    bare = re.compile(rb"%b[^%b]*" % (phrase, ends))
+    dated = next(
+        (at for row in head[::-1] for at, cell in enumerate(row[:20]) if looks_like_stamp(cell)), None
     )
 
+    def is_row(line: bytes) -> bool:
+        cells = line.decode(errors="ignore").split(delimiter)
+        if dated is None:
+            return len(cells) == width
+        return len(cells) >= max(width, dated + 1) and looks_like_stamp(cells[dated].strip('"'))
 
-def _rows(text: str, delimiter: str, quoted: bool) -> list[list[str]]:
+    parts, done, at, unclosed = [], 0, 0, ""
+    while (at := _end(sound, content, at)) < len(content):
+        if quotes is None and (value := running_on.match(content, at)):
+            lines = content[content.rfind(b"\n", 0, at) + 1 : value.end(1)].splitlines()
+            if sum(map(is_row, lines[-len(value[0].splitlines()) :])) < 2:
+                at = value.end()
+                continue
+        text = content[at : _end(bare, content, at)]
+        if quotes is None and not unclosed and text.count(b'"') == 1:
+            row = content.count(b"\n", 0, at) + 1
+            unclosed = f'a quotation mark (") in row {row} is not closed there'
+        parts += [content[done:at], b'"', text.replace(b'"', b'""'), b'"']
+        done = at = at + len(text)
+    return b"".join([*parts, content[done:]]), unclosed
+
+
+def _end(pattern: re.Pattern[bytes], content: bytes, start: int) -> int:
+    return found.end() if (found := pattern.match(content, start)) else start
+
+
+def _rows(text: str, delimiter: str) -> list[list[str]]:
     # Only the layout is wanted here, so lines may be cut short of the csv module's limit on a field.
     lines = (
         line if len(line) < 10**5 or line.count(delimiter) > 1000 else line[:1000]
         for line in io.StringIO(text, newline="")
     )
     rows: list[list[str]] = []
-    try:
-        rows.extend(islice(csv.reader(lines, delimiter=delimiter), HEAD_ROWS) if quoted else ())
-    except csv.Error:
-        return rows or [[text[:100]]]
-    return rows or [
-        [_unquoted(cell) for cell in line.rstrip("\r\n").split(delimiter)]
-        for line in islice(lines, HEAD_ROWS)
-    ]
-
-
-def _unquoted(cell: str) -> str:
-    return cell[1:-1] if re.fullmatch(r'"[^"]*"', cell) else cell
+    with suppress(csv.Error):
+        rows.extend(islice(csv.reader(lines, delimiter=delimiter), HEAD_ROWS))
+    return rows or [[text[:100]]]
 
 
 def _usual_width(rows: list[list[str]]) -> tuple[int, int]:
@@ -126,26 +143,19 @@ def _usual_width(rows: list[list[str]]) -> tuple[int, int]:
     return max(Counter(len(row) for row in rows if row).items(), key=lambda pair: pair[::-1], default=(0, 0))
 
 
-def _delimiter(head: str, quoted: bool) -> str:
+def _delimiter(head: str) -> str:
     """The one that gives most rows one width. `csv.Sniffer` would split `2024-01-02;12,5` at its comma."""
 
     def agreement(delimiter: str) -> int:
-        if delimiter not in head:
-            return 0
-        rows = [row for row in _rows(head, delimiter, quoted) if len(row) > 1]
-        # A stray quotation mark hides the rows below it, though nearly all lines have one width.
-        lines = [row for row in _rows(head, delimiter, quoted=False) if any(row)] if '"' in head else []
-        width, alike = _usual_width(lines)
-        return max(
-            _usual_width(rows)[1],
-            alike if width > 1 and alike > 0.9 * len(lines) and delimiter == "\t" else 0,
-        )
+        # Tabs are never text, and a stray quotation mark would hide the rows below it.
+        text = head.replace('"', "") if delimiter == "\t" else head
+        return delimiter in head and _usual_width([row for row in _rows(text, delimiter) if row[1:]])[1]
 
     best = max(_DELIMITERS, key=agreement)
     return best if agreement(best) else ","
 
 
-def _cells(content: bytes, delimiter: str, width: int, quoted: bool) -> tuple[pd.DataFrame, list[int]]:
+def _cells(content: bytes, delimiter: str, width: int) -> tuple[pd.DataFrame, list[int]]:
     """Every row, and the numbers of those with more than `width` fields."""
     names = [str(position) for position in range(width)]
     ragged: dict[int, str] = {}
@@ -160,63 +170,22 @@ def _cells(content: bytes, delimiter: str, width: int, quoted: bool) -> tuple[pd
         pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
         pyarrow.csv.ParseOptions(
             delimiter=delimiter,
-            quote_char='"' if quoted else False,
             newlines_in_values=True,
             ignore_empty_lines=False,
             invalid_row_handler=set_aside,
         ),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False),
     )
-    if not quoted:
-        table = pa.table([pc.replace_substring_regex(cells, r'^"([^"]*)"$', r"\1") for cells in table], names)
     cells = table.to_pandas()
     numbers = pd.RangeIndex(1, len(cells) + len(ragged) + 1)
     if not ragged:
         return cells.set_axis(numbers), []
-    rows = {number: (_rows(text, delimiter, quoted) or [[]])[0] for number, text in ragged.items()}
+    rows = {number: _rows(text, delimiter)[0] for number, text in ragged.items()}
     overfull = [number for number, row in rows.items() if any(cell.strip() for cell in row[width:])]
     if 0 < len(rows.get(numbers[-1], ())) < width and not content.endswith((b"\n", b"\r")):
         rows[numbers[-1]].pop()  # the file was cut off, perhaps in the middle of a number
     mended = pd.DataFrame([(row + [""] * width)[:width] for row in rows.values()], list(rows), names)
     return pd.concat([cells.set_axis(numbers.difference(mended.index)), mended]).sort_index(), overfull
-
-
-def _joined_row(cells: pd.DataFrame, head: list[list[str]], delimiter: str, unbalanced: bool) -> int | None:
-    """The first row in which a cell runs over a line's end and takes in the stamp of another row."""
-    mark, last = f"\\x{ord(delimiter):02x}", cells.shape[1] - 1
-    signs = {rf"\n(?:[^\n{mark}]*{mark}){{{min(max(last, 1), 50)}}}"}
-    if stamps := [(at, cell) for row in head for at, cell in enumerate(row[:20]) if looks_like_stamp(cell)]:
-        signs = {
-            ("\n" if at == 0 else mark) + f'[" ]*{_shape(cell)}[" ]*' + (r"\r?\n" if at == last else mark)
-            for at, cell in stamps
-            if at == stamps[0][0]
-        }
-    joined = np.zeros(len(cells), dtype=bool)
-    for name in cells:
-        text = as_text(cells[name])
-        broken = pc.match_substring(text, "\n").to_numpy()
-        if broken.any():
-            joined |= broken & pc.match_substring_regex(text, "|".join(signs)).to_numpy()
-            joined[-1] |= unbalanced and broken[-1]
-    return int(cells.index[joined.argmax()]) if joined.any() else None
-
-
-def _quotes_within_text(content: bytes, delimiter: str) -> bool:
-    """A field like `"Buy" says the bank` shows that quotation marks are text, which a parser would eat."""
-    mark = f"\\x{ord(delimiter):02x}"
-    pattern = rf'[\n{mark}]"[^"\n{mark}]+"(?: *[^"\s{mark}]| +")'
-    return (
-        b'"' in content and pc.match_substring_regex(pa.scalar(content, pa.large_binary()), pattern).as_py()
-    )
-
-
-def _shape(stamp: str) -> str:
-    """A pattern for other stamps that are written like this one, with or without a time."""
-    if stamp.strip().isdigit():
-        return rf"\d{{{len(stamp.strip())},}}"
-    parts = re.findall(r"(\d+)|([^\W\d]+)|(\S)|\s+", stamp.strip())[:5]
-    start = "".join(r"\d+" if n else r"\pL+" if word else re.escape(sign) or " +" for n, word, sign in parts)
-    return start + r"[^\n]{0,30}?"
 
 
 def find_header(rows: Sequence[Row], notes: list[str]) -> tuple[list[Name], int]:
@@ -259,6 +228,10 @@ def _header_line(rows: list[list[str]]) -> int | None:
     # A title may hold a date too, but the row below it does not.
     for first in [line for line in starts if line + 1 in starts][:1] if len(starts) > 2 else starts[:1]:
         column = next(at for at, cell in enumerate(rows[first]) if looks_like_stamp(cell))
+        for line, row in reversed([*enumerate(rows[:first])]):
+            # The rows between hold a date and nothing else, or no date yet.
+            if _filled(row) >= _filled(rows[first]) and _DATES.search("".join(row[column : column + 1])):
+                return line
         while first and _is_like_data(rows[first - 1], rows[first], column):
             first -= 1  # its date cannot be read, which is an error and not a header
         above = rows[first - 1] if first else []

@@ -8,20 +8,22 @@ import datetime
 import os
 import re
 from collections.abc import Iterable
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from dualcast.data.calendar.markets import Market, candidates, hinted_market, market_named
-from dualcast.data.read.axis import dated_rows, time_columns
-from dualcast.data.read.cells import as_text, chosen, first_cell, key, matches, parse_ids
-from dualcast.data.read.columns import id_column
-from dualcast.data.read.dates import parse_stamps
+from dualcast.data.read.axis import dated_rows, time_columns, unread_stamps
+from dualcast.data.read.cells import as_text, chosen, first_cell, key, matches, parse_ids, roles
+from dualcast.data.read.columns import ticker_column
+from dualcast.data.read.dates import parse_stamps, written_stamps
 from dualcast.data.read.options import FileReport, Reading, ReadOptions, listing
 from dualcast.data.read.sources import Document, Source, blamed_on, documents_in
 from dualcast.data.read.tables import Table, in_pandas, load_table, read_tables, table_from_frame
-from dualcast.data.stamps import localise_late
+from dualcast.data.stamps import Stamps, in_zones, localise_late
 from dualcast.errors import InputError
 from dualcast.forecaster import Holidays
 
@@ -31,9 +33,11 @@ EARNINGS = "earnings"
 
 _ANNOUNCED = re.compile(
     r"(earnings?|report(ed|ing)?|announce(ment)?|event|release|meeting|actual|ann)(call|release)?"
-    r"(date|day|datetime)(time|utc|et)?|rdq|anndats(act)?|(公告|披露|实际披露)(日期|时间)|決算発表日"
+    r"(date|day|datetime)(time|utc|et)?|rdq|anndats(act)?|(公告|披露|实际披露)(日期|时间)|(決算)?発表(予定)?日"
 )
-_PERIOD = re.compile(r".*(fiscal|period|quarter|ending|enddate|updated|created|scraped|asof|报告期).*")
+_PREVIOUS = re.compile(r".*(last|prev|prior).*(date|day|dt|time|report|earning|eps).*")
+_NEXT = re.compile(r".*(next|upcoming).*(date|day|dt|earnings?|report)")
+_PERIOD = re.compile(r".*(fiscal|period|quarter|ending|enddate|updated|created|scraped|asof|报告期|決算期).*")
 _TIMING = re.compile(
     r"timing|when|hour|session|timeofday|bmoamc|amcbmo|beforeaftermarket|anntims(act)?"
     r"|(earnings?|report|announce(ment)?|event|release)?(call)?(time|timing)(type|et|utc)?|startdatetimetype"
@@ -55,7 +59,8 @@ _WORDS = {
     "unknown": r"|unknown|tns|tas|tb[ad]|na|nan|none|null|unspecified|notsupplied|unconfirmed",
 }
 _CLOCK = r"\d\d?(?::\d\d|\s*[AaPp]\.?[Mm])"
-_TICKER = r"[A-Z0-9]*[A-Z][A-Z0-9.-]{0,8}|\d{4,6}(?:\.[A-Z]+)?"
+_TELLING = r"(?i)bmo|amc|盘[前后]|(?:time-)?(?:before|after|pre|post).{0,5}(?:market|open|close|hours|bell).*"
+_CODE = r"[A-Z0-9]*[A-Z][A-Z0-9.-]{0,8}|\d{4,6}(?:\.[A-Z]+)?"
 _AMERICAN = re.compile(r"[A-Za-z]{1,5}([.-][A-Za-z])?|")
 
 
@@ -110,7 +115,7 @@ def as_holidays(data: Any) -> Holidays:
 
 
 def _holidays(cells: pd.DataFrame) -> Holidays:
-    name = _date_column(cells, ReadOptions(), FileReport("holidays"))
+    name = _date_columns(cells, ReadOptions(), FileReport("holidays"))[0]
     cells = cells[dated_rows(cells, cells[name], FileReport("holidays"))]
     days = parse_stamps(cells[name]).wall.astype("M8[D]").astype(str).tolist()
     column = next((name for name in cells if key(name) in ("calendar", "market", "exchange", "mic")), None)
@@ -156,17 +161,20 @@ def _named(pattern: re.Pattern[str], cells: pd.DataFrame) -> list[str]:
     return [name for name in cells if pattern.fullmatch(key(name))]
 
 
-def _date_column(cells: pd.DataFrame, options: ReadOptions, report: FileReport) -> str:
-    """The day of the announcement, and never the end of the quarter that it reports."""
+def _date_columns(cells: pd.DataFrame, options: ReadOptions, report: FileReport) -> list[str]:
+    """The day of the announcement, and that of the next one. Never a quarter's end or the last report."""
     if options.time_column is not None:
-        return chosen(cells, options.time_column)
+        return [chosen(cells, options.time_column)]
     if cells.shape[1] == 1:
-        return str(cells.columns[0])
-    others = cells.drop(columns=_named(_PERIOD, cells))
-    if found := _named(_ANNOUNCED, others) or (
-        time_columns(others, options, report) if others.shape[1] else []
-    ):
-        return found[0]
+        return [str(cells.columns[0])]
+    previous, coming = _named(_PREVIOUS, cells), _named(_NEXT, cells)[:1]
+    others = cells.drop(columns=[*_named(_PERIOD, cells), *previous, *coming])
+    found = _named(_ANNOUNCED, others) or (time_columns(others, options, report) if others.shape[1] else [])
+    found = [name for name in found[:1] if matches(as_text(cells[name]), r"(?s)|.*\d.*").any()]
+    if found or coming:
+        return found + coming
+    if previous:
+        raise InputError(f"{previous[0]!r} holds earlier reports' dates; to use them give --time-column")
     raise InputError(f"found no column of dates among {listing(cells)}; name it with --time-column")
 
 
@@ -174,30 +182,77 @@ def _events(table: Table, options: ReadOptions, calendar: str | None, report: Fi
     cells = table.cells
     if cells.empty:
         cells, options = pd.DataFrame({"timestamp": pd.DatetimeIndex([])}), ReadOptions()
-    date = _date_column(cells, options, report)
-    cells = cells[dated_rows(cells, cells[date], report)]
-    timings = [name for name in _named(_TIMING, cells) if name != date][:1] or _unnamed_timing(cells)
-    kinds = _named(_KIND, cells)[:1]
-    id_name = id_column(cells.drop(columns=timings + kinds), options)
-    report.columns = {"time": [date], "id": [id_name] if id_name else [], "timing": timings, "kind": kinds}
+    dates = _date_columns(cells, options, report)
+    others = cells.drop(columns=dates)
+    timings, kinds = _timing_column(others), _named(_KIND, others)[:1]
+    others = others.drop(columns=timings + kinds)
+    id_name = ticker_column(cells.drop(columns=timings + kinds), options, report, dates)
+    report.columns = {"time": dates, "id": [id_name] if id_name else [], "timing": timings, "kind": kinds}
 
-    is_earnings = timings or _named(_RESULT, cells) or "earn" in key(table.name)
-    if id_name is not None:
-        codes, names = parse_ids(cells[id_name])
-        ids = np.array(names, object)[codes]
+    parts = []
+    for date in dates:
+        own = cells[dated_rows(cells, cells[date], report)]
+        stamps = written_stamps(own[date], options.date_order)
+        if (unread := unread_stamps(stamps, own[date], max(len(own) / 10, len(own) > 1))).any():
+            report.drop("its date cannot be read", own.index, unread)
+            report.note(f"{first_cell(own[date], unread)} is not a date, so that row is no event")
+            own, stamps = own[~unread], stamps.take(~unread)
+        if id_name is not None:
+            codes, names = parse_ids(own[id_name])
+            ids = np.array(names, object)[codes]
+        else:
+            ids = np.full(len(own), _only_id(table, others.loc[own.index], options, report), object)
+        # One column of timings is that of one column of dates.
+        said = _text(own, timings if date == dates[0] else [])
+        wall, timing = _timed(stamps, said, ids, key(date).endswith("utc"), options, calendar, report)
+        columns = {
+            "item_id": pd.array(np.where(ids == "", None, ids), "string"),
+            "timestamp": wall.astype("M8[D]").astype("M8[us]"),
+            "timing": pd.Categorical(timing, TIMINGS),
+            "kind": _kinds(_text(own, kinds), ids != "", table, date, said),
+        }
+        parts.append(pd.DataFrame(columns))
+    return pd.concat(parts)
+
+
+def _kinds(given: pd.Series, own: np.ndarray, table: Table, date: str, said: pd.Series) -> Any:
+    """Where a row has none, the file's name or its columns may tell. A company's own event is a report."""
+    kinds = given.str.lower()
+    if not (blank := (kinds == "").to_numpy(bool)).any():
+        return kinds.array
+    title = f"{table.name} {date}".lower().replace("_", " ")
+    if minor := not _REPORT.search(title) and _MINOR.search(title):
+        usual = np.where(
+            own, next((word for word in title.split() if _MINOR.search(word)), minor[0]), "event"
+        )
     else:
-        others = cells.drop(columns=[date, *timings, *kinds])
-        ids = np.full(len(cells), _only_id(table, others, options, report), object)
-    said = _text(cells, timings)
-    clocked = said.str.match(_CLOCK).to_numpy(bool)
-    timing = _from_words(said.mask(clocked, ""))
-    stamps = parse_stamps(cells[date], options.date_order)
+        reports = _holds_earnings(table) or matches(as_text(said), _TELLING).any()
+        usual = np.where(own | reports, EARNINGS, "event")
+    return kinds.mask(blank, usual).array
+
+
+def _timed(
+    stamps: Stamps,
+    said: pd.Series,
+    ids: np.ndarray,
+    in_utc: bool,
+    options: ReadOptions,
+    calendar: str | None,
+    report: FileReport,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each event's time on its market's clock, and its timing, from a word or else from the clock."""
+    stamps = in_zones(stamps, None)
     wall, offset = stamps.wall.copy(), stamps.offset.copy()
+    if (utc := wall - offset).size and (utc == utc.astype("M8[D]")).all() and (utc != wall).any():
+        report.note("every stamp is midnight in UTC, so they were read as dates")
+        wall = utc
+    clocked = said.str.match(_CLOCK).to_numpy(bool)
+    timing = _from_words(said.mask(clocked, ""), report)
     if clocked.any():
         days = wall[clocked].astype("M8[D]").astype(str)
-        timed = parse_stamps(pd.Series(days, cells.index[clocked]) + " " + said[clocked])
+        timed = parse_stamps(pd.Series(days, said.index[clocked]) + " " + said[clocked])
         wall[clocked], offset[clocked] = timed.wall, timed.offset
-    if (timings and key(timings[0]).endswith("utc")) or key(date).endswith("utc"):
+    if in_utc or key(str(said.name)).endswith("utc"):
         offset[np.isnat(offset)] = np.timedelta64(0, "us")
     has_time = (wall != wall.astype("M8[D]")) & (clocked | (timing == "unknown"))
     utc = wall - offset
@@ -205,33 +260,31 @@ def _events(table: Table, options: ReadOptions, calendar: str | None, report: Fi
         utc = np.where(np.isnat(utc), localise_late(wall, options.timezone), utc)
     markets = {name: _market(name, calendar, stamps.zone) for name in set(ids[has_time])}
     for market in set(markets.values()):
-        rows = has_time & np.isin(ids, [name for name, own in markets.items() if own == market])
+        rows = has_time & pd.Index(ids).isin([name for name, own in markets.items() if own == market])
         if market is None:
-            report.notes.append("some events' market is unknown, so their timing is too; see --calendar")
+            report.note("some events' market is unknown, so their timing is too; see --calendar")
         else:
             wall[rows], timing[rows] = _by_the_clock(wall[rows], utc[rows], market)
-    if calendar is None and any(own and not hinted_market(name) for name, own in markets.items()):
-        assumed = next(own for name, own in markets.items() if own and not hinted_market(name))
-        report.notes.append(f"the events' times were set against the hours of {assumed.name}; see --calendar")
-
-    kind = _text(cells, kinds).str.lower()
-    title = f"{table.name} {date}".lower().replace("_", " ")
-    if minor := not _REPORT.search(title) and _MINOR.search(title):
-        word = next((word for word in title.split() if _MINOR.search(word)), minor[0])
-        kind, is_earnings = kind.mask((kind == "") & (ids != ""), word), False
-    kind = kind.mask(kind == "", np.where((ids != "") | bool(is_earnings), EARNINGS, "event"))
-    columns = {
-        "item_id": pd.array(np.where(ids == "", None, ids), "string"),
-        "timestamp": wall.astype("M8[D]").astype("M8[us]"),
-        "timing": pd.Categorical(timing, TIMINGS),
-        "kind": pd.array(kind, "string"),
-    }
-    return pd.DataFrame(columns)
+    assumed = next((own for name, own in markets.items() if own and not hinted_market(name)), None)
+    if calendar is None and assumed:
+        report.note(f"the events' times were set against the hours of {assumed.name}; see --calendar")
+    return wall, timing
 
 
-def _unnamed_timing(cells: pd.DataFrame) -> list[str]:
-    telling = r"(?i)bmo|amc|(?:before|after)[ _-](?:market|open|close).*"
-    return [name for name in cells if len(cells) and matches(as_text(cells[name]), telling).mean() > 0.5][:1]
+def _timing_column(cells: pd.DataFrame) -> list[str]:
+    """Words like bmo show it, whatever it is called."""
+
+    def tells(name: str) -> bool:
+        words = as_text(cells[name]).unique() if cells[name].dtype.kind == "O" else []
+        return 0 < len(words) < 20 and bool(matches(pa.chunked_array([words]), _TELLING).any())
+
+    called = _named(_TIMING, cells)
+    others = (name for name in cells if not roles(name) and not _KIND.fullmatch(key(name)))
+    return list(islice(filter(tells, chain(called, others)), 1)) or called[:1]
+
+
+def _holds_earnings(table: Table) -> bool:
+    return bool(_named(_RESULT, table.cells)) or "earn" in key(table.name)
 
 
 def _text(cells: pd.DataFrame, names: list[str]) -> pd.Series:
@@ -244,10 +297,10 @@ def _only_id(table: Table, others: pd.DataFrame, options: ReadOptions, report: F
     if options.id_column == "" or not len(others):
         return ""
     for name in others:
-        if matches(as_text(others[name]), _TICKER).all():
+        if matches(as_text(others[name]), _CODE).all():
             raise InputError(f"{name!r} may hold ids; name it with --id-column, or pass --id-column ''")
-    if not (_named(_RESULT, table.cells) or "earn" in key(table.name)):
-        report.notes.append("the events have no ids, so each concerns every series; see --id-column")
+    if not _holds_earnings(table):
+        report.note("the events have no ids, so each concerns every series; see --id-column")
         return ""
     words = [
         word for word in re.split(r"[_ ]", table.name) if not re.match(r"(?i)earn|date|event|hist", word)
@@ -257,18 +310,18 @@ def _only_id(table: Table, others: pd.DataFrame, options: ReadOptions, report: F
             "it holds earnings but no ids; add a column of them, name the file for its series, "
             "or pass --id-column '' if they concern every series"
         )
-    report.notes.append(f"the events have no ids, so they are taken as those of {words[0]}")
+    report.note(f"the events have no ids, so they are taken as those of {words[0]}")
     return words[0]
 
 
-def _from_words(said: pd.Series) -> np.ndarray:
+def _from_words(said: pd.Series, report: FileReport) -> np.ndarray:
     codes, words = pd.factorize(said)
     spelled = [key(word).removeprefix("time") for word in words]
     found = [next((t for t, like in _WORDS.items() if re.fullmatch(like, word)), "") for word in spelled]
     timing = np.array(found, object)[codes]
-    if (timing == "").any():
-        raise InputError(f"{first_cell(said, timing == '')} is no timing; write bmo, amc, during or a time")
-    return timing
+    if (odd := timing == "").any():
+        report.note(f"{first_cell(said, odd)} is no timing like bmo or amc, so it is taken as unknown")
+    return np.where(odd, "unknown", timing)
 
 
 def _market(item_id: str, calendar: str | None, zone: datetime.tzinfo | None) -> Market | None:

@@ -17,8 +17,8 @@ from dualcast.data.stamps import DAY, instants, stamp_text
 from dualcast.errors import InputError
 
 COLUMNS = ["item_id", "timestamp", "close"]
-FIELDS = ["open", "high", "low", "volume"]
-"""They follow COLUMNS, each only if the source has it. NaN is unknown."""
+FIELDS = ["open", "high", "low", "volume", "traded_close"]
+"""They follow COLUMNS, each only if the source has it. NaN is unknown. Only the last is never adjusted."""
 
 _TEXT = pd.Index([""]).dtype
 _PANDAS_3 = hasattr(pd.api, "internals") and getattr(_TEXT, "storage", None) == "pyarrow"
@@ -83,20 +83,22 @@ def _ticks(stamps: pd.Index) -> np.ndarray:
 
 
 def _with_one_spelling(bars: Bars) -> Bars:
-    """`aapl` among rows of `AAPL` is the same series, unless both have a price at one time."""
+    """`aapl` among rows of `AAPL` is the same series, unless both have a price when the later begins.
+
+    The earliest spelling is kept, so that later rows rename nothing.
+    """
     alike = defaultdict(list)
     for code, item_id in enumerate(bars.ids):
         alike[loose_id(item_id)].append(code)
     if len(alike) == len(bars.ids):
         return bars
-    ids = list(bars.ids)
+    ids, times = list(bars.ids), _ticks(bars.stamps)
     rows = pd.Series(bars.codes).groupby(bars.codes).indices
-    for group in (group for group in alike.values() if len(group) > 1):
-        own = {code: bars.stamps[rows.get(code, [])].unique() for code in group}
-        if _joined(list(own.values())).is_unique:
-            commonest = max((len(stamps), bars.ids[code]) for code, stamps in own.items())[1]
-            for code in group:
-                ids[code] = commonest
+    for group in alike.values():
+        starts = sorted((times[rows[code]].min(), code) for code in group if code in rows)
+        for start, code in starts[1:]:
+            if start not in times[rows[starts[0][1]]]:
+                ids[code] = ids[starts[0][1]]
     return replace(bars, ids=ids)
 
 
@@ -218,8 +220,8 @@ def _with_sound_ends(
     for name, values in folded.fields.items():
         if name in ("high", "low"):
             values[before] = (np.fmax if name == "high" else np.fmin)(values[before], bars.fields[name][live])
-        elif name == "volume":
-            values[before] = np.nan
+        elif name != "open":
+            values[before] = np.nan if name == "volume" else bars.fields[name][live]
     return replace(folded, stamps=dates_if_midnights(folded.stamps))
 
 

@@ -4,6 +4,7 @@
 to trust it: "exact", "local" (a time that came with no zone) or "date" (a day that came with no time).
 """
 
+import html
 import re
 from dataclasses import replace
 from typing import Any
@@ -11,10 +12,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dualcast.data.read.axis import dated_rows, stamp_cells, table_stamps, time_columns
-from dualcast.data.read.cells import as_text, chosen, clean_id, loose_id, matches, named
-from dualcast.data.read.columns import id_column
-from dualcast.data.read.dates import require_dates, written_stamps
+from dualcast.data.read.axis import dated_rows, stamp_cells, table_stamps, time_columns, unread_stamps
+from dualcast.data.read.cells import as_text, chosen, ending_in, named
+from dualcast.data.read.columns import ticker_column, ticker_list
 from dualcast.data.read.options import MAX_TEXT_LENGTH, FileReport, Reading, ReadOptions, listing
 from dualcast.data.read.sources import Source
 from dualcast.data.read.tables import Table, in_pandas, read_tables, table_from_frame
@@ -26,8 +26,12 @@ CLOCKS = ["exact", "local", "date"]
 
 # FNSPID's converter applied the Eastern offset with the wrong sign, so its "UTC" is 8 to 10 hours early.
 _FNSPID_DELAY = np.timedelta64(10, "h")
-# What programs write for a date that they lack. Such an item would be known at every origin.
-_PLACEHOLDERS = np.array(["1899-12-30", "1899-12-31", "1900-01-01", "1969-12-31", "1970-01-01"], "M8[D]")
+# Only HTML's own names, since <AAPL.O> is a ticker and "P<B" is text.
+_TAG = re.compile(
+    r"(?i)</?(?:(?P<inline>a|b|i|u|em|strong|span|font|su[bp]|small|mark)|p|br|div|h[1-6r]|[ou]l|li|img|t[dhr]"
+    r"|table|blockquote)(?:\s[^<>]{0,2000})?/?>|<!\[CDATA\[|\]\]>"
+)
+_ENTITY = re.compile(r"&(?:amp;)*(#?\w{2,8};)")
 
 
 def read_news(source: Source, **options: Any) -> pd.DataFrame:
@@ -63,6 +67,13 @@ def no_news() -> pd.DataFrame:
     return pd.DataFrame(columns=COLUMNS).astype({"timestamp": "datetime64[us, UTC]"})
 
 
+def plain_text(text: str) -> str:
+    """Without HTML's tags and entities."""
+    plain = _ENTITY.sub(lambda found: html.unescape(f"&{found[1]}"), text)
+    plain = _TAG.sub(lambda found: "" if found["inline"] else " ", plain)
+    return text if plain == text else " ".join(plain.split())
+
+
 def _reading(parts: list[pd.DataFrame], reports: list[FileReport]) -> Reading:
     items = pd.concat(parts, ignore_index=True)
     frame = items.drop_duplicates(["item_id", "timestamp", "text"])
@@ -76,11 +87,8 @@ def _items(table: Table, options: ReadOptions, report: FileReport) -> pd.DataFra
     if cells.empty:
         cells = pd.DataFrame({"timestamp": pd.DatetimeIndex([]), "text": pd.Series(dtype="string")})
         options = ReadOptions()
-    times, texts, id_name = (
-        time_columns(cells, options, report),
-        _text_columns(cells, options),
-        id_column(cells, options),
-    )
+    times, texts = time_columns(cells, options, report), _text_columns(cells, options)
+    id_name = ticker_column(cells, options, report, times + texts)
     if not times:
         raise InputError(f"found no time column among {listing(cells)}; name it with --time-column")
     report.columns = {"time": times, "id": [id_name] if id_name else [], "text": texts}
@@ -92,7 +100,7 @@ def _items(table: Table, options: ReadOptions, report: FileReport) -> pd.DataFra
     cells, stamps, text = cells[dated & written], stamps[dated & written], text[dated & written]
 
     read = table_stamps(cells, times, stamps, options, report)
-    if (unread := _unread(read, stamps)).any():
+    if (unread := unread_stamps(read, stamps, len(stamps) / 10)).any():
         report.drop("its date cannot be read", cells.index, unread)
         cells, text, read = cells[~unread], text[~unread], read.take(~unread)
     read = in_zones(read, options.timezone)
@@ -115,35 +123,13 @@ def _items(table: Table, options: ReadOptions, report: FileReport) -> pd.DataFra
         },
         index=cells.index,
     )
-    items = items.explode("item_id").astype({"item_id": "string"})
-    ids = items["item_id"].value_counts().index.tolist()
-    commonest = {loose_id(item_id): item_id for item_id in reversed(ids)}
-    if len(commonest) < len(ids):
-        report.note("tickers that differ only in case or width were given one spelling")
-        items["item_id"] = (
-            items["item_id"].map({name: commonest[loose_id(name)] for name in ids}).astype("string")
-        )
-    return items
-
-
-def _unread(stamps: Stamps, cells: pd.Series) -> np.ndarray:
-    """A few items may go for want of a date. More, and the column is wrong or its dates are misread."""
-    unread = np.isnat(stamps.wall)
-    if 10 * unread.sum() > len(unread) or (unread.any() and _mixes_orders(cells[unread])):
-        require_dates(stamps, cells)
-    return unread | np.isin(stamps.wall.astype("M8[D]"), _PLACEHOLDERS)
-
-
-def _mixes_orders(unread: pd.Series) -> bool:
-    """02/14/2024 among dates that put the day first shows that 02/03/2024 cannot be trusted either."""
-    swappable = unread[matches(as_text(unread), r"\d\d?[-/.]\d\d?[-/.]\d\d.*")]
-    return any(not np.isnat(written_stamps(swappable, order).wall).all() for order in ("dmy", "mdy"))
+    return items.explode("item_id").astype({"item_id": "string"})
 
 
 def _text_columns(cells: pd.DataFrame, options: ReadOptions) -> list[str]:
     if options.text_column is not None:
         return [chosen(cells, options.text_column)]
-    if found := named("headline", cells)[:1] + named("body", cells)[:1]:
+    if found := (named("headline", cells) or ending_in("headline", cells))[:1] + named("body", cells)[:1]:
         return found
     raise InputError(f"found no text column among {listing(cells)}; name it with --text-column")
 
@@ -151,7 +137,9 @@ def _text_columns(cells: pd.DataFrame, options: ReadOptions) -> list[str]:
 def _text(cells: pd.Series) -> pd.Series:
     if cells.dtype == object:
         cells = cells.map(_label)
-    return as_text(cells).to_pandas().set_axis(cells.index)
+    text = as_text(cells).to_pandas().set_axis(cells.index)
+    marked = text.str.contains(r"<|&#?\w+;")
+    return text.mask(marked, text[marked].map(plain_text)) if marked.any() else text
 
 
 def _label(cell: Any) -> Any:
@@ -188,19 +176,7 @@ def _moments(stamps: Stamps, zone: str | None) -> tuple[np.ndarray, np.ndarray]:
 
 def _tickers(cells: pd.Series) -> list[list[str]]:
     if cells.dtype == object:
-        return [_ticker_list(cell) for cell in cells]
+        return [ticker_list(cell) for cell in cells]
     codes, distinct = pd.factorize(cells, use_na_sentinel=False)
-    lists = [_ticker_list(cell) for cell in distinct.tolist()]
+    lists = [ticker_list(cell) for cell in distinct.tolist()]
     return [lists[code] for code in codes]
-
-
-def _ticker_list(cell: Any) -> list[str]:
-    """From "AAPL", "AAPL,MSFT", a list, a list that was saved as text, or a list of records."""
-    if isinstance(cell, dict):
-        return [ticker for name in named("id", cell)[:1] for ticker in _ticker_list(cell[name])]
-    if isinstance(cell, list | tuple | np.ndarray):
-        return [ticker for entry in cell for ticker in _ticker_list(entry)]
-    if isinstance(cell, str) and "{" in cell:
-        return re.findall(r"""['"](?:ticker|symbol)['"]: *['"]([^'"]+)""", cell)
-    words = [word.strip("[]'\" ") for word in re.split("[,;|]", cell)] if isinstance(cell, str) else [cell]
-    return [ticker for ticker in map(clean_id, words) if ticker]

@@ -62,7 +62,7 @@ def read_prices(source: Source, **options: Any) -> pd.DataFrame:
     """Read a file, several files or a folder. Options are the fields of `ReadOptions`.
 
     Rows are sorted by item_id, then oldest first. Daily and slower bars have plain dates. After item_id,
-    timestamp and close come open, high, low and volume, where the files have them.
+    timestamp and close come open, high, low, volume and traded_close, where the files have them.
     """
     return _logged(scan_prices(source, **options))
 
@@ -122,7 +122,9 @@ def series_bars(
         if not len(bars.close):
             raise InputError("it has no prices")
     else:
-        layout = Layout(["close"], None, {name: [name] for name in FIELDS if name in columns})
+        layout = Layout(
+            ["close"], None, {name: [name] for name in FIELDS if name in columns}, frozenset(FIELDS)
+        )
         fields = _fields(layout, close[None], lambda names: columns[names[0]][None], report)
         bars = _ordered([item_id], None, axis, close[None], fields, range(1, len(close) + 1), options, report)
     return without_repeats(bars, options.duplicates)[0]
@@ -333,17 +335,25 @@ def _table_bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
     codes, ids = (None, []) if id_name is None else parse_ids(cells[id_name])
     settle = cache(lambda mark: _decimal_mark(mark, table, cells[names], times, report))
 
-    def numbers(wanted: list[str], rows: Any = slice(None)) -> np.ndarray:
+    def numbers(wanted: list[str], rows: Any = slice(None), strict: bool = True) -> np.ndarray:
         columns = [cells[name].iloc[rows] for name in wanted]
         parse = parse_amounts if has_role(table.pairs.get(wanted[0], wanted)[0], "volume") else parse_numbers
         if len(columns) == 1 or any(column.dtype.kind in "iuf" for column in columns):
-            return np.stack([parse(column, options.decimal, settle) for column in columns])
+            return np.stack([parse(column, options.decimal, settle, strict) for column in columns])
         # One pass, so that every column has the same decimal mark.
-        return parse(pd.concat(columns), options.decimal, settle).reshape(len(wanted), -1)
+        return parse(pd.concat(columns), options.decimal, settle, strict).reshape(len(wanted), -1)
 
     def sample(wanted: list[str]) -> np.ndarray:
         rows = _sample_rows(steps if stamps is None else stamps.wall, codes)
-        return np.concatenate([_or_unknown(numbers, name, rows) for name in wanted])
+        return np.concatenate([numbers([name], rows, strict=False) for name in wanted])
+
+    def field(wanted: list[str]) -> np.ndarray:
+        try:
+            return numbers(wanted)
+        except InputError as error:
+            values = numbers(wanted, strict=False)
+            report.note(f"in {wanted[0]!r}, what cannot be read is taken as unknown: {error}")
+            return values
 
     is_number = cache(lambda name: is_numeric(cells[name]))
     candidates = Candidates(
@@ -374,7 +384,7 @@ def _table_bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
         raise InputError(f"row {rows[np.isnan(steps[keep]).argmax()]} has a price but no step's number")
     else:
         axis = pd.Index(steps[keep].astype(np.int64))
-    fields = _fields(layout, close, numbers, report)
+    fields = _fields(layout, close, field, report)
     bars = _ordered(ids, None if codes is None else series, axis, close, fields, rows, options, report)
     return replace(bars, stamps=_at_bar_ends(bars.stamps, cells, options, report))
 
@@ -384,16 +394,6 @@ def _sample_rows(times: np.ndarray, codes: np.ndarray | None) -> np.ndarray:
     own = ~np.isnan(times) if codes is None else ~np.isnan(times) & (codes == np.bincount(codes).argmax())
     rows = np.flatnonzero(own)
     return rows[np.argsort(times[rows], kind="stable")[-_SAMPLE_ROWS:]]
-
-
-def _or_unknown(numbers: Callable[..., np.ndarray], name: str, rows: np.ndarray) -> np.ndarray:
-    """A column that is sampled need not hold numbers. Doubt about the decimal mark still counts."""
-    try:
-        return numbers([name], rows)
-    except InputError as error:
-        if "--decimal" in str(error):
-            raise
-        return np.full((1, len(rows)), np.nan)
 
 
 def _decimal_mark(
@@ -434,38 +434,28 @@ def _closes(cells: pd.DataFrame, names: list[str], numbers: Numbers, report: Fil
 
 
 def _fields(layout: Layout, close: np.ndarray, numbers: Numbers, report: FileReport) -> dict[str, np.ndarray]:
-    """The rest of each bar, on the close's adjustment; with "factor" if the volume is yet to be adjusted."""
+    """The rest of each bar, on the close's adjustment; with "factor" if the volume is yet to be adjusted.
+
+    No bar is judged by another: the checks of a window say whether its ranges fit its closes.
+    """
     fields: dict[str, np.ndarray] = {}
-    if not layout.fields:
-        return fields
     for role, names in layout.fields.items():
         try:
             values = numbers(names)
         except InputError as error:
             report.note(f"{names[0]!r} was left out: {error}")
-        else:
-            if not 0 < values.min() <= values.max() < np.inf:
-                usable = (values >= 0 if role == "volume" else values > 0) & (values < np.inf)
-                values = np.where(usable, values, np.nan)
-            fields[role] = values
-    if (raw := fields.pop("close", None)) is not None:
+            continue
+        if not 0 < values.min() <= values.max() < np.inf:
+            usable = (values >= 0 if role == "volume" else values > 0) & (values < np.inf)
+            values = np.where(usable, values, np.nan)
+        fields[role], report.columns[role] = values, names
+    if "traded_close" in fields:
         with np.errstate(all="ignore"):
-            factor = close / raw
-            for role in fields.keys() - layout.adjusted - {"volume"}:
+            factor = close / fields["traded_close"]
+            for role in fields.keys() - layout.adjusted - {"volume", "traded_close"}:
                 fields[role] = fields[role] * factor
         if "volume" in fields.keys() - layout.adjusted:
             fields["factor"] = factor
-    every = slice(None, None, close.shape[1] // _SAMPLE_ROWS + 1)
-    for role, least, most in (("open", 0.5, 2), ("high", 0.999, 2), ("low", 0.5, 1.001)):
-        if role in fields:
-            values, near = fields[role][:, every], close[:, every]
-            strays = np.count_nonzero((values / least < near) | (values / most > near))
-            if 3 * strays > np.count_nonzero(values > 0):
-                del fields[role]
-                report.note(
-                    f"{layout.fields[role][0]!r} was left out, as it is not on the scale of the close"
-                )
-    report.columns |= {role: layout.fields[role] for role in fields if role in layout.fields}
     return fields
 
 
@@ -500,11 +490,10 @@ def _ordered(
 
 def _shares_now(factor: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """How many of a series' latest shares one share of each bar has become. Dividends do not change that."""
-    known = pd.Series(np.log(np.where((factor > 0) & (factor < np.inf), factor, np.nan))).ffill().to_numpy()
-    steps = np.append(np.diff(known), 0)
-    steps[:-1][codes[1:] != codes[:-1]] = 0
-    later = np.cumsum(np.where(np.abs(steps) > _SMALLEST_SPLIT, steps, 0)[::-1])[::-1]
-    return np.exp(later - later[codes.searchsorted(codes, side="right") - 1])
+    logs = pd.Series(np.log(np.where((factor > 0) & (factor < np.inf), factor, np.nan)))
+    steps = -logs.groupby(codes).ffill().groupby(codes).diff(-1)
+    splits = steps.where(steps.abs() > _SMALLEST_SPLIT, 0)[::-1]
+    return np.exp(splits.groupby(codes[::-1]).cumsum().to_numpy()[::-1])
 
 
 def _at_bar_ends(axis: pd.Index, cells: pd.DataFrame, options: ReadOptions, report: FileReport) -> pd.Index:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import pandas as pd
 import pyarrow as pa
 
-from dualcast.data.read.cells import as_text, has_role, is_ticker, key, named, roles
+from dualcast.data.read.cells import as_text, ending_in, has_role, is_ticker, key, named, roles
 from dualcast.data.read.dates import looks_like_stamp
 from dualcast.data.read.delimited import HEAD_ROWS, HeaderFinder, find_header, read_delimited
 from dualcast.data.read.options import (
@@ -87,7 +87,7 @@ def kind_of(table: Table) -> str:
     price = min((roles(name).get("price", 9) for name in names), default=9)
     if price <= 0:
         return "prices"
-    for name in named("headline", names):
+    for name in named("headline", names) or ending_in("headline", names):
         # Beside a price, a title that repeats is the security's name.
         if price == 9 or 2 * len(as_text(table.cells[name].head(50)).unique()) > min(len(table.cells), 50):
             return "news"

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
+from dualcast.data.ids import Universe
 from dualcast.data.read.cells import (
     as_text,
     clean_id,
@@ -21,7 +22,9 @@ from dualcast.data.read.cells import (
     matches,
     named,
     parse_amounts,
+    roles,
 )
+from dualcast.data.read.columns import holds_tickers
 from dualcast.data.read.delimited import Name, Row
 from dualcast.data.read.options import ReadOptions, listing, log
 from dualcast.data.read.sources import Document, Source, blamed_on, documents_in
@@ -35,24 +38,36 @@ _COLUMNS: dict[Kind, str] = {
     "weight": r"(target|portfolio|net|current|pct|%)?(weights?|weighting|wg?t|alloc(ation)?)(pct|percent|%)?"
     r"|w|%|pct|percent(age)?|(%|pct|percent)(of)?(nav|netassets|assets|portfolio|account|acct)"
     r"|gewicht(ung)?%?|poids%?|peso%?|权重%?|權重%?|仓位%?|占比%?|比率%?",
-    "value": r"(market|mkt|current|position|net|total)?(value|val|exposure|notional)(usd|eur|gbp)?|mv|dollars"
-    r"|(markt|kurs)?wert|valeur|valor|(持仓|最新)?市值|金额|評価額|時価",
-    "shares": r"(num(ber)?|no)?(of)?(shares|units)(held)?|sharecount|quantity|qty|anzahl|stuck(zahl)?"
+    "value": r"(market|mkt|current|position|net|total)?(value|val|exposure|notional)(in)?(usd|eur|gbp)?"
+    r"|waarde(ineur)?|mv|dollars|(markt|kurs)?wert|valeur|valor|(持仓|最新)?市值|金额|評価額|時価",
+    "shares": r"(num(ber)?|no)?(of)?(shares|units)(held)?|sharecount|quantity|qty|anzahl|aantal|stuck(zahl)?"
     r"|quantite|cantidad|(持仓|持股|证券)?数量|股数|股票余额|(保有)?株数",
 }
 """An earlier kind of column beats a later one, which would need a currency or a contract's size."""
 _VAGUE = r"positions?|holdings?|amount|size"
 _SIDE = r"side|direction|longshort|ls|(position)?type|buysell|方向|多空"
 _SHORT, _LONG = r"(?i)short|s|sell|sold|空|空头|卖出?", r"(?i)long|l|b|buy|bought|多|多头|买入?"
-_CASH = r"cash(and.*|balance|equivalents?|usd|cashinvestments)?|(usd|total)cash|usd|eur|gbp|jpy|cny|现金|現金"
+_MONEY = "usd|eur|gbp|jpy|cny"
+_CASH = (
+    rf"(total|{_MONEY})?cash(and.*|balance|equivalents?|cashinvestments|{_MONEY})?|{_MONEY}|pendingactivity"
+    "|现金|現金"
+)
 _TOTAL = r"(grand|sub|account|portfolio)?totals?|summe|gesamt|合计|总计|合計"
-_BLANK = r"|-+|(?i)n/?a"
+_BLANK, _PERCENT = r"|-+|(?i)n/?a", r".*[%％]\)?"
 _NUMBER = re.compile(r"\W{0,4}\d[\d.,\s]*(e[+-]?\d+)?[kKmM\W]{0,3}")
 _MOST_LEVERAGE, _PERCENTAGES = 10.0, (20.0, 500.0)
 """Limits on the sum of bare weights, shorts counted as positive. Between and beyond them they are unclear."""
 _LEAST_NET = 0.25
 """Of the gross value. A book with less is taken as market-neutral, with capital that its file omits."""
-_RENAME = "write them as fractions or with %, or call their column value or shares"
+_RENAME = "write them with %, or call their column value or shares"
+
+# The names of columns that say what a row is.
+_ACCOUNT = r"(account|acct|portfolio|fund)(number|no|name|id)?"
+_CURRENCY = r"(?!base|report|account).*(currency|ccy).*|curr?|wahrung|devise|valuta|币种|通貨"
+_CLASS = r"(asset|sec(urity)?|instrument|product|holding)(class|type|category)"
+_NAME = r"(security|holding|investment|company)?name|company|product|isin|cusip|sedol"
+_OPTION = r"(?i).*\d.*\b(?:put|call)s?\b.*|.*\b(?:put|call)s?\b.*\d.*|.*\d [CP]|.* [CP]\d[\d.]*"
+_EXPOSURE = r".*(notional|exposure).*"
 
 
 class Holdings(NamedTuple):
@@ -62,6 +77,8 @@ class Holdings(NamedTuple):
     amounts: np.ndarray
     kind: Kind
     cash: float | None
+    currency: str | None = None
+    """That of the cash, where its row names one."""
 
     def at(self, closes: np.ndarray) -> tuple[np.ndarray, float | None, str]:
         """At each position's close: their weights, the amount that those are shares of, and its name."""
@@ -83,32 +100,33 @@ class Book:
 
     def among(self, item_ids: Sequence[str], failures: Mapping[str, str]) -> Holdings:
         """`failures` says why other series have no forecast. A position with none is an error."""
-        known = {item_id: row for row, item_id in enumerate(item_ids)}
-        amounts = self.amounts
+        universe, amounts = Universe([*item_ids, *failures]), self.amounts
         if self.kind == "equal":
-            amounts = dict.fromkeys([*known, *failures], 1 / (len(known) + len(failures)))
-        spellings = defaultdict(list)
-        for item_id in (*known, *failures):
-            spellings[_spelling(item_id)].append(item_id)
+            amounts = dict.fromkeys(universe.ids, 1 / len(universe.ids))
         held: dict[int, float] = defaultdict(float)
-        cash, missing = None, {}
+        cash, missing = {}, {}
         for name, amount in amounts.items():
-            alike = [name] if name in known or name in failures else spellings.get(_spelling(name), [])
-            if alike != [name] and re.fullmatch(_CASH, key(name)):
-                cash = (cash or 0) + amount
-            elif len(alike) == 1 and alike[0] in known:
-                held[known[alike[0]]] += amount
-            elif amount and len(alike) == 1:
-                missing[name] = failures[alike[0]]
+            row = universe.find(name)
+            if (row is None or universe.ids[row] != name) and re.fullmatch(_CASH, key(name)):
+                cash[name] = amount
+            elif row is not None and row < len(item_ids):
+                held[row] += amount
             elif amount:
-                missing[name] = f"it may be {listing(alike)}" if alike else "the prices have no such series"
+                missing[name] = (
+                    "the prices have no such series" if row is None else failures[universe.ids[row]]
+                )
         if missing:
+            missing |= {name: f"it may be {near}" for name, near in universe.near_misses(missing).items()}
             raise InputError(
                 f"every position needs a forecast, and these have none: {named_reasons(missing)}"
             )
         if not (rows := sorted(row for row, amount in held.items() if amount)):
             raise InputError("the portfolio holds nothing but cash")
-        return Holdings(np.array(rows), np.array([held[row] for row in rows]), self.kind, cash)
+        moneys = {code.upper() for name in cash if cash[name] for code in re.findall(_MONEY, key(name))}
+        if len(moneys) > 1 and self.kind != "weight":
+            raise InputError(f"the cash is in {' and '.join(sorted(moneys))}; give it in one currency")
+        sizes, total = np.array([held[row] for row in rows]), sum(cash.values()) if cash else None
+        return Holdings(np.array(rows), sizes, self.kind, total, min(moneys, default=None))
 
 
 def read_weights(source: Source, **options: Any) -> Book:
@@ -129,13 +147,32 @@ def as_book(data: Any) -> Book:
     if isinstance(data, str | os.PathLike):
         return Book({}, "equal") if data == "equal" else read_weights(data)
     if isinstance(data, pd.Series):
-        name = data.name if isinstance(data.name, str) and _kind_named(data.name) else "weight"
-        return _book(_as_table(list(data.items()), name), ReadOptions())
+        return _series_book(list(data.items()), data.name)
     if isinstance(data, Mapping) and all(map(pd.api.types.is_scalar, data.values())):
         return _book(_as_table(list(data.items())), ReadOptions())
     if not isinstance(frame := in_pandas(data), pd.DataFrame):
         raise InputError(f"weights must be a path, a frame or a dict by id, not a {type(data).__name__}")
     return _book(table_from_frame(frame, "weights"), ReadOptions())
+
+
+def _series_book(pairs: Sequence[tuple[Any, Any]], name: Any) -> Book:
+    """A Series keeps its name through arithmetic, so the name decides only what cannot be weights."""
+    if not (isinstance(name, str) and _kind_named(name)):
+        return _book(_as_table(pairs), ReadOptions())
+    book = _book(_as_table(pairs, name), ReadOptions())
+    try:
+        weights = _book(_as_table(pairs), ReadOptions())
+    except InputError:
+        return book
+    counts = np.array([*book.amounts.values()])
+    if book.kind == "shares" and not (counts % 1).any() and counts.max() > 10 and counts.sum() != 100:
+        return book
+    if book != weights:
+        raise InputError(
+            f"a Series named {listing([name])} holds amounts that may be weights; "
+            "pass series.rename('weight') if they are, or else series.to_frame()"
+        )
+    return book
 
 
 def _as_table(pairs: Sequence[tuple[Any, Any]], name: str = "weight") -> Table:
@@ -171,54 +208,123 @@ def _kind_named(name: str) -> Kind | None:
 
 
 def _book(table: Table, options: ReadOptions) -> Book:
-    cells = table.cells
-    cells = (
-        cells[np.any([~matches(as_text(cells[name]), "") for name in cells], axis=0)] if cells.size else cells
-    )
-    if cells.empty:
-        raise InputError("the portfolio is empty")
+    cells, tables = _without_headers(table.cells)
     has_titles = not any(name.startswith("(column") or _kind_named(name) == "shares" for name in cells)
     if len(cells) == 1 and has_titles and not named("id", cells) and all(_is_amount(cells[n]) for n in cells):
         cells = _as_table(list(cells.iloc[0].items())).cells
+    pooled = tables > 1 or any(
+        cells[name].replace("", None).nunique() > 1 for name in _called(_ACCOUNT, cells)
+    )
+    try:
+        return _positions(cells, pooled, table.delimiter, options)
+    except _SeveralWholesError:
+        if not _called(_COLUMNS["value"], cells):
+            raise
+    return _positions(
+        cells.drop(columns=_called(_COLUMNS["weight"], cells)), pooled, table.delimiter, options
+    )
+
+
+class _SeveralWholesError(InputError):
+    """The weights are not shares of one whole."""
+
+
+def _without_headers(cells: pd.DataFrame) -> tuple[pd.DataFrame, int]:
+    """The filled rows, less each repeat of the header and the title above it; and the number of tables."""
+    text = np.array([as_text(cells[name]).to_pylist() for name in cells], object).reshape(cells.shape[::-1]).T
+    cells, text = cells[(text != "").any(axis=1)], text[(text != "").any(axis=1)]
+    if cells.empty:
+        raise InputError("the portfolio is empty")
+    repeats = (text == cells.columns.to_numpy()).sum(axis=1) > 1
+    titles = np.append(repeats[1:], False) & ((text != "").sum(axis=1) == 1)
+    return cells[~repeats & ~titles], 1 + int(repeats.sum())
+
+
+def _called(pattern: str, cells: pd.DataFrame) -> list[str]:
+    return [name for name in cells if re.fullmatch(pattern, key(name))]
+
+
+def _says(pattern: str, cells: pd.DataFrame, names: Iterable[str]) -> np.ndarray:
+    """The rows in which any of those columns matches."""
+    return np.any([np.zeros(len(cells), bool), *(matches(as_text(cells[n]), pattern) for n in names)], axis=0)
+
+
+def _positions(cells: pd.DataFrame, pooled: bool, delimiter: str | None, options: ReadOptions) -> Book:
     column = _amount_column(cells)
-    others = [name for name in cells if name != column and not re.fullmatch(_SIDE, key(name))]
-    if not others:
-        raise InputError(f"found no column of ids beside {column!r}")
-    ids = np.array([clean_id(cell) for cell in cells[(named("id", others) or others)[0]]], object)
-    text = as_text(cells[column])
-    percent, blank = matches(text, r".*[%％]\)?"), matches(text, _BLANK)
+    id_name = _id_column(cells, column)
+    # A footnote is a sentence with no amount.
+    cells = cells[~(_says(_BLANK, cells, [column]) & _says(r"(?s)\S*(?:\s+\S+){3,}", cells, [id_name]))]
+    blank, unnamed = _says(_BLANK, cells, [column]), _says("", cells, [id_name])
+    ids = np.array([clean_id(cell) for cell in cells[id_name]], object)
     is_cash, is_total = (
-        np.array([bool(re.fullmatch(pattern, key(name))) for name in ids]) for pattern in (_CASH, _TOTAL)
+        np.array([bool(re.fullmatch(pattern, key(name))) for name in ids], bool)
+        for pattern in (_CASH, _TOTAL)
     )
     is_total |= np.isin(ids, ["Sum", "sum"])  # SUM is a ticker.
-    # A footnote is a sentence with no amount, and a broker's cash has no count of shares.
-    kept = ~is_total & ~(blank & (is_cash | (ids == "") | np.array([name.count(" ") > 2 for name in ids])))
-    cells, ids, percent = cells[kept], ids[kept], percent[kept]
-    amounts = _amounts(cells, column, percent, table.delimiter, options)
-    if len(ids) > 1 and ids[-1] == "" and np.isclose(amounts[-1], amounts[:-1].sum(), 0.01):
-        cells, ids, percent, amounts = cells[:-1], ids[:-1], percent[:-1], amounts[:-1]
+    called_cash = _says(r"(?i)(?:cash|money market).*", cells, _called(_CLASS, cells))
+    if _kind_named(column) == "shares":
+        # A unit of a money-market fund is worth one, but a share of an ETF of bills is not.
+        called_cash &= _says(rf"(?i)|{_MONEY}|.*cash.*|\w+XX\W*", cells, [id_name])
+    called_cash |= unnamed & _says(r"(?i).*\bcash\b.*", cells, _called(f"{_NAME}|description", cells))
+    ids[called_cash] = [
+        f"{name} cash" if re.fullmatch(_MONEY, key(name)) else "cash" for name in ids[called_cash]
+    ]
+    valued = ~_says(_BLANK, cells, _called(_COLUMNS["value"], cells)[:1] or [column])
+    if _kind_named(column) == "weight" and (lacking := blank & valued & ~is_total & (ids != "")).any():
+        raise _SeveralWholesError(f"{first_cell(cells[id_name], lacking)} has a value but no weight")
+    # A broker's cash has no count of shares.
+    kept = ~is_total & ~(blank & (is_cash | called_cash | unnamed))
+    cells, ids = cells[kept], ids[kept]
+    amounts = _amounts(cells, column, delimiter, options)
+    sums_up = len(ids) > 1 and np.isclose(amounts[-1], amounts[:-1].sum(), 0.01)
+    if sums_up and (ids[-1] == "" or _says(f"(?i){_TOTAL}", cells, cells.columns)[-1]):
+        cells, ids, amounts = cells[:-1], ids[:-1], amounts[:-1]
     if (ids == "").any():
         raise InputError(f"{first_cell(cells[column], ids == '')} has no id; give it one, or call it cash")
-    _refuse_several_dates(cells, ids)
+    _refuse_false_lots(cells, ids)
     amounts = _signed(cells, amounts)
-    kind, unit = _meaning(cells[column], amounts, percent)
+    kind, unit = _meaning(cells[column], amounts)
+    of_account = re.search("account|acct", key(column))
+    if (
+        kind == "weight"
+        and (pooled or of_account)
+        and ((pooled and of_account) or amounts.sum() > 1.05 * unit)
+    ):
+        raise _SeveralWholesError(f"{column!r} holds the weights of several accounts; give their values")
+    _refuse_derivatives(cells, column, amounts, lambda name: _amounts(cells, name, delimiter, options, False))
+    if kind != "weight" and not re.search(f"{_MONEY}|base|\\$", column.lower()):
+        _refuse_currencies(cells[amounts != 0], column)
     book: dict[str, float] = defaultdict(float)
     for item_id, amount in zip(ids, amounts.tolist(), strict=True):
         book[item_id] += amount / unit
-    if sum(map(bool, map(_kind_named, cells))) > 1:
+    if pooled or sum(map(bool, map(_kind_named, cells))) > 1:
         log.info("the positions are read from the column %s", listing([column]))
     return Book(dict(book), kind)
 
 
+def _id_column(cells: pd.DataFrame, column: str) -> str:
+    """Tickers come before names. A fund's own ticker is the same in every row."""
+    others = [name for name in cells if name != column and not re.fullmatch(_SIDE, key(name))]
+    if not others:
+        raise InputError(f"found no column of ids beside {column!r}")
+    found = named("id", others)
+    if not found or roles(found[0])["id"] > 0:
+        spelled = [name for name in others if re.search("ticker|symbo", key(name))]
+        if not found or roles(found[0])["id"] > 1:
+            spelled = spelled or [name for name in others if holds_tickers(name, cells[name])]
+        found = spelled + (found or others)[:1]
+    return max(found, key=lambda name: len(as_text(cells[name]).unique()))
+
+
 def _amount_column(cells: pd.DataFrame) -> str:
     for pattern in (*_COLUMNS.values(), _VAGUE):
-        found = [name for name in cells if re.fullmatch(pattern, key(name))]
+        found = _called(pattern, cells)
         if len(found) > 1 or pattern == _VAGUE:
             found = [name for name in found if _is_amount(cells[name])]
         if len(found) > 1:
             raise InputError(f"{listing(found)} may each hold the positions; keep one")
-        if found and (cells.shape[1] == 2 or not matches(as_text(cells[found[0]]), "").all()):
-            return str(found[0])
+        if found and (cells.shape[1] == 2 or not _says("", cells, found).all()):
+            return found[0]
     numeric = [name for name in cells.columns[1:] if _is_amount(cells[name])]
     if len(numeric) != 1:
         raise InputError(f"found no column called weight, value or shares among {listing(cells)}")
@@ -232,7 +338,7 @@ def _is_amount(cells: pd.Series) -> bool:
 
 
 def _amounts(
-    cells: pd.DataFrame, column: str, percent: np.ndarray, delimiter: str | None, options: ReadOptions
+    cells: pd.DataFrame, column: str, delimiter: str | None, options: ReadOptions, strict: bool = True
 ) -> np.ndarray:
     def settle(mark: str) -> str:
         shown = marks_shown(cells[name] for name in cells) or ({"."} if delimiter != ";" else set())
@@ -240,16 +346,17 @@ def _amounts(
             raise InputError(f"{mark!r} may mark decimals or thousands; write the amounts without it")
         return shown.pop()
 
+    percent = _says(_PERCENT, cells, [column])
     bare = (
         cells[column].astype("string").str.replace("[%％]", "", regex=True)
         if percent.any()
         else cells[column]
     )
     try:
-        amounts = parse_amounts(bare, options.decimal, settle)
+        amounts = parse_amounts(bare, options.decimal, settle, strict)
     except InputError as error:
         raise InputError(str(error).replace("not a price", "not a number")) from None
-    if not np.isfinite(amounts).all():
+    if strict and not np.isfinite(amounts).all():
         row = np.argmin(np.isfinite(amounts))
         raise InputError(
             f"row {cells.index[row]}, {listing(cells.iloc[row, :1])}, has no amount; 0 means none"
@@ -269,24 +376,84 @@ def _signed(cells: pd.DataFrame, amounts: np.ndarray) -> np.ndarray:
             if (wrong := (amounts < 0) & matches(text, _LONG)).any():
                 raise InputError(f"{first_cell(cells[name], wrong)} stands beside a negative amount")
         if _kind_named(name):
-            short |= matches(text, r"\W?[-−(]\W?[\d.,]*[1-9].*")
+            short |= matches(text, r"\W?[-−(]\W?[\d.,]*[1-9].*|[\d.,]*[1-9][\d.,]*-")
     return np.where(short, -np.abs(amounts), amounts)
 
 
-def _refuse_several_dates(cells: pd.DataFrame, ids: np.ndarray) -> None:
-    """Rows of one id are lots, which add up. A history of weights must not."""
-    for name in cells:
-        dated = re.fullmatch(r"(asof|rebalance)(date)?|date|timestamp|日期", key(name))
-        if dated and cells[name].nunique() > 1 and len(set(ids)) < len(ids):
+def _refuse_false_lots(cells: pd.DataFrame, ids: np.ndarray) -> None:
+    """Rows of one id are lots, which add up. A history of weights must not, nor two companies."""
+    if len(set(ids)) == len(ids):
+        return
+    for name in _called(r"(asof|rebalance)(date)?|date|timestamp|日期", cells):
+        if cells[name].nunique() > 1:
             raise InputError(
                 f"{name!r} holds several dates; keep one date's rows, or drop that column if they are lots"
             )
+    for name in _called(_NAME, cells):
+        seen: dict[str, str] = {}
+        for item_id, own in zip(ids, as_text(cells[name]).to_pylist(), strict=True):
+            if (
+                own
+                and key(seen.setdefault(item_id, own)) != key(own)
+                and not re.fullmatch(_CASH, key(item_id))
+            ):
+                raise InputError(
+                    f"{listing([item_id])} is both {listing([seen[item_id], own])}; give each its own id"
+                )
 
 
-def _meaning(column: pd.Series, amounts: np.ndarray, percent: np.ndarray) -> tuple[Kind, float]:
+def _refuse_currencies(cells: pd.DataFrame, column: str) -> None:
+    """Pence are written GBp or GBX, so case counts only there."""
+    signs = as_text(cells[column]).to_pandas().str.extract(r"(?i)([a-z]{0,2}[$£€¥₹₩]|[a-z]{3}|[元円원])")[0]
+    for texts in signs.dropna(), *(as_text(cells[name]).to_pylist() for name in _called(_CURRENCY, cells)):
+        found = {text if text == "GBp" else text.upper() for text in texts if not re.fullmatch(r"|-+", text)}
+        if len(found) > 1:
+            raise InputError(
+                f"the amounts are in several currencies, {listing(sorted(found))}; give weights, or values "
+                "in one currency under a name like 'value (USD)'"
+            )
+
+
+def _refuse_derivatives(
+    cells: pd.DataFrame, column: str, amounts: np.ndarray, numbers: Callable[[str], np.ndarray]
+) -> None:
+    """A contract's price, count or weight is not what it stands to gain or lose."""
+    classes, terms = (
+        _called(f"{_CLASS}|type", cells),
+        _called(r"strike(price)?|putcall|callput|optiontype", cells),
+    )
+    is_option = _says(r"(?i)(?:equity |stock |index )?(?:opt|fop|options?|warrants?).*", cells, classes)
+    is_option |= _says(r"(?i)(?:long |short )?(?:put|call)s?", cells, cells.columns.drop(named("id", cells)))
+    is_option |= _says(r"(?i)[pc]|.*[1-9].*", cells, terms) | _says(
+        "[PC]", cells, _called("right|cp|pc", cells)
+    )
+    described = _called(f"{_NAME}|.*description|contract|instrument", cells)
+    is_option |= _says(_OPTION, cells, described) & ~_says(
+        r"(?i).*\b(?:etf|fund|covered)\b.*", cells, described
+    )
+    faults = {"is an option": is_option}
+    if not re.fullmatch(_EXPOSURE, key(column)):
+        is_future = _says(r"(?i)(?:fut|futures?|swaps?|forwards?)", cells, classes)
+        for name in _called(r".*multiplier|mult|contractsize|pointvalue|合约乘数", cells):
+            faults[f"has a {name!r}"] = (np.nan_to_num(numbers(name)) != 0) & (np.abs(numbers(name) - 1) > 0)
+        for name in _called(r"notional.*", cells):
+            values = [np.abs(numbers(own)) for own in _called(_COLUMNS["value"], cells) if own != name]
+            size = np.abs(numbers(name))
+            apart = np.abs(size - values[0]) > 0.05 * size if values else amounts == 0
+            faults[f"has a {name!r} unlike its value"] = (size > 0) & apart
+        faults["is a future or a swap"] = is_future & (_kind_named(column) != "weight")
+    for fault, rows in faults.items():
+        if rows.any():
+            raise InputError(
+                f"{first_cell(cells[_id_column(cells, column)], rows)} {fault}, so its {column!r} is not "
+                "its exposure; give a table of ids and exposures alone"
+            )
+
+
+def _meaning(column: pd.Series, amounts: np.ndarray) -> tuple[Kind, float]:
     """The kind of the amounts, and what stands for one."""
     name, gross, whole = str(column.name), np.abs(amounts).sum(), bool((amounts % 1 == 0).all())
-    if percent.any():
+    if matches(as_text(column), _PERCENT).any():
         return "weight", 100
     if (kind := _kind_named(name)) in ("value", "shares"):
         return kind, 1
@@ -297,14 +464,11 @@ def _meaning(column: pd.Series, amounts: np.ndarray, percent: np.ndarray) -> tup
     # A spreadsheet holds 60% as 0.6, whatever its heading says.
     if re.search(r"(?i)%|pct|percent", name) and gross > 3:
         return "weight", 100
-    if gross <= (_MOST_LEVERAGE if kind else 2 if whole else 3):
+    # 5 and 4 may be percentages. Many small weights may add up to as much, and so may a levered pair.
+    largest = np.abs(amounts).max(initial=0)
+    modest = largest < 1 or (largest <= 2 and abs(amounts.sum()) <= 2)
+    if gross <= (_MOST_LEVERAGE if kind and modest else 2 if whole and not kind else 3):
         return "weight", 1
     if abs(amounts.sum() - 100) <= 1 or (kind and _PERCENTAGES[0] <= gross <= _PERCENTAGES[1]):
         return "weight", 100
     raise InputError(f"the amounts add up to {gross:,.6g}, so their unit is unclear; {_RENAME}")
-
-
-def _spelling(item_id: str) -> str:
-    """brk-b and BRK/B US Equity are one id, and so are 000001 and the 1 that a spreadsheet made of it."""
-    plain = re.sub(r"[-/ ]", ".", re.sub(r" US( EQUITY)?$", "", item_id.upper()))
-    return plain.lstrip("0") if plain.isdigit() else plain
