@@ -76,5 +76,7 @@ def test_later_rows_change_nothing(mini, tmp_path, seed, ticker, others):
     quantiles, risk = results({})
     for case, later in later_rows(rng).items():
         found = results(later)
-        np.testing.assert_array_equal(found[0], quantiles, case)
-        pd.testing.assert_frame_equal(found[1], risk, check_exact=True, obj=case)
+        # A split restates all earlier volumes in the new shares. Only their ratios count, up to rounding.
+        rounding = 1e-6 * (case == "a split")
+        np.testing.assert_allclose(found[0], quantiles, rounding, err_msg=case)
+        pd.testing.assert_frame_equal(found[1], risk, rtol=rounding, atol=0, obj=case)

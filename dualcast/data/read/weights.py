@@ -165,7 +165,8 @@ def _series_book(pairs: Sequence[tuple[Any, Any]], name: Any) -> Book:
     except InputError:
         return book
     counts = np.array([*book.amounts.values()])
-    if book.kind == "shares" and not (counts % 1).any() and counts.max() > 10 and counts.sum() != 100:
+    few_shares = book.kind == "shares" and counts.max() > 10 and counts.sum() < 100
+    if not (counts % 1).any() and (counts.sum() > 101 or few_shares):
         return book
     if book != weights:
         raise InputError(
