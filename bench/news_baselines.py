@@ -25,7 +25,7 @@ from dualcast.train.shrinkage import fit_revision_weights
 from dualcast.train.slow.network import ReaderNetwork, ReaderOutput
 from dualcast.train.slow.reader import losses_of, recency
 from dualcast.train.slow.sft import picks
-from dualcast.train.slow.stored import Stored
+from dualcast.train.slow.stored import ReaderExamples
 
 _WIDTH, _COUNT = 16, 5
 """Of a word's vector, and the column of the context that holds the count."""
@@ -50,14 +50,14 @@ class Bag(ReaderNetwork):
         return super().forward(said, context, owners, cases)
 
 
-def stored_words(folder: Path) -> Stored:
+def stored_words(folder: Path) -> ReaderExamples:
     parts = (load_file(file) for file in sorted(folder.glob("*.safetensors")))
-    stored = Stored.join(Stored(**part | {"states": part["words"]}) for part in parts)
+    stored = ReaderExamples.join(ReaderExamples(**part | {"states": part["words"]}) for part in parts)
     assert stored is not None, f"{folder} holds no examples"
     return stored
 
 
-def trained(counts_only: bool, stored: Stored, steps: int) -> Bag:
+def trained(counts_only: bool, stored: ReaderExamples, steps: int) -> Bag:
     torch.manual_seed(0)
     config = load_recipe("mini").sft
     bag, schedule = Bag(counts_only), replace(config.schedule, steps=steps)

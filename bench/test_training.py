@@ -22,7 +22,7 @@ from dualcast.train import job, loop
 from dualcast.train.corpus import Corpus
 from dualcast.train.fast import stages
 from dualcast.train.recipe import load_recipe
-from dualcast.train.slow.examples import Builder
+from dualcast.train.slow.examples import ExampleBuilder
 from dualcast.train.slow.grpo import grpo_stage
 from dualcast.train.slow.sft import sft_stage
 from dualcast.train.slow.windows import NewsWindows
@@ -71,7 +71,7 @@ def examples(model, recipe, tmp_path_factory):
     news = as_news(pd.DataFrame({"timestamp": days, "text": texts}))
     windows = NewsWindows(corpus, {"simulated": news}, 5, None)
     rows = windows.training.tail(2 * recipe.sft.schedule.batch)
-    built = Builder(model, windows, 0, ALONE, False).build(rows, tmp_path_factory.mktemp("examples"))
+    built = ExampleBuilder(model, windows, 0, ALONE, False).build(rows, tmp_path_factory.mktemp("examples"))
     return [example._replace(rationale=np.arange(model.writer.config.rationale_tokens)) for example in built]
 
 

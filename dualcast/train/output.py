@@ -13,14 +13,12 @@ from accelerate.tracking import TensorBoardTracker
 
 from dualcast import migrations
 from dualcast.config import canonical
-from dualcast.distributed import World, new_accelerator
+from dualcast.distributed import World
 from dualcast.errors import InputError
 from dualcast.files import SCRATCH_PREFIX, atomic_path, writing
 from dualcast.model.checkpoint import Checkpoint, kind_in
 from dualcast.storage import serialise
 from dualcast.train.corpus import Corpus
-
-__all__ = ["AlreadyFinished", "first_stage_in", "new_accelerator", "training_folder"]
 
 STATE = "training"
 """The folder inside the output that holds an unfinished run."""

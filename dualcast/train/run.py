@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from dualcast.distributed import World
+from dualcast.distributed import World, new_accelerator
 from dualcast.files import atomic_files, atomic_path
 from dualcast.model.backbone import load_backbone, pinned, training_dtype
 from dualcast.model.checkpoint import Checkpoint, holds_model
@@ -16,7 +16,7 @@ from dualcast.tokenizer import Tokenizer
 from dualcast.train.card import fine_tuning_in
 from dualcast.train.fast.run import fast_checkpoint
 from dualcast.train.job import Job, attention_for
-from dualcast.train.output import first_stage_in, new_accelerator, training_folder
+from dualcast.train.output import first_stage_in, training_folder
 from dualcast.train.plan import Plan, make_plan
 from dualcast.train.recipe import Recipe
 from dualcast.train.slow.run import SlowRun

@@ -15,7 +15,7 @@ from dualcast.pipeline.text_moe import TextMoE
 from dualcast.train import loop
 from dualcast.train.corpus import Corpus
 from dualcast.train.moe.examples import Examples, MoeExample, annotate
-from dualcast.train.moe.fitting import Keeper, moe_stage, targets, window_losses
+from dualcast.train.moe.fitting import BestTracker, moe_stage, targets, window_losses
 from dualcast.train.moe.run import activation_bytes, describe_moe, train_moe
 from dualcast.train.shrinkage import trust
 
@@ -177,7 +177,7 @@ def test_the_gradient_is_the_same_however_the_batch_is_divided(examples, network
         network.zero_grad()
         for rank in range(processes):
             accelerator = SimpleNamespace(process_index=rank, num_processes=processes)
-            for loss in moe_stage(Keeper(network, None), own, accelerator).losses(1):
+            for loss in moe_stage(BestTracker(network, None), own, accelerator).losses(1):
                 loss.backward()
         return {name: p.grad.clone() for name, p in network.named_parameters() if p.grad is not None}
 
@@ -185,11 +185,11 @@ def test_the_gradient_is_the_same_however_the_batch_is_divided(examples, network
 
 
 def test_the_best_network_in_validation_is_kept(examples, network):
-    keeper, random_heads = Keeper(network, examples.held_out()), network.heads.weight.detach().clone()
+    tracker, random_heads = BestTracker(network, examples.held_out()), network.heads.weight.detach().clone()
     for size in (5, 0, 1):
         network.heads.weight.data = size * random_heads
-        assert (keeper.review()[1] < 0) == bool(size)
-    assert not keeper.best.heads.weight.any()
+        assert (tracker.review()[1] < 0) == bool(size)
+    assert not tracker.best.heads.weight.any()
 
 
 @pytest.mark.parametrize("saves", [1, 2, 3])

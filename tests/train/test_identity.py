@@ -1,6 +1,7 @@
 """What makes a run the same run, and that those of dualcast 0.1.0 still go on."""
 
 import hashlib
+import re
 import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,12 +14,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from dualcast import DualCast, TextMoE, read_prices
 from dualcast.cli import main
 from dualcast.config import SamplingConfig
+from dualcast.errors import DualcastError
 from dualcast.migrations import repr_in_0_1, run_settings_in_0_1
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.storage import serialise
 from dualcast.train import output
 from dualcast.train.corpus import Corpus
-from dualcast.train.recipe import load_recipe
+from dualcast.train.recipe import load_recipe, recipe_path
 
 RUNS = Path(__file__).parent / "runs-0.1"
 FORMAT_1 = Path(__file__).parents[1] / "model" / "format-1"
@@ -124,3 +126,21 @@ def test_an_identity_follows_prices_and_weights_but_not_a_last_bit_or_a_learning
     with torch.no_grad():
         next(start.vocabulary.parameters()).add_(1e-3)
     assert len({first, second, output._identity(recipe, start, corpus, {})}) == 3
+
+
+def test_a_fine_tune_of_the_bundled_model_resumes_and_goes_on(tmp_path, monkeypatch, capsys):
+    recipe = recipe_path("mini").read_text().replace("steps = 100, batch = 32", "steps = 2, batch = 2")
+    (tmp_path / "quick.toml").write_text(re.sub(r"_windows = \d+", "_windows = 4", recipe))
+    monkeypatch.chdir(tmp_path)
+    command = ["train", "quick.toml", "--from", "dualcast-mini", *DATA, "--stage", "fast"]
+
+    def killed(*_):
+        raise DualcastError("killed")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("dualcast.train.run._publish", killed)
+        assert main(command) == 1 and "killed" in capsys.readouterr().err
+    assert main([*command, "--resume"]) == 0
+    tuned = Checkpoint.load("run")
+    assert main(command) == 0
+    assert Checkpoint.load("run").digest() == tuned.digest() and tuned.config.name == "dualcast-mini-tuned"

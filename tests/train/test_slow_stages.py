@@ -18,7 +18,7 @@ from dualcast.grammar import DECILES
 from dualcast.train.corpus import Corpus
 from dualcast.train.recipe import DataConfig, load_recipe
 from dualcast.train.shrinkage import fit_blend
-from dualcast.train.slow.examples import Builder, describe_trend, fit, is_degenerate
+from dualcast.train.slow.examples import ExampleBuilder, describe_trend, fit, is_degenerate
 from dualcast.train.slow.grpo import clipped_loss, kl_estimate, roll_out
 from dualcast.train.slow.windows import NewsWindows, draw
 
@@ -50,7 +50,7 @@ def test_examples_are_blind_to_the_future_and_cached(revising, tiny_recipe, walk
     def build(prices, news, cache):
         windows = windows_of(prices, news)
         rows = windows.training[windows.training["origin"] == 296]
-        return Builder(revising, windows, 0, ALONE, False).build(rows, tmp_path / cache, config)
+        return ExampleBuilder(revising, windows, 0, ALONE, False).build(rows, tmp_path / cache, config)
 
     first, second, cached = (
         build(walks, headlines, "a"),

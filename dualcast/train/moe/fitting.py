@@ -1,4 +1,4 @@
-"""Fitting the network: its loss, its trial on the validation windows, and the calibration that follows."""
+"""Fitting the network: its loss, its scores on the validation windows, and the calibration that follows."""
 
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
@@ -63,7 +63,7 @@ def window_losses(network: Network, examples: Sequence[MoeExample], recipe: MoeR
 
 
 @dataclass(frozen=True)
-class Trial:
+class Validation:
     """Each array is [window, step], in the units of `Network.outlooks`."""
 
     held_out: HeldOut
@@ -112,7 +112,7 @@ class Trial:
         return self.actual[:, :head].clip(-_LARGEST_MOVE, _LARGEST_MOVE)
 
 
-class Keeper(nn.Module):
+class BestTracker(nn.Module):
     """The network in training, and the copy of it that has done best in validation."""
 
     score: Tensor
@@ -123,15 +123,15 @@ class Keeper(nn.Module):
         self.register_buffer("score", torch.tensor(-torch.inf, dtype=torch.float64, device=network.device))
 
     def review(self) -> list[float]:
-        """`Trial.gains`, averaged over the heads. The network is kept if that with text is the best yet."""
-        gains = Trial.of(self.network, self.held_out).gains().mean(1).tolist()
+        """The gains, averaged over the heads. The network is kept if that with text is the best yet."""
+        gains = Validation.of(self.network, self.held_out).gains().mean(1).tolist()
         if gains[1] > self.score:
             self.score.fill_(gains[1])
             self.best.load_state_dict(self.network.state_dict())
         return gains
 
 
-def moe_stage(keeper: Keeper, examples: Examples, accelerator: Accelerator) -> Stage:
+def moe_stage(tracker: BestTracker, examples: Examples, accelerator: Accelerator) -> Stage:
     recipe, schedule, begun = examples.recipe, examples.recipe.schedule, False
     names = ["% of squared error saved by prices", "by prices and text"][: 1 + examples.has_text]
 
@@ -139,10 +139,10 @@ def moe_stage(keeper: Keeper, examples: Examples, accelerator: Accelerator) -> S
         nonlocal begun
         # A state may be saved before its step's review, which a resumed run must then make up.
         if not begun and step and step % schedule.validate_every == 0 and accelerator.is_main_process:
-            keeper.review()
+            tracker.review()
         begun = True
         for part in schedule.parts(range(schedule.batch), accelerator):
             drawn = [examples.draw(np.random.default_rng([recipe.seed, step, row])) for row in part]
-            yield window_losses(keeper.network, drawn, recipe).sum() / schedule.batch
+            yield window_losses(tracker.network, drawn, recipe).sum() / schedule.batch
 
-    return Stage("moe", schedule, keeper, losses, lambda: dict(zip(names, keeper.review(), strict=False)))
+    return Stage("moe", schedule, tracker, losses, lambda: dict(zip(names, tracker.review(), strict=False)))

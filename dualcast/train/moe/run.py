@@ -12,7 +12,8 @@ import pandas as pd
 import torch
 
 from dualcast.display import terminal_frame
-from dualcast.distributed import World
+from dualcast.distributed import World, new_accelerator
+from dualcast.files import atomic_files
 from dualcast.grammar import PATCH
 from dualcast.moe.checkpoint import MoeCheckpoint
 from dualcast.moe.config import HEADS, MoeConfig
@@ -23,8 +24,8 @@ from dualcast.train.card import code, write_up
 from dualcast.train.corpus import Corpus
 from dualcast.train.estimate import OPTIMISED_BYTES, dry_run
 from dualcast.train.moe.examples import Annotated, Examples, annotate, model_of
-from dualcast.train.moe.fitting import Keeper, Trial, moe_stage
-from dualcast.train.output import new_accelerator, training_folder
+from dualcast.train.moe.fitting import BestTracker, Validation, moe_stage
+from dualcast.train.output import training_folder
 from dualcast.train.recipe import MoeRecipe, ScheduleConfig
 
 logger = logging.getLogger("dualcast")
@@ -62,19 +63,20 @@ def train_moe(
 
         torch.manual_seed(recipe.seed)
         config = replace(model_of(recipe), text=text, reads_news=examples.has_text, provenance=seen)
-        keeper = Keeper(Network(config).to(device), held_out)
-        loop.run(moe_stage(keeper, examples, accelerator), accelerator, state / "moe.safetensors", progress)
-        world.first(lambda: _finish(keeper, recipe.schedule, corpus, output))
+        tracker = BestTracker(Network(config).to(device), held_out)
+        loop.run(moe_stage(tracker, examples, accelerator), accelerator, state / "moe.safetensors", progress)
+        world.first(lambda: _finish(tracker, recipe.schedule, corpus, output))
 
 
-def _finish(keeper: Keeper, schedule: ScheduleConfig, corpus: Corpus, output: Path) -> None:
-    keeper.review()  # A run that resumed after its last step has had none.
-    network, held_out = keeper.best, keeper.held_out
-    trial = Trial.of(network, held_out)
-    calibration = trial.calibration(math.ceil(schedule.steps / schedule.validate_every))
-    heads = _head_table(trial.gains(), calibration.weights, network.config.reads_news)
+def _finish(tracker: BestTracker, schedule: ScheduleConfig, corpus: Corpus, output: Path) -> None:
+    tracker.review()  # A run that resumed after its last step has had none.
+    network, held_out = tracker.best, tracker.held_out
+    validation = Validation.of(network, held_out)
+    calibration = validation.calibration(math.ceil(schedule.steps / schedule.validate_every))
+    heads = _head_table(validation.gains(), calibration.weights, network.config.reads_news)
     card = _card(network.config, corpus, heads, len(held_out.examples))
-    MoeCheckpoint(network, calibration, card).write(output)
+    with atomic_files(output) as scratch:
+        MoeCheckpoint(network, calibration, card).write(scratch)
     logger.info("%s\nSaved: the share of no change's squared error, in validation.", terminal_frame(heads))
     if not calibration.weights.any():
         logger.info("no head beat no change detectably, so the median will be the last price")
@@ -82,7 +84,7 @@ def _finish(keeper: Keeper, schedule: ScheduleConfig, corpus: Corpus, output: Pa
 
 
 def _head_table(gains: np.ndarray, weights: np.ndarray, with_text: bool) -> pd.DataFrame:
-    """From `Trial.gains` and `Calibration.weights`."""
+    """From `Validation.gains` and `Calibration.weights`."""
     table = pd.DataFrame({"head": [str(head) for head in HEADS]})
     for row, kind in enumerate(["prices", "text"][: 1 + with_text]):
         table[f"saved with {kind}"] = [f"{gain:+.2f}%" for gain in gains[row]]

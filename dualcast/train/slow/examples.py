@@ -9,11 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-from safetensors.numpy import load_file, save
-from tqdm import tqdm
 
 from dualcast.distributed import World
-from dualcast.files import atomic_path
 from dualcast.grammar import PATCH, REVISED_STEPS
 from dualcast.ops.rewards import repetition
 from dualcast.paper.policy import Question
@@ -23,6 +20,7 @@ from dualcast.pipeline.base import Request
 from dualcast.pipeline.dualcast import DualCast
 from dualcast.slow.writer import Writer
 from dualcast.train.recipe import SftConfig, chunks
+from dualcast.train.slow.cache import Arrays, Places, cached_parts
 from dualcast.train.slow.windows import PLACE, NewsWindow, NewsWindows
 
 _PER_FILE = 256
@@ -54,7 +52,7 @@ class Example(NamedTuple):
         return Question(self.prompt.tolist(), torch.from_numpy(self.anchor))
 
 
-class Builder:
+class ExampleBuilder:
     def __init__(
         self, model: DualCast, windows: NewsWindows, seed: int, world: World, progress: bool
     ) -> None:
@@ -62,19 +60,17 @@ class Builder:
 
     def build(self, rows: pd.DataFrame, cache: Path, sft: SftConfig | None = None) -> list[Example]:
         """An example for each row of a table of windows. With `sft`, those with a sound rationale."""
-        places, world = rows[PLACE].to_numpy().tolist(), self.world
-        examples: list[Example] = []
-        quiet = not (self.progress and world.leads)
-        with tqdm(None, f"{cache.name} examples", len(places), False, delay=2, disable=quiet) as bar:
-            for number, part in enumerate(chunks(places, _PER_FILE)):
-                file = cache / f"{number}.safetensors"
-                own = world.first(partial(_read, file))
-                if own is None:
-                    own = list(filter(None, world.map(partial(self._examples, sft), part)))
-                    world.first(partial(_write, file, own))
-                examples += own
-                bar.update(len(part))
-        return examples
+
+        def arrays_of(part: Places) -> Arrays:
+            made = enumerate(filter(None, self.world.map(partial(self._examples, sft), part)))
+            return {f"{at}/{name}": value for at, own in made for name, value in own._asdict().items()}
+
+        places = rows[PLACE].to_numpy().tolist()
+        return [
+            Example(*(arrays[f"{at}/{name}"] for name in Example._fields))
+            for arrays in cached_parts(arrays_of, places, _PER_FILE, cache, self.world, self.progress)
+            for at in range(len(arrays) // len(Example._fields))
+        ]
 
     @cached_property
     def _backbone_writer(self) -> Writer:
@@ -123,26 +119,6 @@ class Builder:
             scale=np.array(view.scale),
             place=np.array(place),
         )
-
-
-def _write(file: Path, examples: Sequence[Example]) -> None:
-    arrays = {
-        f"{at}/{name}": value.copy()
-        for at, own in enumerate(examples)
-        for name, value in own._asdict().items()
-    }
-    with atomic_path(file) as scratch:
-        scratch.write_bytes(save(arrays))
-
-
-def _read(file: Path) -> list[Example] | None:
-    if not file.exists():
-        return None
-    arrays = load_file(file)
-    if arrays and "0/fast_returns" not in arrays:  # Another release's, which is made again.
-        return None
-    count = len(arrays) // len(Example._fields)
-    return [Example(*(arrays[f"{at}/{name}"] for name in Example._fields)) for at in range(count)]
 
 
 _MOST_REPETITION = 0.15

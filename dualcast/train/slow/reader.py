@@ -22,7 +22,7 @@ from dualcast.train.shrinkage import fit_revision_weights, quantile_losses, span
 from dualcast.train.slow.grpo import Rewards, advantages_of, clipped_loss, earn, kl_estimate
 from dualcast.train.slow.network import ReaderNetwork
 from dualcast.train.slow.sft import picks
-from dualcast.train.slow.stored import Stored, store
+from dualcast.train.slow.stored import ReaderExamples, store
 from dualcast.train.slow.windows import NewsWindows, draw
 
 _EXPLORATION = 0.2
@@ -144,7 +144,7 @@ class ReaderRun:
         ]
         return pd.DataFrame(rows, columns=["weights of shift and scale", "windows", *spans])
 
-    def _stored(self, name: str, table: pd.DataFrame, count: int, key: int) -> Stored:
+    def _stored(self, name: str, table: pd.DataFrame, count: int, key: int) -> ReaderExamples:
         job, seed = self.job, self.job.recipe.seed
         rows = draw(table, count, np.random.default_rng([seed, 8, key]))
         if (
@@ -172,7 +172,11 @@ class ReaderRun:
 
 
 def roll_out(
-    stored: Stored, rows: np.ndarray, signals: np.ndarray, config: GrpoConfig, random: np.random.Generator
+    stored: ReaderExamples,
+    rows: np.ndarray,
+    signals: np.ndarray,
+    config: GrpoConfig,
+    random: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray, Rewards]:
     """Signals [forecast, rollout, span, 2], which spans [forecast, span] count, and the rewards.
 
@@ -191,14 +195,14 @@ def roll_out(
     return drawn, counted, earn(config, forecast, *outcome, score, np.zeros_like(score))
 
 
-def recency(stored: Stored, half_life_years: float | None) -> Tensor:
+def recency(stored: ReaderExamples, half_life_years: float | None) -> Tensor:
     """[forecast, 1]: how much each counts. The mean is 1."""
     years = (stored.place[:, 2].max() - stored.place[:, 2]) / _MICROSECONDS_A_YEAR
     counts = 0.5 ** (years / (half_life_years or np.inf))
     return torch.tensor(counts / counts.mean(), dtype=torch.float32)[:, None]
 
 
-def losses_of(stored: Stored, rows: np.ndarray, signals: Tensor) -> Tensor:
+def losses_of(stored: ReaderExamples, rows: np.ndarray, signals: Tensor) -> Tensor:
     """Of signals [forecast, ..., span, 2], for each span. A return that is not known costs nothing."""
     quantiles, returns = map(signals.new_tensor, stored.standardised(rows))
     if signals.ndim > 3:
@@ -211,7 +215,7 @@ def _nats(drawn: Tensor, signals: Tensor, counted: Tensor) -> Tensor:
     return ((drawn - signals[:, None]).square().sum(-1) * counted[:, None]).sum(-1) / (2 * _EXPLORATION**2)
 
 
-def _fit_gate(stored: Stored, reader: ReaderNetwork, fitted: RevisionWeights) -> np.ndarray:
+def _fit_gate(stored: ReaderExamples, reader: ReaderNetwork, fitted: RevisionWeights) -> np.ndarray:
     """Ridge regression, on an item's words and context, of how far it would move its forecast by itself.
 
     It shrinks towards the gate that the reader has, which for a new one is zero.

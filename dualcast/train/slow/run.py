@@ -23,7 +23,7 @@ from dualcast.pipeline.dualcast import DualCast
 from dualcast.train.card import with_slow_path
 from dualcast.train.job import Job
 from dualcast.train.shrinkage import fit_blend
-from dualcast.train.slow.examples import Builder, Example
+from dualcast.train.slow.examples import Example, ExampleBuilder
 from dualcast.train.slow.grpo import grpo_stage, rewards, roll_out
 from dualcast.train.slow.network import ReaderNetwork
 from dualcast.train.slow.reader import ReaderRun
@@ -73,7 +73,7 @@ class SlowRun:
 class WriterRun:
     def __init__(self, job: Job, model: DualCast, windows: NewsWindows) -> None:
         self.job, self.windows, self.slow = job, windows, model.writer
-        self.builder = Builder(model, windows, job.recipe.seed, job.world, job.progress)
+        self.builder = ExampleBuilder(model, windows, job.recipe.seed, job.world, job.progress)
 
     @property
     def validated(self) -> int:

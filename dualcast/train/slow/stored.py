@@ -2,19 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import pandas as pd
 import torch
-from safetensors.numpy import load_file, save
-from tqdm import tqdm
 
 from dualcast.distributed import World
 from dualcast.evaluate.panel import TAILS
-from dualcast.files import atomic_path
 from dualcast.grammar import DECILES, PATCH
 from dualcast.model.reader import SPAN_ENDS
 from dualcast.news.reader import span_quantiles, spreads
@@ -23,6 +20,7 @@ from dualcast.pipeline.base import Request
 from dualcast.pipeline.dualcast import DualCast
 from dualcast.slow.items import bar_hours, case_of
 from dualcast.train.recipe import chunks
+from dualcast.train.slow.cache import Arrays, Places, cached_parts
 from dualcast.train.slow.network import ReaderNetwork, ReaderOutput
 from dualcast.train.slow.windows import PLACE, NewsWindows
 
@@ -32,7 +30,7 @@ _PATHS = 256
 
 
 @dataclass(frozen=True)
-class Stored:
+class ReaderExamples:
     """Items, and the forecasts that read them. A window with events is two forecasts: with and without."""
 
     states: np.ndarray
@@ -57,7 +55,7 @@ class Stored:
         return len(self.case)
 
     @classmethod
-    def join(cls, parts: Iterable["Stored | None"]) -> Self | None:
+    def join(cls, parts: Iterable["ReaderExamples | None"]) -> Self | None:
         if not (kept := [part for part in parts if part is not None]):
             return None
         offsets = np.cumsum([0, *(len(part.states) for part in kept)])
@@ -106,26 +104,24 @@ def store(
     seed: int,
     world: World,
     progress: bool,
-) -> Stored | None:
+) -> ReaderExamples | None:
     """Those of a table of windows that have any text. They go by date, so that they share their calendars."""
+
+    def arrays_of(part: Places) -> Arrays:
+        batches = chunks(part, _AT_ONCE)
+        joined = ReaderExamples.join(
+            world.map(lambda own: [_batch(model, windows, seed, b) for b in own], batches)
+        )
+        return {} if joined is None else vars(joined)
+
     places = rows.sort_values(["moment", "source"])[PLACE].to_numpy().tolist()
-    parts, quiet = [], not (progress and world.leads)
-    with tqdm(None, f"{cache.name} examples", len(places), False, delay=2, disable=quiet) as bar:
-        for number, part in enumerate(chunks(places, _PER_FILE)):
-            file = cache / f"{number}.safetensors"
-            own = world.first(partial(_read, file))
-            if own is None:
-                batches = world.map(
-                    lambda some: [_batch(model, windows, seed, b) for b in some], chunks(part, _AT_ONCE)
-                )
-                if (own := Stored.join(batches)) is not None:
-                    world.first(partial(_write, file, own))
-            parts.append(own)
-            bar.update(len(part))
-    return Stored.join(parts)
+    parts = cached_parts(arrays_of, places, _PER_FILE, cache, world, progress)
+    return ReaderExamples.join(ReaderExamples(**arrays) for arrays in parts if arrays)
 
 
-def _batch(model: DualCast, windows: NewsWindows, seed: int, places: Sequence[list[int]]) -> Stored | None:
+def _batch(
+    model: DualCast, windows: NewsWindows, seed: int, places: Sequence[list[int]]
+) -> ReaderExamples | None:
     reading, prompts, chosen, histories, rows = model.reader, list[Prompt](), [], [], []
     for place in places:
         history, future = windows.window(place, model.context)
@@ -145,7 +141,7 @@ def _batch(model: DualCast, windows: NewsWindows, seed: int, places: Sequence[li
         return None
     fast = model.start(histories, 1, np.array(TAILS), Request(seed=seed, paths=_PATHS)).view
     first, count, cases, *rest = map(np.array, zip(*rows, strict=True))
-    return Stored(
+    return ReaderExamples(
         reading.states(prompts),
         np.concatenate([items.context for items in chosen]),
         np.concatenate([items.words for items in chosen]),
@@ -155,12 +151,3 @@ def _batch(model: DualCast, windows: NewsWindows, seed: int, places: Sequence[li
         span_quantiles(fast),
         *rest,
     )
-
-
-def _write(file: Path, stored: Stored) -> None:
-    with atomic_path(file) as scratch:
-        scratch.write_bytes(save({own.name: getattr(stored, own.name) for own in fields(stored)}))
-
-
-def _read(file: Path) -> Stored | None:
-    return Stored(**load_file(file)) if file.exists() else None
