@@ -23,8 +23,8 @@ from python_multipart.multipart import parse_options_header
 from dualcast import __version__
 from dualcast.errors import InputError
 from dualcast.serve import schema
-from dualcast.serve.guard import ASSETS, KEY_VARIABLE, Access, Guard, Intake, response_of
-from dualcast.serve.metrics import Meters
+from dualcast.serve.guard import ASSETS, KEY_VARIABLE, Access, BodyReader, Guard, response_of
+from dualcast.serve.metrics import Metrics
 from dualcast.serve.pool import Pool
 from dualcast.serve.wire import ARROW, ARROW_FILE, CSV, FORM, JSON, Call, RefusedError, Service
 
@@ -50,7 +50,7 @@ query, or as JSON under the key `options` of its schema's metadata. Accept choos
 log = logging.getLogger("dualcast.serve")
 
 
-def make_app(pool: Pool, meters: Meters, access: Access) -> FastAPI:
+def make_app(pool: Pool, metrics: Metrics, access: Access) -> FastAPI:
     app = FastAPIOffline(
         title="dualcast",
         version=__version__,
@@ -62,7 +62,7 @@ def make_app(pool: Pool, meters: Meters, access: Access) -> FastAPI:
         # Its logs would hold requests' bodies.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    intake, (html, policy) = Intake(pool.service.limits.body_bytes), _page()
+    bodies, (html, policy) = BodyReader(pool.service.limits.body_bytes), _page()
 
     async def answer(route: str, request: Request, taken: tuple[str, ...]) -> Response:
         try:
@@ -72,14 +72,14 @@ def make_app(pool: Pool, meters: Meters, access: Access) -> FastAPI:
             pool.admit()
             boundary = parameters.get(b"boundary", b"").decode("latin-1")
             query = tuple(request.query_params.multi_items()) if request.scope["query_string"] else ()
-            async with intake.body(request) as body:
+            async with bodies.body(request) as body:
                 call = Call(
                     route, body, media, _preferred(request.headers.get("accept", "")), boundary, query
                 )
                 delivery = await pool.answer(call, request.receive)
         except RefusedError as error:
             delivery = error.delivery()
-        for counter, count in zip(meters.series, delivery.series, strict=True):
+        for counter, count in zip(metrics.series, delivery.series, strict=True):
             counter.inc(count)
         return response_of(delivery)
 
@@ -105,10 +105,12 @@ def make_app(pool: Pool, meters: Meters, access: Access) -> FastAPI:
         body = {"status": status, "model": pool.model, "version": __version__, "workers": len(pool.pids)}
         return JSONResponse(body, 200 if pool.is_ready else 503)
 
-    @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-    async def metrics() -> Response:
+    @app.get(
+        "/metrics", name="metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}}
+    )
+    async def prometheus() -> Response:
         """Prometheus' text format."""
-        return Response(generate_latest(meters.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
@@ -187,10 +189,10 @@ def serve(
 
 
 async def _run(service: Service, listener: socket.socket, access: Access, logs_requests: bool) -> None:
-    meters = Meters()
-    pool = Pool(service, meters)
+    metrics = Metrics()
+    pool = Pool(service, metrics)
     config = uvicorn.Config(
-        Guard(make_app(pool, meters, access), access, meters, logs_requests),
+        Guard(make_app(pool, metrics, access), access, metrics, logs_requests),
         http="httptools",
         ws="none",
         lifespan="off",

@@ -62,19 +62,19 @@ def run_together(model: Pipeline, riders: Sequence[Rider]) -> list[Outcome] | No
         return [whole]
     if whole.notes:
         return None
-    spelled, outcomes, start = _Spelled(whole.paths, first.horizon), [], 0
+    decoded, outcomes, start = _DecodedPaths(whole.paths, first.horizon), [], 0
     for rider in riders:
         rows = slice(start, start := start + len(rider.order.histories))
         revisions = {item_id: own for item_id, own in whole.revisions.items() if item_id in rider.revised}
         outcomes.append(
-            Outcome(whole.quantiles[rows], whole.rise[rows], _OwnPaths(spelled, rows), revisions, [])
+            Outcome(whole.quantiles[rows], whole.rise[rows], _OwnPaths(decoded, rows), revisions, [])
         )
     return outcomes
 
 
 @dataclass(frozen=True)
-class _Spelled:
-    """A run's paths. They are spelled once, when the first request needs them."""
+class _DecodedPaths:
+    """A run's paths. They are decoded once, when the first request needs them."""
 
     source: PathSource
     horizon: int
@@ -89,17 +89,17 @@ class _Spelled:
 class _OwnPaths:
     """One request's rows of them, as a `PathSource`."""
 
-    spelled: _Spelled
+    decoded: _DecodedPaths
     rows: slice
 
     def log_returns(self, steps: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        returns = self.spelled.log_returns[self.rows, :steps].copy()
+        returns = self.decoded.log_returns[self.rows, :steps].copy()
         yield np.arange(len(returns)), returns
 
     @property
     def persistence(self) -> np.ndarray:
-        return self.spelled.source.persistence[self.rows]
+        return self.decoded.source.persistence[self.rows]
 
     @property
     def heeds_events(self) -> bool:
-        return self.spelled.source.heeds_events
+        return self.decoded.source.heeds_events

@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dualcast.serve.metrics import Meters
+from dualcast.serve.metrics import Metrics
 from dualcast.serve.wire import SEND_LESS, SMALL_BODY, Delivery, RefusedError
 
 KEY_VARIABLE = "DUALCAST_API_KEY"
@@ -81,7 +81,7 @@ class Guard:
 
     app: ASGIApp
     access: Access
-    meters: Meters
+    metrics: Metrics
     logs_requests: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -104,13 +104,13 @@ class Guard:
                 scope["path"] if scope["path"] in ROUTES else "other",
                 time.perf_counter() - started,
             )
-            self.meters.requests.labels(route, status).inc()
-            self.meters.seconds.labels(route).observe(seconds)
+            self.metrics.requests.labels(route, status).inc()
+            self.metrics.seconds.labels(route).observe(seconds)
             if self.logs_requests:
                 log.info("%s %s %d %.1f ms", (scope["client"] or "-")[0], route, status, 1e3 * seconds)
 
 
-class Intake:
+class BodyReader:
     """Reads bodies within the limit on each, and within one on all that the server holds at once."""
 
     def __init__(self, most: int) -> None:

@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from dualcast.errors import DualcastError
-from dualcast.serve.metrics import Meters
+from dualcast.serve.metrics import Metrics
 from dualcast.serve.wire import FAST, LANES, LENGTH, Call, Delivery, RefusedError, Service, framed
 from dualcast.serve.worker import work
 
@@ -25,7 +25,7 @@ _GONE = 499
 log = logging.getLogger("dualcast.serve")
 
 
-class _Ticket(NamedTuple):
+class _Pending(NamedTuple):
     call: Call
     departure: "asyncio.Future[object] | None"
     """Done once the client has left."""
@@ -36,25 +36,25 @@ class _Ticket(NamedTuple):
             self.reply.set_result(reply)
 
 
-class _Line:
+class _Queue:
     """A lane's queue. Of several idle workers, the last to answer is woken first: its caches are warm."""
 
     def __init__(self) -> None:
-        self.waiting: deque[_Ticket] = deque()
+        self.waiting: deque[_Pending] = deque()
         self._idle: list[asyncio.Future[None]] = []
 
-    def put(self, ticket: _Ticket) -> None:
-        self.waiting.append(ticket)
+    def put(self, pending: _Pending) -> None:
+        self.waiting.append(pending)
         while self._idle:
             if not (idle := self._idle.pop()).done():
                 return idle.set_result(None)
 
-    async def take(self) -> list[_Ticket]:
+    async def take(self) -> list[_Pending]:
         """A batch, once there is a request."""
         while not self.waiting:
             self._idle.append(asyncio.get_running_loop().create_future())
             await self._idle[-1]
-        taken: list[_Ticket] = []
+        taken: list[_Pending] = []
         size = 0
         while self.waiting and len(taken) < _BATCH_REQUESTS and size < _BATCH_BYTES:
             taken.append(self.waiting.popleft())
@@ -63,15 +63,15 @@ class _Line:
 
 
 class Pool:
-    def __init__(self, service: Service, meters: Meters) -> None:
-        self.service, self._meters = service, meters
+    def __init__(self, service: Service, metrics: Metrics) -> None:
+        self.service, self._meters = service, metrics
         self.model: str | None = None
         self.pids: dict[int, int] = {}
         """Of the workers that are ready, by number."""
         self.warm = asyncio.Event()
         """Set once all have been ready."""
-        self._queues = {lane: _Line() for lane in LANES}
-        meters.watch({lane: queue.waiting.__len__ for lane, queue in self._queues.items()}, self.pids)
+        self._queues = {lane: _Queue() for lane in LANES}
+        metrics.watch({lane: queue.waiting.__len__ for lane, queue in self._queues.items()}, self.pids)
 
     @property
     def is_ready(self) -> bool:
@@ -86,9 +86,9 @@ class Pool:
                 self.admit(reply)
                 if reply != FAST and departure is None:
                     departure = asyncio.ensure_future(leaves())
-                ticket = _Ticket(call, departure, asyncio.get_running_loop().create_future())
-                self._queues[reply].put(ticket)
-                reply = await ticket.reply
+                pending = _Pending(call, departure, asyncio.get_running_loop().create_future())
+                self._queues[reply].put(pending)
+                reply = await pending.reply
         finally:
             if departure is not None:
                 departure.cancel()
@@ -164,20 +164,20 @@ class Pool:
     ) -> None:
         taken = await self._queues[lane].take()
         try:
-            for ticket in taken:
-                if ticket.departure is not None and ticket.departure.done():
-                    ticket.settle(Delivery(_GONE, b""))
-            if batch := [ticket for ticket in taken if not ticket.reply.done()]:
+            for pending in taken:
+                if pending.departure is not None and pending.departure.done():
+                    pending.settle(Delivery(_GONE, b""))
+            if batch := [pending for pending in taken if not pending.reply.done()]:
                 self._meters.batches.labels(lane).observe(len(batch))
-                writer.write(framed([ticket.call for ticket in batch]))
+                writer.write(framed([pending.call for pending in batch]))
             awaited = len(batch)
             while awaited:
                 for at, reply in await _receive(reader):
                     batch[at].settle(reply)
                     awaited -= 1
         except BaseException:
-            for ticket in taken:
-                ticket.settle(RefusedError(500, "the worker ended while it held this request").delivery())
+            for pending in taken:
+                pending.settle(RefusedError(500, "the worker ended while it held this request").delivery())
             raise
 
 

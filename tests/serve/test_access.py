@@ -14,7 +14,7 @@ from bench.load import started
 from dualcast.cli import main
 from dualcast.cli.serve import usual_workers
 from dualcast.serve.app import make_app
-from dualcast.serve.guard import Access, Guard, Intake
+from dualcast.serve.guard import Access, BodyReader, Guard
 from dualcast.serve.metrics import Meters
 from dualcast.serve.pool import Pool
 from dualcast.serve.wire import ARROW, CSV, JSON, Delivery, RefusedError, Service
@@ -93,7 +93,7 @@ def test_accept_chooses_the_format():
 
 
 def test_large_bodies_are_limited_together_and_small_ones_still_come_in():
-    intake = Intake(2**20)
+    intake = BodyReader(2**20)
 
     async def statuses(sizes):
         async def receive():
