@@ -1,5 +1,9 @@
 """Against the real skfolio and sktime."""
 
+import re
+from pathlib import Path
+
+import exchange_calendars
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,6 +19,7 @@ from dualcast.integrations.skfolio import DualCastPrior
 from dualcast.integrations.sktime import DualCastForecaster
 from tests.test_joint import one_factor, prices_of
 
+GUIDE = Path(__file__).parents[1] / "docs" / "risk.md"
 PRICES = prices_of(one_factor(400, 4, 0.5) * [1, 1, 2, 3], names=["Z", "B", "wild", "A"])
 
 
@@ -59,3 +64,23 @@ def test_the_forecasters_quantiles_are_the_models(patch_checkpoint):
     np.testing.assert_allclose(forecaster.predict([2, 5])["wild"], forecast.median[at, [1, 4]])
     with pytest.raises(InputError, match="it has 10 prices"):
         DualCastForecaster(patch_checkpoint).fit(pd.Series(np.arange(50.0, 60))).predict([1])
+
+
+def test_the_docs_examples_run_on_trading_days(patch_checkpoint, tmp_path, monkeypatch):
+    """Holidays leave the index without a frequency. The last bar is two days before Christmas."""
+    days = exchange_calendars.get_calendar("XNYS").sessions_in_range("2023-01-01", "2024-12-23")[-400:]
+    table = PRICES[-400:].set_axis(days).set_axis(["AAPL", "KO", "MSFT", "XOM"], axis=1)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("dualcast.model.checkpoint.BUNDLED", patch_checkpoint)
+    table.stack().rename_axis(["date", "symbol"]).rename("close").to_csv("prices.csv")
+    exec(re.search(r"## skfolio and sktime.*?```python(.*?)```", GUIDE.read_text(), re.S)[1], names := {})
+    assert names["optimiser"].weights_.sum() == pytest.approx(1)
+
+    forecaster, coming = (
+        DualCastForecaster().fit(names["closes"]),
+        pd.to_datetime(["2024-12-24", "2024-12-27"]),
+    )
+    forecast = DualCast.from_pretrained(patch_checkpoint).forecast(table, 3, quantiles=[0.1, 0.9])
+    quantiles = forecaster.predict_quantiles([1, 3], alpha=[0.1, 0.9])
+    assert list(quantiles.index) == list(forecaster.predict([1, 3]).index) == list(coming)
+    np.testing.assert_allclose(quantiles["KO"], forecast.quantiles[1, [0, 2]])

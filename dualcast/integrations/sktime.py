@@ -84,7 +84,9 @@ class DualCastForecaster(BaseForecaster):
         """A column for each series and level. Nothing after the cutoff is read."""
         steps, prices = fh.to_relative(self.cutoff).to_numpy(), self.prices_.loc[: self.cutoff[0]]
         (levels, order), horizon = np.unique(alpha, return_inverse=True), int(steps.max())
-        if len(prices) < MIN_PRICES and self.too_short == "no-change":
+        # Trading days have no frequency for sktime to count by, so the forecast's calendar dates the steps.
+        uneven = isinstance(prices.index, pd.DatetimeIndex) and fh.freq is None
+        if len(prices) < MIN_PRICES and self.too_short == "no-change" and not uneven:
             if not (prices > 0).all(axis=None):
                 raise InputError("dualcast forecasts positive prices only")
             logs = np.log(prices.to_numpy(float)).T
@@ -96,8 +98,13 @@ class DualCastForecaster(BaseForecaster):
             settings = {name: value for name, value in self.get_params().items() if name != "too_short"}
             forecast, rows = forecast_columns(prices, horizon, quantiles=levels, **settings)
             quantiles = forecast.quantiles[rows]
-        index = fh.to_absolute_index(self.cutoff).set_names(prices.index.names)
-        return pd.DataFrame(np.hstack(quantiles[:, steps - 1][..., order]), index)
+        if uneven:
+            index = forecast.columns()["timestamp"][rows[0] * horizon + steps - 1]
+        else:
+            index = fh.to_absolute_index(self.cutoff)
+        return pd.DataFrame(
+            np.hstack(quantiles[:, steps - 1][..., order]), index.set_names(prices.index.names)
+        )
 
     @classmethod
     def get_test_params(cls, parameter_set: str = "default") -> list[dict[str, Any]]:
