@@ -8,17 +8,26 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from arch.data import nasdaq, sp500, wti
 from scipy.signal import lfilter
 
 from dualcast import DualCast
 from dualcast.cli import main
-from dualcast.cli.demo import demo_prices
 from dualcast.model.checkpoint import BUNDLED
 
 
 @pytest.fixture(scope="module")
 def mini():
     return DualCast.from_pretrained(device="cpu")
+
+
+def real_prices():
+    closes = {
+        "S&P 500": sp500.load()["Adj Close"],
+        "NASDAQ": nasdaq.load()["Adj Close"],
+        "WTI crude": wti.load()["DCOILWTICO"],
+    }
+    return pd.DataFrame(closes).loc["2015":"2018"]
 
 
 def prices_of(returns):
@@ -35,16 +44,19 @@ def test_it_is_small_and_its_card_has_the_validation_scores(mini):
     assert mini.provenance.validation_end == "2024-06-30"
 
 
-def test_the_demo_forecasts_real_prices_and_draws_them(tmp_path, capsys):
+def test_the_demo_forecasts_simulated_prices_and_draws_them(tmp_path, capsys):
     assert main(["demo", "--plot", str(tmp_path / "demo.png")]) == 0
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
     shown = capsys.readouterr().out
-    assert all(part in shown for part in ("2,485.74", "WTI crude, slow path", "[invented]", "a lower price"))
+    assert all(
+        part in shown
+        for part in ("Simulated Bank", "Simulated Oil, slow path", "[invented]", "a lower price")
+    )
     assert "summary: The news means" in shown and "rationale" not in shown
 
 
 def test_overnight_news_moves_the_next_bar_the_right_way_under_any_name(mini):
-    close = demo_prices()["NASDAQ"].dropna()["2017":"2017-06-13"]
+    close = real_prices()["NASDAQ"].dropna()["2017":"2017-06-13"]
     texts = {
         "good": "Acme quarterly profit tops Wall Street view, raises guidance",
         "bad": "Acme quarterly profit misses Wall Street view, lowers guidance",
@@ -62,7 +74,7 @@ def test_overnight_news_moves_the_next_bar_the_right_way_under_any_name(mini):
 
 
 def test_it_reads_english_and_chinese_news_and_keeps_its_fast_forecast(mini):
-    prices, texts = demo_prices()[["NASDAQ"]], ["Chip makers warn of falling orders", "芯片厂商警告订单下滑"]
+    prices, texts = real_prices()[["NASDAQ"]], ["Chip makers warn of falling orders", "芯片厂商警告订单下滑"]
     fast, rationales = mini.forecast(prices, 16), set()
     for text in texts:
         news = pd.DataFrame({"timestamp": ["2018-12-28"], "text": [text]})
@@ -100,7 +112,7 @@ def test_returns_that_persist_get_wider_bands_than_the_same_returns_shuffled(min
 
 
 def test_the_seed_barely_moves_the_median_and_never_the_next_bar(mini):
-    forecasts = [mini.forecast(demo_prices(), 64, seed=seed, quantiles=[0.01]) for seed in range(12)]
+    forecasts = [mini.forecast(real_prices(), 64, seed=seed, quantiles=[0.01]) for seed in range(12)]
     medians = np.array([forecast.median[:, -1] for forecast in forecasts])
     assert np.mean(medians.std(0, ddof=1) / forecasts[0].paths[..., -1].std(1)) < 0.04
     assert all(np.array_equal(own.quantiles[:, 0], forecasts[0].quantiles[:, 0]) for own in forecasts)
@@ -194,7 +206,7 @@ def test_two_bars_a_day_get_the_bands_of_their_returns(mini):
 
 
 def test_earnings_widen_their_own_bar(mini):
-    prices = demo_prices()[["NASDAQ"]]
+    prices = real_prices()[["NASDAQ"]]
     events = pd.DataFrame(
         {"item_id": "NASDAQ", "timestamp": ["2019-01-03"], "timing": "after_close", "kind": "earnings"}
     )
@@ -230,7 +242,7 @@ def pinned(model):
 
 
 def test_a_series_does_not_depend_on_its_batch_or_level(mini):
-    prices = demo_prices()
+    prices = real_prices()
     together, alone = mini.forecast(prices, 32), mini.forecast(prices[["NASDAQ"]] * 4, 32)
     np.testing.assert_allclose(
         alone.quantiles[0] / 4, together.quantiles[together.item_ids.index("NASDAQ")], 1e-12
@@ -239,5 +251,5 @@ def test_a_series_does_not_depend_on_its_batch_or_level(mini):
 
 def test_full_precision_gives_nearly_the_same_bands(mini):
     full = DualCast.from_pretrained(device="cpu", precision="full")
-    widths = [band_width(model.forecast(demo_prices(), 16), 16) for model in (mini, full)]
+    widths = [band_width(model.forecast(real_prices(), 16), 16) for model in (mini, full)]
     np.testing.assert_allclose(*widths, rtol=0.05)

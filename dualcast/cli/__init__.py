@@ -23,7 +23,7 @@ COMMANDS = {
     "train": "train a model from a recipe",
     "inspect": "show what is read from a file, and what is dropped",
     "info": "show versions, the device and each operator's back end",
-    "demo": "forecast the S&P 500, NASDAQ and WTI, show a portfolio's risk, and save a chart",
+    "demo": "forecast three simulated shares, show a portfolio's risk, and save a chart",
 }
 
 
