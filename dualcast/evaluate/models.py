@@ -171,10 +171,8 @@ def _checkpoint(source: str, options: dict[str, str], seed: int, device: str | N
     if not set(withheld) <= _INPUTS.keys():
         raise InputError(f"without takes {', '.join(_INPUTS)}, or several with +; got {'+'.join(withheld)!r}")
 
-    from dualcast.pipeline.dualcast import DualCast
-
     model = _saved(None if bundled else source, options, device)
-    if options and not isinstance(model, DualCast):
+    if options and model.kind != "DualCast":
         raise InputError(f"{source} is an FTS-Text-MoE, which takes no {', '.join(options)}")
     asked: dict[str, Any] = dict(options)
     if options.get("paths", "").isdecimal():
@@ -199,10 +197,9 @@ def _saved(source: str | None, options: dict[str, str], device: str | None) -> A
 
 def _prompted(options: dict[str, str], device: str | None) -> Forecaster:
     from dualcast.evaluate.prompted import Prompted
-    from dualcast.pipeline.dualcast import DualCast
 
     model = _saved(options.pop("of", None), options, device)
-    if options or not isinstance(model, DualCast):
+    if options or model.kind != "DualCast":
         raise InputError(f"{PROMPTED} takes of= (a DualCast checkpoint), precision=, backbone= and name=")
     return Prompted(model)
 

@@ -39,15 +39,15 @@ class Stage:
     """Runs in the main process alone."""
     metrics: dict[str, float] = field(default_factory=dict)
     """What `losses` wants logged for the current step, the same in every process."""
-    haste: Mapping[str, float] = field(default_factory=dict)
+    rate_factors: Mapping[str, float] = field(default_factory=dict)
     """Factors on the learning rate, by a parameter's name."""
 
 
 def new_optimiser(stage: Stage) -> torch.optim.Optimizer:
     named = [(name, p) for name, p in stage.trained.named_parameters() if p.requires_grad]
     groups = [
-        {"params": [p for _, p in run], "haste": haste}
-        for haste, run in groupby(named, key=lambda pair: stage.haste.get(pair[0], 1.0))
+        {"params": [p for _, p in run], "factor": factor}
+        for factor, run in groupby(named, key=lambda pair: stage.rate_factors.get(pair[0], 1.0))
     ]
     return torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=stage.schedule.weight_decay)
 
@@ -100,12 +100,14 @@ def take_step(stage: Stage, optimiser: torch.optim.Optimizer, step: int, world: 
             "the stage's learning_rate and go on with --resume"
         )
     for group in optimiser.param_groups:
-        group["lr"] = group["haste"] * stage.schedule.learning_rate * _pace(step, stage.schedule.steps)
+        group["lr"] = (
+            group["factor"] * stage.schedule.learning_rate * _warm_up_and_decay(step, stage.schedule.steps)
+        )
     optimiser.step()
     return value
 
 
-def _pace(step: int, steps: int) -> float:
+def _warm_up_and_decay(step: int, steps: int) -> float:
     """Warm up, hold, then fall to zero: the fall averages out the noise that dominates these gradients."""
     return min(1.0, (step + 1) / math.ceil(_WARM_UP * steps), (steps - step) / (_DECAY * steps))
 

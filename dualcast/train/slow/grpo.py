@@ -104,7 +104,7 @@ def rewards(
     return earn(config, *map(np.array, zip(*rows, strict=True)))
 
 
-_BIAS_HASTE = 15.0
+_BIAS_RATE_FACTOR = 15.0
 """Every rollout informs a tilt's four biases, so they can take longer steps than the other weights."""
 
 
@@ -152,7 +152,9 @@ def grpo_stage(
         groups = roll_out(writer, held_out, 2, [seed, 7], ALONE)
         return rewards(slow, config, held_out, groups).means()
 
-    return Stage("grpo", schedule, policy.adapter, losses, validate, metrics, {"tilt.bias": _BIAS_HASTE})
+    return Stage(
+        "grpo", schedule, policy.adapter, losses, validate, metrics, {"tilt.bias": _BIAS_RATE_FACTOR}
+    )
 
 
 def clipped_loss(nats: Tensor, sampled: Tensor, advantages: Tensor, clip: float) -> Tensor:
