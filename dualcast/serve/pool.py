@@ -64,7 +64,7 @@ class _Queue:
 
 class Pool:
     def __init__(self, service: Service, metrics: Metrics) -> None:
-        self.service, self._meters = service, metrics
+        self.service, self._metrics = service, metrics
         self.model: str | None = None
         self.pids: dict[int, int] = {}
         """Of the workers that are ready, by number."""
@@ -115,7 +115,7 @@ class Pool:
         while True:
             status = await self._live(number)
             log.error("worker %d ended with status %s; starting another", number, status)
-            self._meters.restarts.inc()
+            self._metrics.restarts.inc()
 
     async def _live(self, number: int) -> int | None:
         """One worker process, from its start to its exit status."""
@@ -168,7 +168,7 @@ class Pool:
                 if pending.departure is not None and pending.departure.done():
                     pending.settle(Delivery(_GONE, b""))
             if batch := [pending for pending in taken if not pending.reply.done()]:
-                self._meters.batches.labels(lane).observe(len(batch))
+                self._metrics.batches.labels(lane).observe(len(batch))
                 writer.write(framed([pending.call for pending in batch]))
             awaited = len(batch)
             while awaited:

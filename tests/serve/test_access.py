@@ -15,7 +15,7 @@ from dualcast.cli import main
 from dualcast.cli.serve import usual_workers
 from dualcast.serve.app import make_app
 from dualcast.serve.guard import Access, BodyReader, Guard
-from dualcast.serve.metrics import Meters
+from dualcast.serve.metrics import Metrics
 from dualcast.serve.pool import Pool
 from dualcast.serve.wire import ARROW, CSV, JSON, Delivery, RefusedError, Service
 
@@ -28,10 +28,10 @@ def client_of(access):
     async def answer(call, leaves):
         return Delivery(200, call.accept.encode())
 
-    pool = Pool(Service(), meters := Meters())
+    pool = Pool(Service(), metrics := Metrics())
     pool.answer, pool.pids[0] = answer, 0
     pool.warm.set()
-    return TestClient(Guard(make_app(pool, meters, access), access, meters, False), "http://localhost")
+    return TestClient(Guard(make_app(pool, metrics, access), access, metrics, False), "http://localhost")
 
 
 @pytest.mark.parametrize(
