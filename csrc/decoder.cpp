@@ -15,6 +15,8 @@ const DecoderLoops& decoder_loops() {
 #ifdef DUALCAST_X86
   if (active_isa() == Isa::avx512) return kAvx512Decoder;
   if (active_isa() == Isa::avx2) return kAvx2Decoder;
+#elif defined(DUALCAST_ARM)
+  if (active_isa() == Isa::neon) return kNeonDecoder;
 #endif
   return kPortableDecoder;
 }

@@ -28,7 +28,7 @@ inline float rotate(float* __restrict row, int64_t size) {
     }
     for (int i = 0; i < kRotation; i += kLanes) {
       const Floats magnitudes = reinterpret_cast<Floats>(reinterpret_cast<Ints>(load(block + i)) & INT32_MAX);
-      tops = magnitudes > tops ? magnitudes : tops;
+      tops = greater(magnitudes, tops);
     }
   }
   float top = 1e-30f;
@@ -179,7 +179,7 @@ inline void score_segment(const float* queries, const float* keys, Segment segme
 inline float exponentiate(float* scores, int64_t length) {
   store(scores + length, kLanes, splat(-INFINITY));
   Floats tops = splat(-INFINITY), sums = {};
-  for (int64_t i = 0; i < length; i += kLanes) tops = load(scores + i) > tops ? load(scores + i) : tops;
+  for (int64_t i = 0; i < length; i += kLanes) tops = greater(load(scores + i), tops);
   float top = -INFINITY;
   for (int lane = 0; lane < kLanes; ++lane) top = std::max(top, tops[lane]);
   for (int64_t i = 0; i < length; i += kLanes) {

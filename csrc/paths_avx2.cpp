@@ -8,9 +8,6 @@ DUALCAST_BEGIN_TARGET(DUALCAST_AVX2)
 #define DUALCAST_VECTOR_BYTES 32
 #include "simd_math.h"
 
-inline Floats rough_inverse_root(Floats x) { return _mm256_rsqrt_ps(x); }
-inline Floats lesser(Floats a, Floats b) { return _mm256_min_ps(a, b); }
-inline Floats greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Ints gather(const int32_t* table, Ints at) {
   return reinterpret_cast<Ints>(_mm256_i32gather_epi32(table, reinterpret_cast<__m256i>(at), 4));
 }

@@ -8,9 +8,6 @@ DUALCAST_BEGIN_TARGET(DUALCAST_AVX512)
 #define DUALCAST_VECTOR_BYTES 64
 #include "simd_math.h"
 
-inline Floats rough_inverse_root(Floats x) { return _mm512_rsqrt14_ps(x); }
-inline Floats lesser(Floats a, Floats b) { return _mm512_min_ps(a, b); }
-inline Floats greater(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Ints gather(const int32_t* table, Ints at) {
   return reinterpret_cast<Ints>(_mm512_i32gather_epi32(reinterpret_cast<__m512i>(at), table, 4));
 }

@@ -1,5 +1,5 @@
 // The bodies of paths::Loops. Each paths_<set>.cpp includes this file in its own anonymous namespace, after
-// simd_math.h and after defining rough_inverse_root(), lesser(), greater() and gather().
+// simd_math.h and after defining gather().
 
 #ifdef __clang__
 #define DUALCAST_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)

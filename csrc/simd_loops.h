@@ -97,7 +97,7 @@ inline float softmax(float* row, int64_t size) {
   Floats tops = splat(-INFINITY), sums = {};
   for (int64_t i = 0; i < size; i += kLanes) {
     const Floats values = load(row + i, size - i, -INFINITY);
-    tops = values > tops ? values : tops;
+    tops = greater(values, tops);
   }
   float top = -INFINITY;
   for (int lane = 0; lane < kLanes; ++lane) top = tops[lane] > top ? tops[lane] : top;
