@@ -1,3 +1,4 @@
+from dataclasses import replace
 from importlib import metadata
 from types import SimpleNamespace
 
@@ -70,6 +71,7 @@ def test_checkpoint_options_reach_the_model(monkeypatch, tmp_path):
 def test_withheld_inputs_never_reach_the_model(inputs, emptied):
     days, close, table = pd.bdate_range("2024-01-01", periods=9), np.arange(1.0, 10), pd.DataFrame({"a": [1]})
     whole = History("x", close, days, table, "XNYS", (), close, close, close, close, table, days, *days[-2:])
+    whole = replace(whole, traded_close=close)
     model = Withheld(spy := Spy(provenance=None, fingerprint="a"), inputs)
     model.predict([whole], 1, [0.5])
     assert {name for name, value in vars(spy.seen[0]).items() if value is None} == emptied
