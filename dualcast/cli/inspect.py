@@ -94,11 +94,15 @@ def _news(reading: Reading, most: int | None) -> str:
 
 
 def _events(reading: Reading, most: int | None) -> str:
+    from dualcast.data.read.events import by_size
+
     sorts = Counter(zip(reading.frame["kind"], reading.frame["timing"], strict=True))
     details = [
         f"{n:,} {terminal_text(kind)}, {_TIMINGS[timing]}" for (kind, timing), n in sorts.most_common(most)
     ]
-    return _items(reading, "events", details, most)
+    return _items(
+        reading, "events", details + [terminal_text(note, 400) for note in by_size(reading.frame)[1]], most
+    )
 
 
 def _items(reading: Reading, things: str, details: list[str], most: int | None) -> str:

@@ -135,9 +135,7 @@ def weights_file(args: argparse.Namespace) -> str | None:
 def _load(kind: str, scan: Callable[[], Reading]) -> pd.DataFrame:
     from dualcast.data.read.options import with_own_options
 
-    reading = with_own_options(kind, scan)
-    reading.log()
-    return reading.frame
+    return with_own_options(kind, scan).log()
 
 
 def refuse_overwrite(outputs: Iterable[str | Path | None], inputs: Iterable[str | Path | None]) -> None:

@@ -19,6 +19,7 @@ from dualcast.data.read.cells import (
     matches,
     named,
     roles,
+    text_of,
 )
 from dualcast.data.read.dates import (
     counts_time,
@@ -177,8 +178,8 @@ def stamp_cells(cells: pd.DataFrame, columns: list[str], report: FileReport) -> 
         alone = first.dtype.kind == "O" and any(
             re.fullmatch(_CLOCK_ALONE, text) for text in _head_text(first)
         )
-        return _with_dates_above(_text(first), report) if alone else first
-    date, *rest = (_text(cells[name]).str.removesuffix(".0") for name in columns)
+        return _with_dates_above(text_of(first), report) if alone else first
+    date, *rest = (text_of(cells[name]).str.removesuffix(".0") for name in columns)
     if has_role(columns[1], "month"):
         stamp = date
         for mark, part in zip("-- :", rest, strict=False):
@@ -194,10 +195,6 @@ def stamp_cells(cells: pd.DataFrame, columns: list[str], report: FileReport) -> 
         date = pd.Series(written_stamps(date).wall, date.index).dt.strftime("%Y-%m-%d").fillna(date)
     date = date.str.replace(r"[ T]00:00(:00(\.0+)?)?$", "", regex=True)
     return (date + " " + time.str.rstrip(":")).where(date != "", "")
-
-
-def _text(cells: pd.Series) -> pd.Series:
-    return as_text(cells).to_pandas().set_axis(cells.index)
 
 
 def _with_dates_above(text: pd.Series, report: FileReport) -> pd.Series:
@@ -245,7 +242,9 @@ def table_stamps(
     if stamps.zone or not (column or stated) or (stamps.at_midnight | np.isnat(stamps.wall)).all():
         return stamps
     # A bare number is no zone: some programs write 0 for want of one.
-    others = _text(cells[column[0]]).str.replace(r"^\d+$", "", regex=True).to_numpy() if column else stated[0]
+    others = (
+        text_of(cells[column[0]]).str.replace(r"^\d+$", "", regex=True).to_numpy() if column else stated[0]
+    )
     own = np.full(len(cells), "") if stamps.zone_names is None else np.asarray(stamps.zone_names)
     return replace(stamps, zone_names=pd.Categorical(np.where(own == "", others, own)))
 
@@ -263,7 +262,7 @@ def step_numbers(cells: pd.Series) -> np.ndarray | None:
     if cells.dtype.kind not in "iuf":
         if cells.dtype.kind == "M" or not matches(as_text(cells.head(1)), r"\d{1,7}").all():
             return None
-        cells = pd.to_numeric(_text(cells), errors="coerce")
+        cells = pd.to_numeric(text_of(cells), errors="coerce")
     steps = cells.to_numpy(dtype=np.float64, na_value=np.nan)
     numbers = steps[~np.isnan(steps)]
     if not len(numbers) or not (np.abs(numbers) < 10**7).all() or (numbers % 1).any():

@@ -122,6 +122,10 @@ def as_text(cells: pd.Series) -> pa.ChunkedArray:
     return pc.utf8_trim_whitespace(text.fill_null(""))
 
 
+def text_of(cells: pd.Series) -> pd.Series:
+    return as_text(cells).to_pandas().set_axis(cells.index).rename(cells.name)
+
+
 def matches(text: pa.ChunkedArray, pattern: str) -> np.ndarray:
     return pc.match_substring_regex(text, f"^(?:{pattern})$").to_numpy()
 

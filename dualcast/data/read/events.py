@@ -7,7 +7,9 @@ clock. No other column is kept: a vendor's file also holds the results, which ar
 import datetime
 import os
 import re
+import unicodedata
 from collections.abc import Iterable
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -17,12 +19,12 @@ import pyarrow as pa
 
 from dualcast.data.calendar.markets import Market, candidates, hinted_market, market_named
 from dualcast.data.read.axis import dated_rows, time_columns, unread_stamps
-from dualcast.data.read.cells import as_text, chosen, first_cell, key, matches, parse_ids, roles
+from dualcast.data.read.cells import as_text, chosen, first_cell, key, matches, parse_ids, roles, text_of
 from dualcast.data.read.columns import ticker_column
 from dualcast.data.read.dates import parse_stamps, written_stamps
 from dualcast.data.read.options import FileReport, Reading, ReadOptions, listing
 from dualcast.data.read.sources import Document, Source, blamed_on, documents_in
-from dualcast.data.read.tables import Table, in_pandas, load_table, read_tables, table_from_frame
+from dualcast.data.read.tables import Table, in_pandas, load_table, scan_rows, table_from_frame
 from dualcast.data.stamps import Stamps, in_zones, localise_late
 from dualcast.errors import InputError
 from dualcast.forecaster import Holidays
@@ -69,32 +71,23 @@ def read_events(source: Source, *, calendar: str | None = None, **options: Any) 
 
     `calendar` is the market whose hours turn a clock time into a timing, where the ids do not show it.
     """
-    reading = scan_events(source, calendar=calendar, **options)
-    reading.log()
-    return reading.frame
+    return scan_events(source, calendar=calendar, **options).log()
 
 
-def scan_events(source: Source, *, calendar: str | None = None, **options: Any) -> Reading:
+def scan_events(source: Source | pd.DataFrame, *, calendar: str | None = None, **options: Any) -> Reading:
     """`read_events`, with the account of what was chosen and dropped."""
     settings = ReadOptions(**options)
-    parts, reports, _ = read_tables(
-        source, "events", settings, lambda table, report: _events(table, settings, calendar, report)
-    )
-    return _reading(parts, reports)
+    return scan_rows(source, "events", settings, partial(_events, settings, calendar), each_once)
 
 
 def as_events(data: Any, *, calendar: str | None = None, **options: Any) -> pd.DataFrame:
     """The frame that `read_events` gives, from paths, a frame or a dict of columns."""
     data = in_pandas(data)
-    if not isinstance(data, pd.DataFrame):
-        return read_events(data, calendar=calendar, **options)
-    timing = data["timing"].dtype if data.columns.tolist() == COLUMNS else None
-    if timing is not None and timing == pd.CategoricalDtype(TIMINGS) and data["timestamp"].dtype == "M8[us]":
-        return data
-    settings, report = ReadOptions(**options), FileReport("events")
-    reading = _reading([_events(table_from_frame(data, "events"), settings, calendar, report)], [report])
-    reading.log()
-    return reading.frame
+    if isinstance(data, pd.DataFrame) and data.columns.tolist() == COLUMNS:
+        timings = getattr(data["timing"].dtype, "categories", None)
+        if timings is not None and timings.tolist() == TIMINGS and data["timestamp"].dtype == "M8[us]":
+            return data
+    return scan_events(data, calendar=calendar, **options).log()
 
 
 def as_holidays(data: Any) -> Holidays:
@@ -123,12 +116,6 @@ def _holidays(cells: pd.DataFrame) -> Holidays:
     return tuple(
         sorted({(code and market_named(code).name, day) for code, day in zip(markets, days, strict=True)})
     )
-
-
-def _reading(parts: list[pd.DataFrame], reports: list[FileReport]) -> Reading:
-    events = pd.concat(parts, ignore_index=True)
-    frame = each_once(events)
-    return Reading(frame, reports, len(events) - len(frame))
 
 
 def each_once(events: pd.DataFrame) -> pd.DataFrame:
@@ -178,7 +165,7 @@ def _date_columns(cells: pd.DataFrame, options: ReadOptions, report: FileReport)
     raise InputError(f"found no column of dates among {listing(cells)}; name it with --time-column")
 
 
-def _events(table: Table, options: ReadOptions, calendar: str | None, report: FileReport) -> pd.DataFrame:
+def _events(options: ReadOptions, calendar: str | None, table: Table, report: FileReport) -> pd.DataFrame:
     cells = table.cells
     if cells.empty:
         cells, options = pd.DataFrame({"timestamp": pd.DatetimeIndex([])}), ReadOptions()
@@ -217,7 +204,9 @@ def _events(table: Table, options: ReadOptions, calendar: str | None, report: Fi
 
 def _kinds(given: pd.Series, own: np.ndarray, table: Table, date: str, said: pd.Series) -> Any:
     """Where a row has none, the file's name or its columns may tell. A company's own event is a report."""
-    kinds = given.str.lower()
+    codes, distinct = given.factorize()
+    spelled = [" ".join(unicodedata.normalize("NFKC", kind).lower().split()) for kind in distinct]
+    kinds = pd.Series(pd.array(spelled, "string").take(codes))
     if not (blank := (kinds == "").to_numpy(bool)).any():
         return kinds.array
     title = f"{table.name} {date}".lower().replace("_", " ")
@@ -288,8 +277,7 @@ def _holds_earnings(table: Table) -> bool:
 
 
 def _text(cells: pd.DataFrame, names: list[str]) -> pd.Series:
-    text = as_text(cells[names[0]]).to_pylist() if names else ""
-    return pd.Series(text, cells.index, "string", names[0] if names else None)
+    return text_of(cells[names[0]]).astype("string") if names else pd.Series("", cells.index, "string")
 
 
 def _only_id(table: Table, others: pd.DataFrame, options: ReadOptions, report: FileReport) -> str:

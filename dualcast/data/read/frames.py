@@ -15,6 +15,7 @@ from dualcast.data.read.cells import loose_id
 from dualcast.data.read.options import MAX_ROWS, MAX_SERIES, FileReport, ReadOptions
 from dualcast.data.stamps import DAY, instants, stamp_text
 from dualcast.errors import InputError
+from dualcast.grammar import MIN_PRICES
 
 COLUMNS = ["item_id", "timestamp", "close"]
 FIELDS = ["open", "high", "low", "volume", "traded_close"]
@@ -85,7 +86,7 @@ def _ticks(stamps: pd.Index) -> np.ndarray:
 def _with_one_spelling(bars: Bars) -> Bars:
     """`aapl` among rows of `AAPL` is the same series, unless both have a price when the later begins.
 
-    The earliest spelling is kept, so that later rows rename nothing.
+    Its id is the commonest before it can be forecast, so that later rows rename nothing.
     """
     alike = defaultdict(list)
     for code, item_id in enumerate(bars.ids):
@@ -95,10 +96,12 @@ def _with_one_spelling(bars: Bars) -> Bars:
     ids, times = list(bars.ids), _ticks(bars.stamps)
     rows = pd.Series(bars.codes).groupby(bars.codes).indices
     for group in alike.values():
-        starts = sorted((times[rows[code]].min(), code) for code in group if code in rows)
-        for start, code in starts[1:]:
-            if start not in times[rows[starts[0][1]]]:
-                ids[code] = ids[starts[0][1]]
+        own = sorted((rows[code] for code in group if code in rows), key=lambda own: times[own].min())
+        if others := [other for other in own[1:] if times[other].min() not in times[own[0]]]:
+            codes = bars.codes[(both := np.concatenate([own[0], *others]))[times[both].argsort()]]
+            name = bars.ids[np.bincount(codes[:MIN_PRICES]).argmax()]
+            for code in np.unique(codes):
+                ids[code] = name
     return replace(bars, ids=ids)
 
 

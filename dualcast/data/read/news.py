@@ -7,17 +7,18 @@ to trust it: "exact", "local" (a time that came with no zone) or "date" (a day t
 import html
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from dualcast.data.read.axis import dated_rows, stamp_cells, table_stamps, time_columns, unread_stamps
-from dualcast.data.read.cells import as_text, chosen, ending_in, named
+from dualcast.data.read.cells import chosen, ending_in, named, text_of
 from dualcast.data.read.columns import ticker_column, ticker_list
 from dualcast.data.read.options import MAX_TEXT_LENGTH, FileReport, Reading, ReadOptions, listing
 from dualcast.data.read.sources import Source
-from dualcast.data.read.tables import Table, in_pandas, read_tables, table_from_frame
+from dualcast.data.read.tables import Table, in_pandas, scan_rows
 from dualcast.data.stamps import DAY, Stamps, in_zones, localise_late
 from dualcast.errors import InputError
 
@@ -36,31 +37,22 @@ _ENTITY = re.compile(r"&(?:amp;)*(#?\w{2,8};)")
 
 def read_news(source: Source, **options: Any) -> pd.DataFrame:
     """Read a file, several files or a folder, oldest item first. Options are the fields of `ReadOptions`."""
-    reading = scan_news(source, **options)
-    reading.log()
-    return reading.frame
+    return scan_news(source, **options).log()
 
 
-def scan_news(source: Source, **options: Any) -> Reading:
+def scan_news(source: Source | pd.DataFrame, **options: Any) -> Reading:
     """`read_news`, with the account of what was chosen and dropped."""
     settings = ReadOptions(**options)
-    parts, reports, _ = read_tables(
-        source, "news", settings, lambda table, report: _items(table, settings, report)
-    )
-    return _reading(parts, reports)
+    return scan_rows(source, "news", settings, partial(_items, settings), _each_once)
 
 
 def as_news(data: Any, **options: Any) -> pd.DataFrame:
     """The frame that `read_news` gives, from paths, a frame or a dict of columns."""
     data = in_pandas(data)
-    if not isinstance(data, pd.DataFrame):
-        return read_news(data, **options)
-    if data.columns.tolist() == COLUMNS and isinstance(data["timestamp"].dtype, pd.DatetimeTZDtype):
-        return data
-    settings, report = ReadOptions(**options), FileReport("news")
-    reading = _reading([_items(table_from_frame(data, "news"), settings, report)], [report])
-    reading.log()
-    return reading.frame
+    is_read = isinstance(data, pd.DataFrame) and data.columns.tolist() == COLUMNS
+    return (
+        data if is_read and getattr(data["timestamp"].dtype, "tz", None) else scan_news(data, **options).log()
+    )
 
 
 def no_news() -> pd.DataFrame:
@@ -74,15 +66,12 @@ def plain_text(text: str) -> str:
     return text if plain == text else " ".join(plain.split())
 
 
-def _reading(parts: list[pd.DataFrame], reports: list[FileReport]) -> Reading:
-    items = pd.concat(parts, ignore_index=True)
+def _each_once(items: pd.DataFrame) -> pd.DataFrame:
     frame = items.drop_duplicates(["item_id", "timestamp", "text"])
-    return Reading(
-        frame.sort_values("timestamp", kind="stable", ignore_index=True), reports, len(items) - len(frame)
-    )
+    return frame.sort_values("timestamp", kind="stable", ignore_index=True)
 
 
-def _items(table: Table, options: ReadOptions, report: FileReport) -> pd.DataFrame:
+def _items(options: ReadOptions, table: Table, report: FileReport) -> pd.DataFrame:
     cells = table.cells
     if cells.empty:
         cells = pd.DataFrame({"timestamp": pd.DatetimeIndex([]), "text": pd.Series(dtype="string")})
@@ -137,7 +126,7 @@ def _text_columns(cells: pd.DataFrame, options: ReadOptions) -> list[str]:
 def _text(cells: pd.Series) -> pd.Series:
     if cells.dtype == object:
         cells = cells.map(_label)
-    text = as_text(cells).to_pandas().set_axis(cells.index)
+    text = text_of(cells)
     marked = text.str.contains(r"<|&#?\w+;")
     return text.mask(marked, text[marked].map(plain_text)) if marked.any() else text
 

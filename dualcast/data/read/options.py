@@ -144,13 +144,15 @@ class Reading:
     passed_over: Mapping[str, str] = field(default_factory=dict)
     """The kind of each file in a folder that holds something else."""
 
-    def log(self) -> None:
+    def log(self) -> pd.DataFrame:
+        """The frame, once the account is logged."""
         if self.repeats or any(file.dropped for file in self.files):
             dropped = sum((file.dropped for file in self.files), Counter({"repeated": self.repeats}))
             counts = ", ".join(f"{count:,} ({reason})" for reason, count in dropped.items())
             log.info("rows left out: %s; `dualcast inspect` shows where", counts)
         for note in dict.fromkeys(note for file in self.files for note in file.notes):
             log.info("%s", terminal_text(note, 300))
+        return self.frame
 
     def warn_of_empty_series(self) -> None:
         if self.empty_series:

@@ -18,6 +18,7 @@ from dualcast.data.read.delimited import HEAD_ROWS, HeaderFinder, find_header, r
 from dualcast.data.read.options import (
     MAX_SHEET_CELLS,
     FileReport,
+    Reading,
     ReadOptions,
     check_shape,
     check_size,
@@ -70,6 +71,23 @@ def read_tables(
     if not parts:
         raise InputError(f"{source}: found {' and '.join(sorted(set(passed_over.values())))}, but no {kind}")
     return parts, reports, passed_over
+
+
+def scan_rows(
+    data: Any,
+    kind: str,
+    options: ReadOptions,
+    read: Callable[[Table, FileReport], pd.DataFrame],
+    distinct: Callable[[pd.DataFrame], pd.DataFrame],
+) -> Reading:
+    """The rows of news or events, from files or a frame, less those that `distinct` takes for repeats."""
+    if isinstance(data, pd.DataFrame):
+        reports = [FileReport(kind)]
+        parts = [read(table_from_frame(data, kind), reports[0])]
+    else:
+        parts, reports, _ = read_tables(data, kind, options, read)
+    frame = distinct(pd.concat(parts, ignore_index=True))
+    return Reading(frame, reports, sum(map(len, parts)) - len(frame))
 
 
 def kinds_in(source: Source, **options: Any) -> set[str]:
