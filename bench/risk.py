@@ -22,7 +22,7 @@ from tabulate import tabulate
 
 from dualcast import DualCast, read_prices
 from dualcast.data import Historian
-from dualcast.data.read.weights import Holdings
+from dualcast.data.book import Holdings
 from dualcast.evaluate.books import HISTORICAL, METHODS, BookTest, Records, book_scores
 from dualcast.evaluate.panel import Panel
 

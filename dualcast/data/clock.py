@@ -182,7 +182,7 @@ class EventIndex(_Index):
                 events = each_once(events.assign(item_id=ids.mask(ids.notna(), item_id)))
             events.index = pd.RangeIndex(len(events))
             self._frames[codes] = events
-        return events.copy()
+        return events.copy(deep=False)  # pandas copies on write
 
 
 class NewsIndex(_Index):

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from dualcast.config import canonical
 from dualcast.data import Historian
 from dualcast.data.alignment import cohorts_of, earlier_bars, lengthened, strays_of
-from dualcast.data.read.weights import Holdings
+from dualcast.data.book import Holdings
 from dualcast.data.stamps import instants
 from dualcast.display import named_reasons
 from dualcast.distributed import ALONE, World

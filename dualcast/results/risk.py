@@ -13,8 +13,9 @@ import pandas as pd
 
 from dualcast.data import joined_future
 from dualcast.data.alignment import Cohort, abroad, strays_of
+from dualcast.data.book import Holdings
 from dualcast.data.calendar.schedule import all_stamps, schedule_of
-from dualcast.data.read.weights import Holdings, as_book
+from dualcast.data.read.weights import as_book
 from dualcast.data.stamps import stamp_text
 from dualcast.display import named_reasons, terminal_table, terminal_text
 from dualcast.errors import InputError

@@ -60,7 +60,7 @@ _WORDS = {
     "during": r"dmh|dmt|d|during.*|intraday|markethours|盘中",
     "unknown": r"|unknown|tns|tas|tb[ad]|na|nan|none|null|unspecified|notsupplied|unconfirmed",
 }
-_CLOCK = r"\d\d?(?::\d\d|\s*[AaPp]\.?[Mm])"
+_CLOCK = r"\d\d?(?::\d\d|\s*[AaPp]\.?[Mm]).*"
 _TELLING = r"(?i)bmo|amc|盘[前后]|(?:time-)?(?:before|after|pre|post).{0,5}(?:market|open|close|hours|bell).*"
 _CODE = r"[A-Z0-9]*[A-Z][A-Z0-9.-]{0,8}|\d{4,6}(?:\.[A-Z]+)?"
 _AMERICAN = re.compile(r"[A-Za-z]{1,5}([.-][A-Za-z])?|")
@@ -235,7 +235,7 @@ def _timed(
     if (utc := wall - offset).size and (utc == utc.astype("M8[D]")).all() and (utc != wall).any():
         report.note("every stamp is midnight in UTC, so they were read as dates")
         wall = utc
-    clocked = said.str.match(_CLOCK).to_numpy(bool)
+    clocked = matches(as_text(said), _CLOCK)
     timing = _from_words(said.mask(clocked, ""), report)
     if clocked.any():
         days = wall[clocked].astype("M8[D]").astype(str)

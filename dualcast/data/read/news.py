@@ -127,7 +127,7 @@ def _text(cells: pd.Series) -> pd.Series:
     if cells.dtype == object:
         cells = cells.map(_label)
     text = text_of(cells)
-    marked = text.str.contains(r"<|&#?\w+;")
+    marked = text.str.contains("<|&[#0-9A-Za-z]+;")
     return text.mask(marked, text[marked].map(plain_text)) if marked.any() else text
 
 

@@ -6,13 +6,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from dualcast.data.ids import Universe
+from dualcast.data.book import CASH, MONEY, MOST_LEVERAGE, Book, Kind
 from dualcast.data.read.cells import (
     as_text,
     clean_id,
@@ -29,10 +28,7 @@ from dualcast.data.read.delimited import Name, Row
 from dualcast.data.read.options import ReadOptions, listing, log
 from dualcast.data.read.sources import Document, Source, blamed_on, documents_in
 from dualcast.data.read.tables import Table, in_pandas, load_table, table_from_frame
-from dualcast.display import named_reasons
 from dualcast.errors import InputError
-
-Kind = Literal["weight", "value", "shares", "equal"]
 
 _COLUMNS: dict[Kind, str] = {
     "weight": r"(target|portfolio|net|current|pct|%)?(weights?|weighting|wg?t|alloc(ation)?)(pct|percent|%)?"
@@ -47,18 +43,11 @@ _COLUMNS: dict[Kind, str] = {
 _VAGUE = r"positions?|holdings?|amount|size"
 _SIDE = r"side|direction|longshort|ls|(position)?type|buysell|方向|多空"
 _SHORT, _LONG = r"(?i)short|s|sell|sold|空|空头|卖出?", r"(?i)long|l|b|buy|bought|多|多头|买入?"
-_MONEY = "usd|eur|gbp|jpy|cny"
-_CASH = (
-    rf"(total|{_MONEY})?cash(and.*|balance|equivalents?|cashinvestments|{_MONEY})?|{_MONEY}|pendingactivity"
-    "|现金|現金"
-)
 _TOTAL = r"(grand|sub|account|portfolio)?totals?|summe|gesamt|合计|总计|合計"
 _BLANK, _PERCENT = r"|-+|(?i)n/?a", r".*[%％]\)?"
 _NUMBER = re.compile(r"\W{0,4}\d[\d.,\s]*(e[+-]?\d+)?[kKmM\W]{0,3}")
-_MOST_LEVERAGE, _PERCENTAGES = 10.0, (20.0, 500.0)
-"""Limits on the sum of bare weights, shorts counted as positive. Between and beyond them they are unclear."""
-_LEAST_NET = 0.25
-"""Of the gross value. A book with less is taken as market-neutral, with capital that its file omits."""
+_PERCENTAGES = 20.0, 500.0
+"""Limits on the sum of bare percentages, shorts counted as positive."""
 _RENAME = "write them with %, or call their column value or shares"
 
 # The names of columns that say what a row is.
@@ -68,65 +57,6 @@ _CLASS = r"(asset|sec(urity)?|instrument|product|holding)(class|type|category)"
 _NAME = r"(security|holding|investment|company)?name|company|product|isin|cusip|sedol"
 _OPTION = r"(?i).*\d.*\b(?:put|call)s?\b.*|.*\b(?:put|call)s?\b.*\d.*|.*\d [CP]|.* [CP]\d[\d.]*"
 _EXPOSURE = r".*(notional|exposure).*"
-
-
-class Holdings(NamedTuple):
-    """A book's positions among some series."""
-
-    rows: np.ndarray
-    amounts: np.ndarray
-    kind: Kind
-    cash: float | None
-    currency: str | None = None
-    """That of the cash, where its row names one."""
-
-    def at(self, closes: np.ndarray) -> tuple[np.ndarray, float | None, str]:
-        """At each position's close: their weights, the amount that those are shares of, and its name."""
-        if self.kind in ("weight", "equal"):
-            return self.amounts, None, "value"
-        values = self.amounts * closes if self.kind == "shares" else self.amounts
-        net, gross = values.sum() + (self.cash or 0), np.abs(values).sum()
-        if net >= gross * (_LEAST_NET if self.cash is None else 1 / _MOST_LEVERAGE):
-            return values / net, float(net), "net value"
-        return values / gross, float(gross), "gross value"
-
-
-@dataclass(frozen=True)
-class Book:
-    """Each id's amount, negative for a short. Weights are fractions of the value; the rest is cash."""
-
-    amounts: Mapping[str, float]
-    kind: Kind = "weight"
-
-    def among(self, item_ids: Sequence[str], failures: Mapping[str, str]) -> Holdings:
-        """`failures` says why other series have no forecast. A position with none is an error."""
-        universe, amounts = Universe([*item_ids, *failures]), self.amounts
-        if self.kind == "equal":
-            amounts = dict.fromkeys(universe.ids, 1 / len(universe.ids))
-        held: dict[int, float] = defaultdict(float)
-        cash, missing = {}, {}
-        for name, amount in amounts.items():
-            row = universe.find(name)
-            if (row is None or universe.ids[row] != name) and re.fullmatch(_CASH, key(name)):
-                cash[name] = amount
-            elif row is not None and row < len(item_ids):
-                held[row] += amount
-            elif amount:
-                missing[name] = (
-                    "the prices have no such series" if row is None else failures[universe.ids[row]]
-                )
-        if missing:
-            missing |= {name: f"it may be {near}" for name, near in universe.near_misses(missing).items()}
-            raise InputError(
-                f"every position needs a forecast, and these have none: {named_reasons(missing)}"
-            )
-        if not (rows := sorted(row for row, amount in held.items() if amount)):
-            raise InputError("the portfolio holds nothing but cash")
-        moneys = {code.upper() for name in cash if cash[name] for code in re.findall(_MONEY, key(name))}
-        if len(moneys) > 1 and self.kind != "weight":
-            raise InputError(f"the cash is in {' and '.join(sorted(moneys))}; give it in one currency")
-        sizes, total = np.array([held[row] for row in rows]), sum(cash.values()) if cash else None
-        return Holdings(np.array(rows), sizes, self.kind, total, min(moneys, default=None))
 
 
 def read_weights(source: Source, **options: Any) -> Book:
@@ -258,17 +188,16 @@ def _positions(cells: pd.DataFrame, pooled: bool, delimiter: str | None, options
     blank, unnamed = _says(_BLANK, cells, [column]), _says("", cells, [id_name])
     ids = np.array([clean_id(cell) for cell in cells[id_name]], object)
     is_cash, is_total = (
-        np.array([bool(re.fullmatch(pattern, key(name))) for name in ids], bool)
-        for pattern in (_CASH, _TOTAL)
+        np.array([bool(re.fullmatch(pattern, key(name))) for name in ids], bool) for pattern in (CASH, _TOTAL)
     )
     is_total |= np.isin(ids, ["Sum", "sum"])  # SUM is a ticker.
     called_cash = _says(r"(?i)(?:cash|money market).*", cells, _called(_CLASS, cells))
     if _kind_named(column) == "shares":
         # A unit of a money-market fund is worth one, but a share of an ETF of bills is not.
-        called_cash &= _says(rf"(?i)|{_MONEY}|.*cash.*|\w+XX\W*", cells, [id_name])
+        called_cash &= _says(rf"(?i)|{MONEY}|.*cash.*|\w+XX\W*", cells, [id_name])
     called_cash |= unnamed & _says(r"(?i).*\bcash\b.*", cells, _called(f"{_NAME}|description", cells))
     ids[called_cash] = [
-        f"{name} cash" if re.fullmatch(_MONEY, key(name)) else "cash" for name in ids[called_cash]
+        f"{name} cash" if re.fullmatch(MONEY, key(name)) else "cash" for name in ids[called_cash]
     ]
     valued = ~_says(_BLANK, cells, _called(_COLUMNS["value"], cells)[:1] or [column])
     if _kind_named(column) == "weight" and (lacking := blank & valued & ~is_total & (ids != "")).any():
@@ -293,7 +222,7 @@ def _positions(cells: pd.DataFrame, pooled: bool, delimiter: str | None, options
     ):
         raise _SeveralWholesError(f"{column!r} holds the weights of several accounts; give their values")
     _refuse_derivatives(cells, column, amounts, lambda name: _amounts(cells, name, delimiter, options, False))
-    if kind != "weight" and not re.search(f"{_MONEY}|base|\\$", column.lower()):
+    if kind != "weight" and not re.search(f"{MONEY}|base|\\$", column.lower()):
         _refuse_currencies(cells[amounts != 0], column)
     book: dict[str, float] = defaultdict(float)
     for item_id, amount in zip(ids, amounts.tolist(), strict=True):
@@ -396,7 +325,7 @@ def _refuse_false_lots(cells: pd.DataFrame, ids: np.ndarray) -> None:
             if (
                 own
                 and key(seen.setdefault(item_id, own)) != key(own)
-                and not re.fullmatch(_CASH, key(item_id))
+                and not re.fullmatch(CASH, key(item_id))
             ):
                 raise InputError(
                     f"{listing([item_id])} is both {listing([seen[item_id], own])}; give each its own id"
@@ -468,7 +397,7 @@ def _meaning(column: pd.Series, amounts: np.ndarray) -> tuple[Kind, float]:
     # 5 and 4 may be percentages. Many small weights may add up to as much, and so may a levered pair.
     largest = np.abs(amounts).max(initial=0)
     modest = largest < 1 or (largest <= 2 and abs(amounts.sum()) <= 2)
-    if gross <= (_MOST_LEVERAGE if kind and modest else 2 if whole and not kind else 3):
+    if gross <= (MOST_LEVERAGE if kind and modest else 2 if whole and not kind else 3):
         return "weight", 1
     if abs(amounts.sum() - 100) <= 1 or (kind and _PERCENTAGES[0] <= gross <= _PERCENTAGES[1]):
         return "weight", 100
