@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import filterfalse, islice
+from itertools import islice
 
 import pandas as pd
 import pyarrow as pa
@@ -73,7 +73,7 @@ def _decoded(content: bytes, encoding: str | None, notes: list[str]) -> str:
     try:
         if encoding:
             return content.decode(encoding).removeprefix("\ufeff")
-        sample = b"".join(islice(filterfalse(bytes.isascii, io.BytesIO(content)), HEAD_ROWS))
+        sample = b"".join(islice((line for line in io.BytesIO(content) if not line.isascii()), HEAD_ROWS))
         text, found = webencodings.decode(content, detect(sample, allow_utf8=True, tld=b"uk"), "strict")
     except UnicodeError as error:
         raise InputError(f"it is not text in one encoding ({error}); name it with --encoding") from None
