@@ -1,16 +1,17 @@
 #!/usr/bin/env bash
-# Builds the extension, and runs the benchmarks and the CUDA tests, within 9 minutes and with no network.
+# Builds the extension, and runs the benchmarks and the CUDA tests, with no network.
 #
-#   bench/gpu.sh [OUTPUT_DIR]         on a Hopper GPU
-#   bench/gpu.sh --toy [OUTPUT_DIR]   the same steps at toy sizes on the CPU, with the extension as installed
+#   bench/gpu.sh [OUTPUT_DIR [STEP...]]         on a Hopper GPU
+#   bench/gpu.sh --toy [OUTPUT_DIR [STEP...]]   at toy sizes on the CPU, with the extension as installed
 #
-# OUTPUT_DIR (default runs/gpu) gets three files: log.txt, report.md and results/GPU.json. The figures that
-# matter most come first, and each is saved as it is measured. A step that fails or runs out of time does not
-# stop the others, but makes the exit status 1. PYTHON names the interpreter.
+# The steps are forecasts, tests, operators and training. All run unless some are named. OUTPUT_DIR (default
+# runs/gpu) gets three files: log.txt, report.md and results/GPU.json. Each figure is saved as it is measured.
+# A step that fails or runs out of time does not stop the others, but makes the exit status 1. PYTHON names
+# the interpreter.
 set -uo pipefail
 
 options=(--device=cuda)
-tests=(-n 6 tests/kernels/test_decoder_kernels.py tests/gpu tests/decode tests/ops)
+tests=(-n 12 tests/gpu tests/kernels/test_decoder_kernels.py tests/decode tests/ops)
 others=(bench/test_forecast.py::test_shapes bench/test_forecast.py::test_memory_over_repeated_calls)
 toy=false
 patience=1
@@ -24,22 +25,44 @@ if [[ ${1:-} == --toy ]]; then
 fi
 
 output=${1:-runs/gpu}
+steps=("${@:2}")
+((${#steps[@]})) || steps=(forecasts tests operators training)
+for name in "${steps[@]}"; do
+  if [[ ! $name =~ ^(forecasts|tests|operators|training)$ ]]; then
+    echo "there is no step $name; choose from forecasts, tests, operators, training" >&2
+    exit 2
+  fi
+done
 mkdir -p -- "$output" && output=$(cd -- "$output" && pwd) || exit 1
 cd "$(dirname "$0")/.." || exit 1
 python=${PYTHON:-$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)}
 export HF_HUB_OFFLINE=1 PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
 
-if ! $toy && ! "$python" -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then
-  echo "torch sees no CUDA device; bench/gpu.sh --toy runs the same steps on the CPU" >&2
-  exit 1
-fi
+$toy || "$python" - <<'END' || exit 1
+import re, sys, tomllib
+from importlib.metadata import distributions
 
-# Each step has until a fixed second of the run, so one that ends early leaves its time to the next.
+with open("pyproject.toml", "rb") as file:
+    needed = {re.match(r"[\w-]+", line)[0] for line in tomllib.load(file)["project"]["dependencies"]}
+needed -= {"arch"}  # Only the demo and the CPU's peers use it.
+needed |= {"psutil", "pybind11", "pytest", "pytest-benchmark", "pytest-xdist", "setuptools", "triton"}
+if missing := needed - {own.name.lower().replace("_", "-") for own in distributions()}:
+    sys.exit(f"packages are missing: pip install {' '.join(sorted(missing))}")
+
+import torch
+
+if not torch.cuda.is_available():
+    sys.exit("torch sees no CUDA device; bench/gpu.sh --toy runs the same steps on the CPU")
+END
+
+# A step that ends early leaves its seconds to the next.
 log=$output/log.txt
 : >"$log"
 failed=()
+deadline=$SECONDS
 step() {
-  local name=$1 deadline=$(($2 * patience)) started=$SECONDS
+  local name=$1 started=$SECONDS
+  ((deadline += $2 * patience))
   shift 2
   echo "== $name" >>"$log"
   if timeout --kill-after=2 $((deadline > SECONDS ? deadline - SECONDS : 1)) "$@" >>"$log" 2>&1; then
@@ -51,18 +74,18 @@ step() {
   fi
 }
 
-suite() {
-  local name=$1 deadline=$2
-  shift 2
-  step "$name" "$deadline" "$python" -m pytest -q -rs "$@" "${options[@]}" --results="$output/results"
-}
+pytest=("$python" -u -m pytest -q -rsfE --tb=short --durations=8)
+suite() { step "$name" "$1" "${pytest[@]}" "${@:2}" "${options[@]}" --results="$output/results"; }
 
-$toy || step build 90 "$python" setup.py build_ext --inplace
-suite forecasts 240 bench/test_decoder.py::TestGreedy bench/test_qwen3.py
-step tests 330 env OMP_NUM_THREADS=1 "$python" -m pytest -q -p no:benchmark "${tests[@]}"
-suite training 410 bench/test_training.py
-suite others 515 bench/test_quantiser.py bench/test_head.py bench/test_tokenizer.py \
-  bench/test_decoder.py::TestSampling "${others[@]}"
+$toy || step build 60 "$python" setup.py build_ext --inplace
+for name in "${steps[@]}"; do
+  case $name in
+    forecasts) suite 110 bench/test_decoder.py::TestGreedy bench/test_qwen3.py ;;
+    tests) step tests 90 env OMP_NUM_THREADS=1 "${pytest[@]}" -p no:benchmark "${tests[@]}" ;;
+    operators) suite 80 bench/test_{quantiser,head,tokenizer}.py bench/test_decoder.py::TestSampling "${others[@]}" ;;
+    training) suite 60 bench/test_training.py ;;
+  esac
+done
 timeout 15 "$python" -m bench.report --print --results="$output/results" | tee "$output/report.md" || failed+=(report)
 
 if ((${#failed[@]})); then
