@@ -5,10 +5,7 @@ Any other tensor that it touches must be a weight or be held. It may not wait fo
 name every Python value that it depends on.
 """
 
-import gc
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dualcast.distributed import ForkSafeLock
+from dualcast.ops.capture import Graph
 
 Held = TypeVar("Held", bound=Sequence[Tensor])
 Step = Callable[..., Sequence[Tensor] | None]
@@ -27,8 +24,6 @@ CHEAP_SERIES, CHEAP_TOKENS = 32, 256
 """Up to these a pass is bound by reading the weights, so padding is nearly free."""
 _MOST_GRAPHS, _MOST_BYTES = 512, 2**31
 """A process that has met this many shapes of request forgets them all, and captures again as it needs."""
-_CAPTURING = ForkSafeLock()
-"""torch allows one capture at a time in a process."""
 
 
 class Eager:
@@ -101,24 +96,9 @@ class _Parcel:
 
 
 class _Captured(NamedTuple):
-    graph: "torch.cuda.CUDAGraph"
+    graph: Graph
     inputs: _Parcel
     outputs: _Parcel
-
-
-@dataclass
-class _Site:
-    """Where one GPU's graphs are captured. They share a pool, which holds only what dies in a replay."""
-
-    stream: "torch.cuda.Stream"
-    founder: "torch.cuda.CUDAGraph | None" = None
-    """The first graph, which keeps the pool alive: cuBLAS leaves its workspace there for later graphs."""
-
-
-@cache
-def _site(device: torch.device) -> _Site:
-    # torch's own capture stream stays on the GPU that captured first.
-    return _Site(torch.cuda.Stream(device))
 
 
 class Graphs(Eager):
@@ -159,13 +139,13 @@ class Graphs(Eager):
         with torch.cuda.device(self.device):
             if captured := self._captured.get(key):
                 captured.inputs.upload(given)
-                self._replay(captured.graph)
+                captured.graph.replay()
             else:
                 captured = self._captured[key] = self._run_and_capture(step, given)
         return captured.outputs.download
 
     def _run_and_capture(self, step: Step, given: Sequence[Tensor]) -> _Captured:
-        """The plain run does this call's work, and lets Triton compile. A capture runs nothing."""
+        """The plain run does this call's work, and lets Triton compile."""
         inputs = _Parcel(given, self.device)
         inputs.upload(given)
         results = step(*inputs.tensors) or ()
@@ -173,32 +153,6 @@ class Graphs(Eager):
         outputs.fill(results)
         self._bytes += len(inputs.bytes) + len(outputs.bytes)
         del results
-
-        graph = torch.cuda.CUDAGraph()
-        with _CAPTURING:
-            site, collecting = _site(self.device), gc.isenabled()
-            pool = site.founder.pool() if site.founder else None
-            gc.disable()  # Freeing another model's graphs is among the things that break a capture.
-            try:
-                # The outer context restores the stream even if the capture fails.
-                with (
-                    torch.cuda.stream(site.stream),
-                    torch.cuda.graph(graph, pool, site.stream, "thread_local"),
-                ):
-                    outputs.fill(step(*inputs.tensors) or ())
-            finally:
-                if collecting:
-                    gc.enable()
-            site.founder = site.founder or graph
-        return _Captured(graph, inputs, outputs)
-
-    def _replay(self, graph: "torch.cuda.CUDAGraph") -> None:
-        """Graphs that share a pool must take turns, so all run on the default stream."""
-        own, common = torch.cuda.current_stream(), torch.cuda.default_stream()
-        if own == common:
-            graph.replay()
-            return
-        common.wait_stream(own)
-        with torch.cuda.stream(common):
-            graph.replay()
-        own.wait_stream(common)
+        return _Captured(
+            Graph(self.device, lambda: outputs.fill(step(*inputs.tensors) or ())), inputs, outputs
+        )

@@ -15,7 +15,8 @@ from torch.nn import functional as F
 from dualcast.errors import InputError
 from dualcast.grammar import PATCH, SHAPE_LEVELS, TOKENS_PER_PATCH
 from dualcast.ops.backends import buffer, check_finite, check_shapes, choose, dense, native, thread_count
-from dualcast.ops.rvq import codebook_stats, rvq_encode
+from dualcast.ops.capture import Graph
+from dualcast.ops.rvq import codebook_stats, rvq_encode, search_triton, stats_triton
 
 MIN_VOLATILITY = 1e-6
 MAX_DRIFT = 4.0
@@ -24,7 +25,7 @@ VOLATILITY_WEIGHT = 2.0
 """Makes an error in log volatility comparable to one in the patch's standardised return."""
 NOT_FINITE = "patches must be finite log returns; found NaN or infinity"
 
-_REFERENCE_ROWS = 4096
+_REFERENCE_ROWS = {"cpu": 4096, "cuda": 262_144}
 _MOST_NATIVE_CODES = 4096
 """C++ encodes with three tables of codes x codes bytes, which take 50 MB at this size."""
 
@@ -153,7 +154,8 @@ class PatchCodec:
         return native().Codec(*_buffers(self.weights), *summary, self.candidates, *scaling)
 
     def _in_blocks(self, convert: Callable[[Tensor], Tensor], rows: np.ndarray) -> np.ndarray:
-        blocks = np.split(rows, range(_REFERENCE_ROWS, len(rows), _REFERENCE_ROWS))
+        size = _REFERENCE_ROWS[self.device.type]
+        blocks = np.split(rows, range(size, len(rows), size))
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             return np.concatenate(
                 [convert(torch.tensor(b, device=self.device)).cpu().numpy() for b in blocks]
@@ -183,7 +185,8 @@ class CodecFit:
 
     The loss is the mean squared error of the decoded shapes, plus `commitment` times that of the quantised
     latents, under the greedy search. `search` stands in for `rvq_encode`, so that GPUs can divide it. C++
-    always searches by itself, and gives the same bits on any number of threads.
+    always searches by itself, and gives the same bits on any number of threads. On one GPU a step is a
+    hundred tiny kernels, so it is replayed as a graph.
     """
 
     def __init__(
@@ -198,44 +201,68 @@ class CodecFit:
         if not all(part.dtype == torch.float32 and part.is_contiguous() for part in _tensors(weights)):
             raise InputError("weights that are fitted in place must be contiguous float32")
         *self._parameters, codebooks = (part.detach() for part in _tensors(weights))
-        self.weights, self._commitment, self._backend = weights, commitment, backend
+        self.weights, self._commitment = weights, commitment
+        chosen = choose("codec", codebooks.device, backend)
         self._search = search or partial(rvq_encode, backend=backend)
+        self._stats: Callable[..., tuple[Tensor, Tensor]] = partial(codebook_stats, backend=backend)
+        self._graphs: dict[int, tuple[Graph, Tensor, Tensor]] | None = None
+        if chosen == "triton" and codebooks.is_cuda and search is None:
+            # The operators' checks would wait for the device.
+            self._graphs, self._search, self._stats = {}, search_triton, stats_triton
         self.ema_count, self.ema_sum = codebooks.new_zeros(codebooks.shape[:2]), torch.zeros_like(codebooks)
         self.gradients = [torch.zeros_like(part) for part in self._parameters]
         self._native = None
-        if choose("codec", codebooks.device, backend) == "cpp":
+        if chosen == "cpp":
             encoder, decoder, books = _buffers(weights)
             slopes = [buffer(part) for part in self.gradients]
             averages = [books, buffer(self.ema_count), buffer(self.ema_sum)]
             self._native = native().Fit([encoder, slopes[:4], decoder, slopes[4:]], averages, commitment)
         else:
-            self._optimiser = torch.optim.Adam([p.requires_grad_() for p in self._parameters], fused=True)
+            self._rate, self._weight = codebooks.new_zeros(()), codebooks.new_zeros(())
+            for parameter, gradient in zip(self._parameters, self.gradients, strict=True):
+                parameter.requires_grad_().grad = gradient
+            self._optimiser = torch.optim.Adam(
+                self._parameters, self._rate, fused=True, capturable=self._graphs is not None
+            )
 
     def step(self, shapes: Tensor, learning_rate: float, weight: float) -> Tensor:
         """Learn from shapes [N, PATCH], which get `weight` in the averages. Returns their latents."""
         check_shapes({"P": PATCH}, ema_sum=(self.ema_sum, "LKD"), shapes=(shapes, "BP"))
         if self._native is None:
-            return self._reference(dense(shapes), learning_rate, weight)
+            self._rate.fill_(learning_rate)
+            self._weight.fill_(weight)
+            return (
+                self._reference(dense(shapes)) if self._graphs is None else self._replay(self._graphs, shapes)
+            )
         latents = self._native.step(buffer(shapes.float()), learning_rate, weight, thread_count())
         if latents is None:
             raise InputError("latents must be finite in float32")
         return torch.from_numpy(latents)
 
-    def _reference(self, shapes: Tensor, learning_rate: float, weight: float) -> Tensor:
-        parameters, codebooks = self._parameters, self.weights.codebooks
+    def _replay(self, graphs: dict[int, tuple[Graph, Tensor, Tensor]], shapes: Tensor) -> Tensor:
+        with torch.cuda.device_of(shapes):
+            if len(shapes) in graphs:
+                graph, given, latents = graphs[len(shapes)]
+                given.copy_(shapes)
+                graph.replay()
+            else:
+                latents = self._reference(given := dense(shapes).clone())
+                graph = Graph(shapes.device, lambda: latents.copy_(self._reference(given)))
+                graphs[len(shapes)] = graph, given, latents
+        return latents.clone()
+
+    def _reference(self, shapes: Tensor) -> Tensor:
+        parameters, codebooks, weight = self._parameters, self.weights.codebooks, self._weight
         with torch.enable_grad():
             latents = ProjectionWeights(*parameters[:4])(shapes)
             codes = self._search(latents.detach(), codebooks)
             quantised = self.weights.codewords(codes)
             decoded = renormalise(ProjectionWeights(*parameters[4:])(rotate_to(latents, quantised)))
             loss = F.mse_loss(decoded, shapes) + self._commitment * F.mse_loss(latents, quantised)
-        self.gradients = list(torch.autograd.grad(loss, parameters))
-        for parameter, gradient in zip(parameters, self.gradients, strict=True):
-            parameter.grad = gradient
-        self._optimiser.param_groups[0]["lr"] = learning_rate
+        torch._foreach_copy_(self.gradients, torch.autograd.grad(loss, parameters))
         self._optimiser.step()
 
-        counts, sums = codebook_stats(latents, codebooks, codes, backend=self._backend)
+        counts, sums = self._stats(latents.detach(), codebooks, codes)
         used = self.ema_count.lerp_(counts, weight)[..., None]
         torch.where(used > 1e-12, self.ema_sum.lerp_(sums, weight) / used, codebooks, out=codebooks)
         return latents.detach()

@@ -70,7 +70,7 @@ def _search_cpp(latents: Tensor, codebooks: Tensor) -> Tensor:
     return torch.from_numpy(native().rvq_encode(buffer(latents), buffer(codebooks), thread_count()))
 
 
-def _search_triton(latents: Tensor, codebooks: Tensor) -> Tensor:
+def search_triton(latents: Tensor, codebooks: Tensor) -> Tensor:
     from dualcast.kernels.rvq_search import MAX_DIM, rvq_search
 
     if latents.shape[1] > MAX_DIM:
@@ -79,7 +79,7 @@ def _search_triton(latents: Tensor, codebooks: Tensor) -> Tensor:
         return rvq_search(latents, codebooks)
 
 
-_SEARCHES = {"torch": _search_reference, "cpp": _search_cpp, "triton": _search_triton}
+_SEARCHES = {"torch": _search_reference, "cpp": _search_cpp, "triton": search_triton}
 
 
 def codebook_stats(
@@ -111,11 +111,11 @@ def _stats_cpp(latents: Tensor, codebooks: Tensor, codes: Tensor) -> tuple[Tenso
     return torch.from_numpy(counts), torch.from_numpy(sums)
 
 
-def _stats_triton(latents: Tensor, codebooks: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
+def stats_triton(latents: Tensor, codebooks: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
     from dualcast.kernels.rvq_stats import rvq_stats
 
     with torch.cuda.device_of(latents):
         return rvq_stats(latents, codebooks, codes)
 
 
-_STATS = {"torch": _stats_reference, "cpp": _stats_cpp, "triton": _stats_triton}
+_STATS = {"torch": _stats_reference, "cpp": _stats_cpp, "triton": stats_triton}

@@ -31,7 +31,9 @@ class ShapeTrainer:
 
     def __init__(self, codec: ShapeCodec, config: TokenizerConfig, world: World = ALONE) -> None:
         self.codec, self.config, self.world = codec, config, world
-        self._fit = CodecFit(codec.weights(), config.commitment, search=self._search)
+        self._fit = CodecFit(
+            codec.weights(), config.commitment, search=self._search if world.size > 1 else None
+        )
         self.ema_count, self.ema_sum = self._fit.ema_count, self._fit.ema_sum
         self.pool: deque[Tensor] = deque(maxlen=config.afe_pool)
         self.steps = 0
@@ -129,8 +131,7 @@ def _fit_summary(points: Tensor, codes: int, random: np.random.Generator) -> Ten
     for share in _LLOYD_SHARES:
         some = folded[: int(share * len(folded))]
         counts, sums = codebook_stats(some, centres[None], rvq_encode(some, centres[None]))
-        used = counts[0] > 0
-        centres[used] = sums[0, used] / counts[0, used, None]
+        centres = torch.where(counts.T > 0, sums[0] / counts.T, centres)
     return _tree_order(torch.cat([centres, centres * torch.tensor([-1.0, 1.0], device=points.device)]))
 
 

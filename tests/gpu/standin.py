@@ -22,7 +22,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from dualcast.decode import graphs
+from dualcast.ops import capture
 from tests.kernels.twins import TWINS
 
 aten = torch.ops.aten
@@ -115,6 +115,7 @@ class Machine:
             "stream": lambda stream: torch.cuda.device(stream.gpu),
             "current_stream": lambda: machine.thread.current,
             "default_stream": lambda: machine.thread.current,
+            "is_current_stream_capturing": lambda: bool(machine.thread.graph),
             "CUDAGraph": lambda: _Graph(machine),
             "graph": lambda graph, pool=None, stream=None, capture_error_mode="global": graph.capture(
                 stream or streams.setdefault("torch's own", torch.cuda.Stream())
@@ -132,7 +133,7 @@ class Machine:
             try:
                 yield self
             finally:
-                graphs._site.cache_clear()
+                capture._site.cache_clear()
 
     @contextmanager
     def modes(self):

@@ -1,9 +1,11 @@
-"""Both paths on the stand-in device: the CPU's answers, within budgets of launches, waits and captures."""
+"""Both paths on a GPU or its stand-in: the CPU's answers, within budgets of launches, waits and captures."""
 
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -17,9 +19,11 @@ from dualcast.forecaster import History
 from dualcast.model.backbone import load_backbone
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.model.weights import Frozen
+from dualcast.ops import capture
+from tests.gpu.real import DEVICES, LAST
 
-DEVICES = ["cuda:0", "cuda:1"]
 LEVELS = [0.05, 0.5, 0.9]
+SAVED = Path(__file__).parents[1] / "model"
 
 
 @pytest.fixture(scope="module")
@@ -71,15 +75,15 @@ def test_a_large_batch_is_read_in_pieces_and_decodes_a_token_a_pass_without_wait
     folders, machine, monkeypatch
 ):
     monkeypatch.setattr(branches, "_READ_AT_ONCE", 8)
-    models = load(folders["token"], "cuda:1"), load(folders["token"], "cpu")
+    models = load(folders["token"], LAST), load(folders["token"], "cpu")
     assert models[0].sampler.batch(64) > 16
     models[0].sampler.decoder.runner.most_speculating = 4
     assert compare(machine, models, (70, 30, 50))["waits"] == 1
 
 
 @pytest.mark.parametrize("position", ["token", "patch"])
-def test_a_sample_holds_the_cpus_arrays(folders, gpu, position):
-    samplers = [load(folders[position], device).sampler for device in (gpu, "cpu")]
+def test_a_sample_holds_the_cpus_arrays(folders, machine, position):
+    samplers = [load(folders[position], device).sampler for device in (LAST, "cpu")]
     for lengths in ((70, 40, 20), (41, 21, 71)):  # The second is replayed.
         ours, expected = (
             s.sample(s.read(histories(*lengths), 32), 20, np.array(LEVELS), 0, 100) for s in samplers
@@ -96,11 +100,11 @@ def test_a_sample_holds_the_cpus_arrays(folders, gpu, position):
 
 def test_every_positions_state_is_read_in_graphs_and_is_the_callers_own(folders, machine, monkeypatch):
     monkeypatch.setattr(branches, "_READ_AT_ONCE", 16)
-    ours, plain = (load(folders["token"], device).sampler.decoder.runner for device in ("cuda:1", "cpu"))
+    ours, plain = (load(folders["token"], device).sampler.decoder.runner for device in (LAST, "cpu"))
     results = []
     for lengths in ([9, 20], [3, 12, 12]):
         embeddings = torch.randn(sum(lengths), 64)
-        placed = embeddings.to("cuda:1")
+        placed = embeddings.to(LAST)
         with machine.counting() as counts:
             states = branches.Branches(ours, placed, lengths, 0, 0, every=True).states
         results.append((states, branches.Branches(plain, embeddings, lengths, 0, 0, every=True).states))
@@ -111,7 +115,7 @@ def test_every_positions_state_is_read_in_graphs_and_is_the_callers_own(folders,
 
 def test_a_cache_that_is_outgrown_or_crowded_with_graphs_starts_again(folders, machine, monkeypatch):
     machine.memory = 16 * 200 * 1024  # A cache of 200 cells: two series need more.
-    models = load(folders["patch"], "cuda:1"), load(folders["patch"], "cpu")
+    models = load(folders["patch"], LAST), load(folders["patch"], "cpu")
     assert [compare(machine, models, own)["captures"] for own in ([70], [75], [70, 70, 70], [70])] == [
         2,
         0,
@@ -129,14 +133,17 @@ def test_sizes_are_few_and_waste_little():
     assert len(set(sizes)) <= 30
 
 
-def test_two_threads_capture_on_two_gpus_at_once(folders, machine, monkeypatch):
+def test_two_threads_capture_at_once(folders, machine, monkeypatch):
     expected = load(folders["patch"], "cpu").predict(histories(70), 16, LEVELS)
-    models, together = [load(folders["patch"], device) for device in DEVICES], threading.Barrier(2)
+    models, together = [load(folders["patch"], device) for device in ("cuda:0", LAST)], threading.Barrier(2)
     fill = graphs._Parcel.fill
-    # Each lingers inside its capture, so that the other arrives meanwhile.
-    monkeypatch.setattr(
-        graphs._Parcel, "fill", lambda *own: (time.sleep(0.1 * bool(machine.thread.graph)), fill(*own))
-    )
+
+    def linger(*own):
+        """Inside a capture, so that the other thread arrives meanwhile."""
+        time.sleep(0.1 * torch.cuda.is_current_stream_capturing())
+        fill(*own)
+
+    monkeypatch.setattr(graphs._Parcel, "fill", linger)
 
     def forecast(model):
         with machine.modes():
@@ -148,10 +155,22 @@ def test_two_threads_capture_on_two_gpus_at_once(folders, machine, monkeypatch):
             np.testing.assert_allclose(quantiles, expected, rtol=1e-4)
 
 
+def test_a_dropped_graph_is_freed_only_while_no_other_thread_can_capture(machine):
+    total, locked = torch.zeros(1, device="cuda:0"), []
+    graphs = [capture.Graph(total.device, lambda: total.add_(1)) for _ in range(2)]
+    weakref.finalize(
+        capture._site(total.device).graphs[-1][0], lambda: locked.append(capture._CAPTURING.locked())
+    )
+    graphs.pop()
+    capture.Graph(total.device, lambda: total.add_(2)).replay()
+    graphs[0].replay()
+    assert locked == [True] and total.item() == 3
+
+
 @pytest.mark.parametrize("position", ["token", "patch"])
 def test_a_gpu_without_bfloat16_or_triton_forecasts_batches_in_float32(folders, machine, position):
     machine.capability = (7, 5)
-    model = DualCast.from_pretrained(folders[position], device="cuda:1")
+    model = DualCast.from_pretrained(folders[position], device=LAST)
     runner = model.sampler.decoder.runner
     assert (
         model.backbone.text_head[0].dtype == torch.float32
@@ -163,12 +182,13 @@ def test_a_gpu_without_bfloat16_or_triton_forecasts_batches_in_float32(folders, 
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_quantised_backbone_decodes_in_batches(folders, request, bits):
-    """bitsandbytes runs its CPU kernels here, so the backbone is quantised first and then declared moved."""
+    """The stand-in runs bitsandbytes' CPU kernels, so the backbone is quantised first and then moved."""
+    pytest.importorskip("bitsandbytes")
     saved = Checkpoint.load(folders["token"])
     body = load_backbone(replace(saved.config, bits=bits), torch.device("cpu"), torch.float32)
     expected = DualCast(saved, Frozen.of(body)).predict(histories(70, 30), 16, LEVELS)
     machine = request.getfixturevalue("machine")
-    model = DualCast(saved, Frozen.of(machine.adopt(body, 1)))
+    model = DualCast(saved, Frozen.of(machine.adopt(body, torch.device(LAST).index)))
     assert model.sampler.batch(16) > 16 and model.slow.series_at_once > 1
     with machine.counting() as counts:
         np.testing.assert_allclose(model.predict(histories(70, 30), 16, LEVELS), expected, rtol=0.02)
@@ -182,7 +202,7 @@ def same_replies(ours, expected):
             np.testing.assert_allclose(getattr(own, name), getattr(other, name), atol=1e-3)
 
 
-@pytest.mark.parametrize(("tilt", "device"), [(False, "cuda:1"), (True, "cuda:0")])
+@pytest.mark.parametrize(("tilt", "device"), [(False, LAST), (True, "cuda:0")])
 def test_rollouts_are_captured_once_and_wait_once_in_eight_words(
     tiny_checkpoint, machine, make_writer, tilt, device
 ):
@@ -207,15 +227,15 @@ def test_rollouts_are_captured_once_and_wait_once_in_eight_words(
 
 def test_groups_that_would_outgrow_the_cache_are_written_in_parts(tiny_checkpoint, machine, make_writer):
     machine.memory = 16 * 200 * 2048
-    (writer, _, questions), (plain, *_) = make_writer("triton", True, "cuda:1"), make_writer("torch", True)
+    (writer, _, questions), (plain, *_) = make_writer("triton", True, LAST), make_writer("torch", True)
     uniforms = torch.rand(2, 2, 24)
     same_replies(writer.write(questions, uniforms), plain.write(questions, uniforms))
     assert writer.runner._cache.shape[3] == writer.runner.cells == 200
 
 
-def test_revisions_and_the_prompted_baseline_are_the_cpus(folders, walks, headlines, gpu):
+def test_revisions_and_the_prompted_baseline_are_the_cpus(folders, walks, headlines, machine):
     models, prices = (
-        [load(folders["token"], own) for own in (gpu, "cpu")],
+        [load(folders["token"], own) for own in (LAST, "cpu")],
         walks[walks["item_id"] < "walk03"],
     )
     ours, expected = (model.forecast(prices, 8, news=headlines, mode="slow") for model in models)
@@ -225,3 +245,29 @@ def test_revisions_and_the_prompted_baseline_are_the_cpus(folders, walks, headli
     np.testing.assert_array_equal(
         *(Prompted(model).predict(histories(5, 7, 4), 3, [0.5]) for model in models)
     )
+
+
+def test_the_reader_moves_a_forecast_as_on_the_cpu(machine, walks):
+    """The model reads "sinks" as bad news. A GPU runs it in bfloat16."""
+    prices = walks.pivot(index="timestamp", columns="item_id", values="close").iloc[-40:, :2]
+    prices.index, when = pd.bdate_range(end="2024-05-01", periods=40), "2024-05-02T11:00Z"
+    models = [
+        DualCast.from_pretrained(
+            SAVED / "format-3" / "model",
+            backbone=SAVED / "format-1" / "backbone",
+            device=own,
+            precision="full",
+        )
+        for own in (LAST, "cpu")
+    ]
+    for texts in (["sinks", "soars"], ["it sinks", "it soars"]):  # The second is replayed.
+        news = pd.DataFrame({"item_id": ["walk00", "walk01"], "timestamp": when, "text": texts})
+        ours, expected = (
+            np.array([own.raw / own.fast - 1 for own in forecast.revisions.values()])
+            for forecast in (
+                model.forecast(prices, 4, news=news, as_of="open", calendar="XNYS", mode="slow")
+                for model in models
+            )
+        )
+        assert np.abs(expected).max() > 1e-3
+        np.testing.assert_allclose(ours, expected, atol=0.05 * np.abs(expected).max())

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in needs a CPU build of torch")
+
 
 def ones(device="cuda:1"):
     return torch.ones(3, device=device)

@@ -1,4 +1,4 @@
-"""All four stages on the stand-in device, in bfloat16, and then both paths of what they trained."""
+"""All four stages on a GPU or its stand-in, in bfloat16, and then both paths of what they trained."""
 
 from collections import defaultdict
 
@@ -10,10 +10,14 @@ from accelerate.state import AcceleratorState
 from dualcast import DualCast
 from dualcast.data import as_news
 from dualcast.ops import text_nats
+from dualcast.ops.codec import CodecFit
+from dualcast.tokenizer import TokenizerConfig
+from dualcast.tokenizer.codec import ShapeCodec
 from dualcast.train import loop
 from dualcast.train.estimate import Counts, estimate_memory
 from dualcast.train.recipe import load_recipe
 from dualcast.train.run import train
+from tests.gpu.real import DEVICES, LAST
 
 
 @pytest.fixture
@@ -33,7 +37,7 @@ def steps(machine, monkeypatch):
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
-@pytest.mark.parametrize("device", ["cuda:0", "cuda:1"])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["qwen3-8b", "qwen3-8b-fast"])
 def test_a_recipe_trains_and_forecasts(
     shrunk_recipe, walks, headlines, steps, tmp_path, monkeypatch, name, device
@@ -53,11 +57,27 @@ def test_a_recipe_trains_and_forecasts(
     assert np.isfinite(forecast.quantiles).all() and np.isfinite(forecast.revisions["walk00"].raw).all()
 
 
+def test_the_tokenizers_steps_are_replayed_without_a_wait_and_learn_what_the_cpus_do(machine):
+    results = []
+    for device, backend in (("cpu", "torch"), (LAST, None)):
+        torch.manual_seed(0)
+        codec = ShapeCodec(TokenizerConfig(codes=16))
+        codec.codebooks.normal_()
+        fit, latents = CodecFit(codec.to(device).weights(), 0.1, backend=backend), []
+        for step, size in enumerate([64, 64, 20, 64, 20], 1):
+            shapes = torch.randn(size, 16).to(device)
+            with machine.counting() as counts:
+                latents.append(fit.step(shapes, 0.01 / step, 0.5 / step))
+        results.append([own.detach().cpu() for own in (*latents, *codec.parameters(), codec.codebooks)])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert (counts["launches"], counts["replays"], counts["waits"]) == (4, 1, 0)
+
+
 def test_the_text_head_multiplies_in_bfloat16_and_keeps_float32_logits(machine):
     torch.manual_seed(0)
     hidden, weight = (4 * torch.randn(size, 64).bfloat16().float() for size in (5, 99))
     bias, targets, results = torch.randn(99), torch.arange(5), []
-    for device, dtype in (("cpu", torch.float32), ("cuda:1", torch.bfloat16)):
+    for device, dtype in (("cpu", torch.float32), (LAST, torch.bfloat16)):
         own = hidden.to(device, copy=True).requires_grad_()
         nats = text_nats(own, weight.to(device, dtype), bias.to(device), targets.to(device))
         nats.sum().backward()
