@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM
 
 from bench import llama, models
@@ -43,6 +44,8 @@ def with_generate(reference):
     model.model._modules = backbone._modules | {"embed_tokens": nn.Embedding.from_pretrained(table)}
     options = {"max_new_tokens": 4 * PATCHES, "do_sample": False, "eos_token_id": None, "pad_token_id": None}
 
+    # cuDNN's attention would be compiled anew for each length.
+    @sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
     def generate(history):
         ids = torch.cat(
             [torch.tensor([len(table) - 1]), (history + torch.arange(4) * rows.shape[1]).flatten()]
@@ -84,7 +87,7 @@ class TestGreedy:
             contender,
             lambda: (own := next(queue), decode(own)),
             bytes_moved=4 * PATCHES * models.weight_bytes(timed),
-            rounds=bench.size(None, toy=1, cuda=3 * len(whole)),
+            rounds=bench.size(None, toy=1, cuda=len(whole) * (3 if contender == OURS else 1)),
         )
         bench.note(passes=4 * PATCHES, prompt_tokens=1 + whole.numel(), precision=timed.precision)
         if contender == OURS:

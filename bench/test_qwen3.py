@@ -15,6 +15,7 @@ from bench import models
 from bench.harness import OURS
 from bench.test_forecast import long_frame
 from bench.test_head import replayed
+from dualcast.slow.writer import Writer
 
 
 @pytest.fixture(autouse=True)
@@ -62,14 +63,20 @@ def test_one_forecast(bench, recipe, target_ms):
 
 
 @pytest.mark.parametrize("recipe", models.RECIPES)
-def test_one_revision(bench, recipe):
+def test_one_revision(bench, recipe, monkeypatch):
     """With the fast path, the prompt and the final quantiles, and the paper's length of rationale."""
-    model = models.load(bench, recipe, slow=True)
+    model, lengths, write = models.load(bench, recipe, slow=True), set(), Writer.write
+
+    def watched(*arguments, **options):
+        written = write(*arguments, **options)
+        lengths.update(len(own.reply.rationale) for own in written)
+        return written
+
+    monkeypatch.setattr(Writer, "write", watched)
     forecast = time_forecasts(bench, model, f"Slow path of {recipe}, one series", 7, 1, with_news=True)
     bench.note(rationale_tokens=model.config.slow.rationale_tokens)
     bench.aim(1.1, "1.1 s")
-    (revision,) = forecast.revisions.values()
-    assert revision.rationale.endswith("...")  # It took all its tokens.
+    assert len(forecast.revisions) == 1 and lengths == {model.config.slow.rationale_tokens}
 
 
 @pytest.mark.parametrize(("recipe", "series"), list(zip(models.RECIPES[::-1], (2048, 256), strict=True)))

@@ -1,7 +1,8 @@
 """A projection of a few rows, with LoRA, the norm and SwiGLU folded in.
 
 The work is reading the weights: 32 outputs a program give the narrowest projection of an 8B model 128
-programs, about one for each SM of an H100. That tile is too small for wgmma, so more rows go to cuBLAS.
+programs, about one for each SM of an H100. The weights are the product's left side, whose long axis the tensor
+cores want, so that a few rows need little padding. More rows go to cuBLAS.
 
 RMS normalisation is shared between two projections. The one that adds to the residual stream also writes the
 stream times the norm's gain, and each program's sum of squares. The next one divides its outputs by the root.
@@ -16,9 +17,8 @@ from torch import Tensor
 
 _COLUMNS = 32
 MOST_ROWS, MOST_RANK = 32, _COLUMNS
-_SMALLEST_DOT = 16
-_RUN = 256
-"""Bytes of a row that are read at once."""
+_TILE = 16 * 1024
+"""Bytes of weights that a program reads at once."""
 _STAGED, _STAGED_GATED = 96 * 1024, 72 * 1024
 """Shared memory for loads in flight. Every GPU since Ampere has 99 kB, and an H100 holds three of 72."""
 
@@ -73,12 +73,13 @@ def _linear(
         has_line = tl.where(is_odd, line < RANK, has_line)
         widen = tl.load(up + columns * RANKS + band + own[:, None], has_column & (own < RANK)[:, None], 0.0)
 
-    both = tl.zeros((BLOCK_N, SIDES * BLOCK_O), tl.float32)
+    both = tl.zeros((SIDES * BLOCK_O, BLOCK_N), tl.float32)
     for first in range(0, INPUTS, BLOCK_K):
         dims = first + tl.arange(0, BLOCK_K)
         x = tl.load(inputs + rows * INPUTS + dims[None, :], has_row & (dims < INPUTS)[None, :], 0.0)
         tile = tl.load(matrix + (number * INPUTS + dims[:, None]), has_line & (dims < INPUTS)[:, None], 0.0)
-        both = tl.dot(x, tile, both, input_precision="tf32x3")
+        both = tl.dot(tl.trans(tile), tl.trans(x), both, input_precision="tf32x3")
+    both = tl.trans(both)
 
     if squares is not None:
         both *= tl.rsqrt(tl.sum(energy, 1) / INPUTS + epsilon)[:, None]
@@ -122,12 +123,14 @@ def linear(
     new_squares = None if states is None else inputs.new_empty(count, programs, dtype=torch.float32)
     down, up, bands = update or (None, None, ())
     ranks, rank = (len(update.down), update.rank) if update else (0, 0)
-    block_n, sides = max(_SMALLEST_DOT, triton.next_power_of_2(count)), 1 + (gated or update is not None)
-    stages = (_STAGED_GATED if gated else _STAGED) // (_RUN * (block_n + sides * _COLUMNS))
+    block_n, sides = max(16 if update else 8, triton.next_power_of_2(count)), 1 + (gated or update is not None)
+    run = _TILE // (sides * _COLUMNS)
+    # With two sides the tile has wgmma's 64 lines. With one, Triton keeps a stage in registers.
+    stages = (_STAGED_GATED if gated else _STAGED) // (_TILE + run * block_n) + (sides == 1)
     _linear[(programs,)](
         inputs, weight, out, count, squares, epsilon, down, up, states, gain, new_squares,
         width, outputs, gated, parts, ranks, rank, *(bands if rank < ranks else (outputs, outputs)), sides,
-        block_n, _COLUMNS, _RUN // weight.element_size(), triton.next_power_of_2(parts),
-        num_warps=4, num_stages=1 + stages,
+        block_n, _COLUMNS, run // weight.element_size(), triton.next_power_of_2(parts),
+        num_warps=2 * sides, num_stages=stages,
     )  # fmt: skip
     return out, new_squares

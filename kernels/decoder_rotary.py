@@ -24,12 +24,16 @@ def _remember(
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * DIM + dims
     low = tl.load(source, is_query | is_key, 0.0).to(tl.float32)
     high = tl.load(source + half, is_query | is_key, 0.0).to(tl.float32)
-    if query_norm is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + epsilon)[:, None]
-        low *= scale * _gains(query_norm + dims, key_norm + dims, heads < HEADS, has_dim)
-        high *= scale * _gains(query_norm + half + dims, key_norm + half + dims, heads < HEADS, has_dim)
+    # Every load comes before the first store, so that their waits overlap.
+    sides = tl.arange(0, 2)[:, None, None] * half
+    value = tl.load(source + KV_HEADS * DIM + sides, is_key, 0.0).to(tl.float32)
     angle = position * DIM + dims
     along, across = tl.load(cos + angle, has_dim, 0.0), tl.load(sin + angle, has_dim, 0.0)
+    if query_norm is not None:
+        low_gains = _gains(query_norm + dims, key_norm + dims, heads < HEADS, has_dim)
+        high_gains = _gains(query_norm + half + dims, key_norm + half + dims, heads < HEADS, has_dim)
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + epsilon)[:, None]
+        low, high = low * (scale * low_gains), high * (scale * high_gains)
     low, high = low * along - high * across, high * along + low * across
 
     query = queries + (row * HEADS + heads) * DIM + dims
@@ -38,10 +42,8 @@ def _remember(
     slots = ((heads - HEADS).to(tl.int64) * cells + cell) * DIM + dims
     tl.store(keys + slots, low, is_key)
     tl.store(keys + slots + half, high, is_key)
-    for side in tl.static_range(2):
-        value = tl.load(source + KV_HEADS * DIM + side * half, is_key, 0.0).to(tl.float32)
-        # Prompts multiply their neighbours' values by zero, and so would catch a NaN from them.
-        tl.store(values + slots + side * half, tl.where(tl.abs(value) < float("inf"), value, 0.0), is_key)
+    # Prompts multiply their neighbours' values by zero, and so would catch a NaN from them.
+    tl.store(values + slots + sides, tl.where(tl.abs(value) < float("inf"), value, 0.0), is_key)
 
 
 @triton.jit

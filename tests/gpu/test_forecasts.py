@@ -159,7 +159,7 @@ def test_a_dropped_graph_is_freed_only_while_no_other_thread_can_capture(machine
     total, locked = torch.zeros(1, device="cuda:0"), []
     graphs = [capture.Graph(total.device, lambda: total.add_(1)) for _ in range(2)]
     weakref.finalize(
-        capture._site(total.device).graphs[-1][0], lambda: locked.append(capture._CAPTURING.locked())
+        capture._site(total.device).graphs[-1][0], lambda: locked.append(capture._CAPTURING.lock.locked())
     )
     graphs.pop()
     capture.Graph(total.device, lambda: total.add_(2)).replay()

@@ -45,8 +45,8 @@ def test_matrix_kernels_use_warpgroup_instructions(binaries, module):
 def test_a_step_streams_its_weights_and_no_warp_repeats_anothers_products(binaries):
     """Each pointer that Triton cannot prove aligned would turn into dozens of two-byte loads."""
     for ptx in ptx_of(binaries, "decoder_linear"):
-        assert ptx.count("cp.async.cg") >= 40 and ptx.count("ld.global") <= 12
-        assert ptx.count("mma.sync") <= 32  # Of 32 x 64 x 128, in four warps' tiles of 16 x 8 x 16.
+        assert ptx.count("cp.async.cg") >= 36 and ptx.count("ld.global") <= 16
+        assert ptx.count("mma.sync") <= 64  # Of 32 x 32 x 256, in two warps' tiles of 16 x 8 x 16.
 
 
 def test_a_step_takes_six_launches_a_layer_and_one_more_to_join_split_keys(binaries):
