@@ -123,7 +123,10 @@ def linear(
     new_squares = None if states is None else inputs.new_empty(count, programs, dtype=torch.float32)
     down, up, bands = update or (None, None, ())
     ranks, rank = (len(update.down), update.rank) if update else (0, 0)
-    block_n, sides = max(16 if update else 8, triton.next_power_of_2(count)), 1 + (gated or update is not None)
+    block_n, sides = (
+        max(16 if update else 8, triton.next_power_of_2(count)),
+        1 + (gated or update is not None),
+    )
     run = _TILE // (sides * _COLUMNS)
     # With two sides the tile has wgmma's 64 lines. With one, Triton keeps a stage in registers.
     stages = (_STAGED_GATED if gated else _STAGED) // (_TILE + run * block_n) + (sides == 1)

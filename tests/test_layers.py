@@ -19,6 +19,7 @@ LOOSE = {
     "forecaster",
     "files",
     "storage",
+    "devices",
     "display",
     "distributed",
     "migrations",

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import TYPE_CHECKING
 
+from dualcast.devices import usable_gpus
 from dualcast.errors import CheckpointError, DualcastError
 from dualcast.serve.schema import EXAMPLE
 from dualcast.serve.wire import ARROW, CSV, FORM, LENGTH, SLOW, Call, Delivery, Limits, Service, framed
@@ -67,15 +68,14 @@ def _load(service: Service, number: int) -> "Engine":
     from dualcast.serve.engine import Engine
 
     torch.set_num_threads(max(torch.get_num_threads() // service.workers, 1))
-    device = device_for(number, service.devices, torch.cuda.device_count())
+    device = device_for(number, service.devices)
     model = load_model(service.model, device=device, precision=service.precision, backbone=service.backbone)
     return Engine(model, service.limits)
 
 
-def device_for(number: int, named: Sequence[str], gpus: int) -> str:
-    """Workers take the named devices in turn. With none named, or just "cuda", they take every GPU."""
-    every = [f"cuda:{index}" for index in range(gpus)]
-    devices = (every if list(named) in ([], ["cuda"]) else []) or named or ["cpu"]
+def device_for(number: int, named: Sequence[str]) -> str:
+    """Workers take the named devices in turn. With none named, or just "cuda", they take every usable GPU."""
+    devices = (usable_gpus() if list(named) in ([], ["cuda"]) else []) or named or ["cpu"]
     return devices[number % len(devices)]
 
 

@@ -259,9 +259,10 @@ def test_parquet_on_which_pyarrow_would_abort_is_refused(ask, prices):
     assert ask(in_form(prices=("a.parquet", damaged)))[0] == 422
 
 
-def test_workers_take_the_devices_in_turn():
+def test_workers_take_the_devices_in_turn(monkeypatch):
     def devices(named, gpus):
-        return [device_for(number, named, gpus) for number in range(3)]
+        monkeypatch.setattr("dualcast.serve.worker.usable_gpus", lambda: [f"cuda:{n}" for n in range(gpus)])
+        return [device_for(number, named) for number in range(3)]
 
     assert devices((), 0) == devices(("cpu",), 2) == ["cpu"] * 3
     assert devices((), 2) == devices(("cuda",), 2) == ["cuda:0", "cuda:1", "cuda:0"]
