@@ -1,8 +1,8 @@
 """A projection of a few rows, with LoRA, the norm and SwiGLU folded in.
 
 The work is reading the weights: 32 outputs a program give the narrowest projection of an 8B model 128
-programs, about one for each SM of an H100. The weights are the product's left side, whose long axis the tensor
-cores want, so that a few rows need little padding. More rows go to cuBLAS.
+programs, about one for each SM of an H100. The weights are the product's left side, where the tensor cores
+take 16 or 64 lines, so a few rows need little padding. More rows go to cuBLAS.
 
 RMS normalisation is shared between two projections. The one that adds to the residual stream also writes the
 stream times the norm's gain, and each program's sum of squares. The next one divides its outputs by the root.
