@@ -16,7 +16,7 @@ import pandas as pd
 
 from dualcast import read_prices
 from dualcast.data.checks import ENOUGH, MARGIN, Checked, Track, checked, doubtful
-from dualcast.data.histories import tracks_of
+from dualcast.data.panel import tracks_of
 from dualcast.grammar import MIN_PRICES
 
 BARS = ENOUGH + MARGIN

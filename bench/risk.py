@@ -21,7 +21,7 @@ import pandas as pd
 from tabulate import tabulate
 
 from dualcast import DualCast, read_prices
-from dualcast.data import Historian
+from dualcast.data import WindowBuilder
 from dualcast.data.book import Holdings
 from dualcast.evaluate.books import HISTORICAL, METHODS, BookTest, Records, book_scores
 from dualcast.evaluate.panel import Panel
@@ -96,7 +96,7 @@ def score_set(folder: str, model: Any, args: argparse.Namespace) -> tuple[Record
     )
     first = market.first_bar_from(args.start)
     books = choose_books(market, first)
-    test = BookTest(market, list(books.values()), np.array(STEPS), Historian(jumps="keep"), 97)
+    test = BookTest(market, list(books.values()), np.array(STEPS), WindowBuilder(jumps="keep"), 97)
     made: dict[int, Any] = {}
     models = {change: Varied(model, change, made) for change in ["dualcast", *args.vary]}
     records = test.run(models, test.origins(range(first, len(market.stamps)), args.origins))

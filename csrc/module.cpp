@@ -138,6 +138,8 @@ void bind_screen(py::module_& m) {
 
 void bind_decoder(py::module_& m);
 void bind_paths(py::module_& m);
+void bind_panel(py::module_& m);
+void bind_seasonality(py::module_& m);
 
 namespace codec {
 void bind(py::module_& m);
@@ -161,4 +163,6 @@ PYBIND11_MODULE(_C, m) {
   bind_screen(m);
   bind_decoder(m);
   bind_paths(m);
+  bind_panel(m);
+  bind_seasonality(m);
 }

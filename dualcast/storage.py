@@ -10,10 +10,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from dualcast.config import parse
 from dualcast.errors import CheckpointError
 from dualcast.files import atomic_files, latest
 from dualcast.migrations import missing_keys
+from dualcast.validated import parse
 
 FORMAT_VERSION = 4
 

@@ -147,8 +147,8 @@ def tiny_recipe(tmp_path_factory, make_backbone, text_tokenizer):
 @pytest.fixture(scope="session")
 def shrunk_recipe(tiny_recipe):
     """A built-in Qwen3-8B recipe with only its sizes changed, so that it runs on the tiny Qwen3."""
-    from dualcast.config import parse
     from dualcast.train.recipe import BUILT_IN, Recipe
+    from dualcast.validated import parse
 
     def shrink(name, **model):
         table = tomllib.loads((BUILT_IN / f"{name}.toml").read_text())

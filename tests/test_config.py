@@ -7,10 +7,11 @@ from datetime import date
 import numpy as np
 import pytest
 
-from dualcast.config import MAY_CHANGE, ModelConfig, TokenizerConfig, Validated, canonical, parse
+from dualcast.config import MAY_CHANGE, ModelConfig, TokenizerConfig, canonical
 from dualcast.errors import InputError
 from dualcast.model.adapter import Blend
 from dualcast.train.recipe import BUILT_IN, DataConfig, ScheduleConfig, load_recipe
+from dualcast.validated import Validated, parse
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from dualcast.cli import COMMANDS, build_parser
-from dualcast.config import parse
 from dualcast.train.recipe import load_recipe
+from dualcast.validated import parse
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}

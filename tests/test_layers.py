@@ -23,12 +23,15 @@ LOOSE = {
     "display",
     "distributed",
     "migrations",
+    "validated",
+    "seasonality_config",
 }
 NATIVE = {"kernels", "_C"}
 LAYERS = [
     LOOSE | NATIVE,
     {"ops"},
     {"data", "tokenizer"},
+    {"features"},
     {"model"},
     {"decode"},
     {"news", "moe"},

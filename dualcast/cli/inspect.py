@@ -60,7 +60,7 @@ def _prices(reading: Reading, calendar: str | None, most: int | None) -> str:
     import pandas as pd
 
     from dualcast.data.checks import faults_of
-    from dualcast.data.histories import tracks_of
+    from dualcast.data.panel import tracks_of
     from dualcast.data.read.frames import runs
     from dualcast.data.stamps import stamp_text
 
@@ -72,8 +72,8 @@ def _prices(reading: Reading, calendar: str | None, most: int | None) -> str:
     for item_id, start, stop in zip(ids, bounds[:-1], bounds[1:], strict=True):
         own, prices = stamps[start:stop], close[start:stop]
         if most is None or len(rows) <= most:
-            span, rhythm = stamp_text(own[[0, -1]]), _rhythm(own, calendar, item_id)
-            rows.append([terminal_text(item_id, 30), f"{len(own):,}", *span, f"{prices[-1]:.8g}", *rhythm])
+            span, schedule = stamp_text(own[[0, -1]]), _bar_and_market(own, calendar, item_id)
+            rows.append([terminal_text(item_id, 30), f"{len(own):,}", *span, f"{prices[-1]:.8g}", *schedule])
     for track in tracks_of(frame):
         faults += [f"{terminal_text(track.item_id)}: {fault}" for fault in faults_of(track)]
     lines = [
@@ -141,7 +141,7 @@ def _more(count: int, most: int | None, things: str) -> list[str]:
     )
 
 
-def _rhythm(stamps: pd.Index, calendar: str | None, item_id: str) -> tuple[str, str]:
+def _bar_and_market(stamps: pd.Index, calendar: str | None, item_id: str) -> tuple[str, str]:
     from dualcast.data import schedule_of
 
     if stamps.dtype.kind != "M":

@@ -1,7 +1,8 @@
 """Price and news files, market calendars, and what is known when. Nothing here imports torch."""
 
+from dualcast.data.as_of import BarTimes, Cutoff, parse_as_of
 from dualcast.data.calendar.markets import market_named
-from dualcast.data.calendar.schedule import future_notes, joined_future, known_at, schedule_of
+from dualcast.data.calendar.schedule import known_at, schedule_of
 from dualcast.data.clock import (
     NewsIndex,
     RecentNews,
@@ -11,8 +12,14 @@ from dualcast.data.clock import (
     recent_items,
     recent_news,
 )
-from dualcast.data.histories import Historian, Prepared, check_forecastable, histories_at, nothing_to_forecast
-from dualcast.data.moments import BarMoments, Moment, parse_as_of
+from dualcast.data.histories import (
+    Prepared,
+    WindowBuilder,
+    check_forecastable,
+    histories_at,
+    nothing_to_forecast,
+)
+from dualcast.data.panel import Panel, Windows, future_notes, joined_future
 from dualcast.data.read.events import as_events, as_holidays, read_events, scan_events
 from dualcast.data.read.news import as_news, no_news, read_news, scan_news
 from dualcast.data.read.options import ReadOptions
@@ -22,13 +29,15 @@ from dualcast.data.read.weights import as_book, read_weights
 from dualcast.data.stamps import stamp_text
 
 __all__ = [
-    "BarMoments",
-    "Historian",
-    "Moment",
+    "BarTimes",
+    "Cutoff",
     "NewsIndex",
+    "Panel",
     "Prepared",
     "ReadOptions",
     "RecentNews",
+    "WindowBuilder",
+    "Windows",
     "as_book",
     "as_events",
     "as_holidays",

@@ -1,18 +1,19 @@
 """Which series can share a scenario, and which of their past returns cover the same time."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from dualcast.data.calendar.markets import Market, hinted_market
-from dualcast.data.calendar.schedule import all_stamps, evidence_in, joined_future, schedule_of
+from dualcast.data.calendar.axis import TimeAxis
+from dualcast.data.calendar.markets import Market
 from dualcast.data.calendar.spacing import MICROSECONDS_A_DAY, as_axis
-from dualcast.data.checks import Track
+from dualcast.data.panel import Panel, Windows
 from dualcast.data.stamps import instants, stamp_text
 from dualcast.forecaster import History
+from dualcast.ops.backends import native, thread_count
 
 _CELLS, _BARS = 2**19, (512, 4096)
 _FEWEST_SHARED, _COMPARED = 8, 512
@@ -60,47 +61,56 @@ def bars_compared(series: int) -> int:
     return min(max(_CELLS // series, _BARS[0]), _BARS[1])
 
 
-def earlier_bars(histories: Sequence[History], tracks: Iterable[Track]) -> dict[str, Track]:
-    """Copies of the bars before each history, to its first. A correlation needs more than a model reads."""
-    bars = bars_compared(len(histories)) + 1
-    short = {own.item_id: own for own in histories if len(own.close) < bars and len(histories) > 1}
-    found = {}
-    for track in tracks if short else ():
-        if (history := short.get(track.item_id)) is not None and len(track.close) > len(history.close):
-            first = int(track.stamps.searchsorted(instants(history.timestamps)[0]))
-            rows = slice(max(first + len(history.close) - bars, 0), first + 1)
-            stamps, close = track.stamps[rows].copy(), track.close[rows].copy()
-            found[track.item_id] = Track(track.item_id, stamps, track.dtype, close, {})
-    return found
+def earlier_bars(windows: Windows, panel: Panel) -> Panel | None:
+    """A copy of the closes before each window, to its first. A correlation needs more than a model reads."""
+    if len(windows) < 2:
+        return None
+    place = dict(zip(panel.ids, range(len(panel.ids)), strict=True))
+    series = np.fromiter(map(place.__getitem__, windows.item_ids), np.int64)
+    floors, wanted = panel.offsets[series], bars_compared(len(windows)) + 1 - (windows.ends - windows.starts)
+    firsts = np.frombuffer(b"".join([axis.recent[:8] for axis in windows.axes]), np.int64)[windows.axis_of]
+    firsts = native().search_runs(panel.ticks, floors, panel.offsets[series + 1], firsts)
+    starts = np.clip(firsts - wanted, floors, firsts)
+    if not (short := starts < firsts).any():
+        return None
+    columns = [panel.stamps.view(np.float64), panel.close]
+    (stamps, close), offsets = native().gather_runs(columns, starts, firsts + short, thread_count())
+    return Panel(windows.item_ids, offsets, stamps.view(panel.stamps.dtype), panel.dtype, close, {})
 
 
-def lengthened(histories: Sequence[History], earlier: Mapping[str, Track]) -> list[History]:
+def lengthened(windows: Windows, earlier: Panel | None) -> Windows:
     """Closes alone, and unchecked: a split among them is one outlier of thousands."""
-    axes: dict[Hashable, pd.Index] = {}
-
-    def longer(history: History, track: Track) -> History:
-        sound = np.isfinite(track.close) & (track.close > 0)
-        start = 0 if sound.all() else np.flatnonzero(~sound)[-1] + 1
-        stamps, close, recent = track.stamps[start:-1], track.close[start:], history.timestamps
-        if not len(stamps):
-            return history
-        if (axis := axes.get(key := (stamps.tobytes(), id(recent)))) is None:
-            axis = axes[key] = as_axis(
-                np.concatenate([stamps, instants(recent)]), getattr(recent, "tz", None)
-            )
-        closes = np.concatenate([close[:-1] * (history.close[0] / close[-1]), history.close])
-        known = max(axis, all_stamps(history), key=len)
-        market: dict[str, Any] = {"calendar": history.calendar, "holidays": history.holidays}
-        return History(history.item_id, closes, axis, events=history.events, all_timestamps=known, **market)
-
-    return [longer(own, earlier[own.item_id]) if own.item_id in earlier else own for own in histories]
+    if earlier is None:
+        return windows
+    unsound = np.append(-1, np.flatnonzero(~(np.isfinite(earlier.close) & (earlier.close > 0))))
+    stops = earlier.offsets[1:]
+    starts = np.maximum(earlier.offsets[:-1], unsound[unsound.searchsorted(stops) - 1] + 1)
+    numbers: dict[tuple[bytes, int], int] = {}
+    axes, axis_of, closes, counts = [], [], [], windows.ends - windows.starts + (stops - 1 - starts).clip(0)
+    for row, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
+        own, before = (
+            windows.close[windows.starts[row] : windows.ends[row]],
+            slice(start, max(stop - 1, start)),
+        )
+        closes += [earlier.close[before] * (own[0] / earlier.close[stop - 1]), own] if stop > start else [own]
+        if (key := (earlier.stamps[before].tobytes(), windows.axis_of[row])) not in numbers:
+            numbers[key], axis = len(axes), windows.axis(row)
+            recent = key[0] + axis.recent
+            axes.append(TimeAxis.of(recent, max(recent, axis.whole, key=len), *axis[2:-1]))
+        axis_of.append(numbers[key])
+    ends, close = counts.cumsum(), np.concatenate(closes)
+    return Windows(
+        windows.item_ids, close, {}, ends - counts, ends, axes, np.array(axis_of), None, windows.events
+    )
 
 
 def cohorts_of(histories: Sequence[History]) -> list[Cohort]:
     """Every series is in one. The largest comes first."""
     cohorts: list[Cohort] = []
     ends: list[dict[Hashable, Timing]] = []
-    for timing in sorted(_timings(histories), key=lambda own: (-len(own.rows), -own.origin, -len(own.spans))):
+    for timing in sorted(
+        _timings(Windows.of(histories)), key=lambda own: (-len(own.rows), -own.origin, -len(own.spans))
+    ):
         for cohort, others in zip(cohorts, ends, strict=True):
             if all(map(timing.is_level_with, others.values())) and timing.shares_bars_with(cohort.timings[0]):
                 break
@@ -116,12 +126,12 @@ def strays_of(histories: Sequence[History], cohorts: Sequence[Cohort], rows: np.
     """Those of `rows` that lie outside the cohort that holds the most of them, each with the reason."""
     if len(cohorts) == 1:
         return {}
-    wanted = set(rows.tolist())
+    wanted, windows = set(rows.tolist()), Windows.of(histories)
     held = [[own for own in cohort.timings if wanted.intersection(own.rows)] for cohort in cohorts]
     main = max(held, key=lambda timings: sum(len(wanted.intersection(own.rows)) for own in timings))
 
     def last_bar(timing: Timing) -> str:
-        return str(stamp_text(histories[timing.rows[0]].timestamps[-1:])[0])
+        return str(stamp_text(windows.axis(timing.rows[0]).index[-1:])[0])
 
     strays: dict[str, str] = {}
     for timing in (own for timings in held if timings is not main for own in timings):
@@ -132,75 +142,59 @@ def strays_of(histories: Sequence[History], cohorts: Sequence[Cohort], rows: np.
             reason = "its next bar ends at another time than the others'"
         else:
             reason = f"its last bar is at {last_bar(timing)}, and the others' at {last_bar(rival)}"
-        strays |= {histories[row].item_id: reason for row in timing.rows if row in wanted}
+        strays |= {windows.item_ids[row]: reason for row in timing.rows if row in wanted}
     return strays
 
 
 def abroad(histories: Sequence[History], cohorts: Sequence[Cohort], rows: np.ndarray) -> dict[str, str]:
     """If `rows` surely trade in several countries, one series from each, with its market."""
-    wanted, countries = set(rows.tolist()), defaultdict(list)
+    wanted, countries, windows = set(rows.tolist()), defaultdict(list), Windows.of(histories)
     for timing in (own for cohort in cohorts for own in cohort.timings):
         market, held = timing.market, wanted.intersection(timing.rows)
         if held and market and not market.name.startswith("24/"):
-            countries["euro" if market.name in _IN_EUROS else str(market.zone)].append(histories[min(held)])
+            countries["euro" if market.name in _IN_EUROS else str(market.zone)].append(min(held))
     found = {}
     for members in countries.values() if len(countries) > 1 else ():
-        for history in members:
-            schedule = schedule_of(all_stamps(history), history.calendar, history.item_id)
-            if schedule.market and schedule.is_certain():
-                found[history.item_id] = schedule.market.name
+        for row in members:
+            if (schedule := windows.axis(row).schedule).market and schedule.is_certain():
+                found[windows.item_ids[row]] = schedule.market.name
                 break
     return found if len(found) > 1 else {}
 
 
-def _timings(histories: Sequence[History]) -> list[Timing]:
-    by_object: dict[Hashable, Timing] = {}
-    by_value: dict[Hashable, Timing] = {}
-    clocks: dict[Hashable, _Clock] = {}
-    for row, history in enumerate(histories):
-        stamps, clues = history.timestamps, (history.calendar, hinted_market(history.item_id))
-        if (timing := by_object.get((id(stamps), clues))) is None:
-            ticks = _ticks(stamps)
-            if (timing := by_value.get((ticks.tobytes(), clues))) is None:
-                # Series that differ only in an old halt keep one schedule.
-                known = instants(all_stamps(history))
-                recent = known[-evidence_in(known) :].tobytes(), clues
-                clock = clocks[recent] = clocks.get(recent) or _Clock.of(history)
-                ends = clock.ends(stamps)
-                spans = ends[:-1] * _MIXER + ends[1:]
-                timing = Timing([], spans, int(ends[-1]), clock.following, clock.market, clock.by_date)
-            by_object[id(stamps), clues] = by_value[ticks.tobytes(), clues] = timing
-        timing.rows.append(row)
-    return list(by_value.values())
+def _timings(windows: Windows) -> list[Timing]:
+    """In the order of their first series."""
+    timings: dict[Hashable, Timing] = {}
+    for axis, rows in sorted(
+        zip(windows.axes, windows.rows_by_axis(), strict=True), key=lambda own: own[1][0]
+    ):
+        if (key := (axis.recent, axis.calendar, axis.hint)) not in timings:
+            clock = _Clock.of(axis)
+            ends, following = clock.ends(axis.stamps, axis), int(clock.ends(axis.future(1), axis)[0])
+            spans = ends[:-1] * _MIXER + ends[1:]
+            timings[key] = Timing([], spans, int(ends[-1]), following, clock.market, clock.by_date)
+        timings[key].rows[:] = sorted([*timings[key].rows, *rows.tolist()])
+    return list(timings.values())
 
 
 class _Clock(NamedTuple):
     market: Market | None = None
     by_date: bool = False
     lag: int = 0
-    following: int = 0
 
     @classmethod
-    def of(cls, history: History) -> "_Clock":
-        clock, known = cls(), all_stamps(history)
-        if isinstance(known, pd.DatetimeIndex):
-            schedule = schedule_of(known, history.calendar, history.item_id)
-            clock = cls(schedule.market, not schedule.intraday, int(schedule.lag // np.timedelta64(1, "us")))
-        return clock._replace(following=int(clock.ends(joined_future([history], 1))[0]))
+    def of(cls, axis: TimeAxis) -> "_Clock":
+        if axis.run or not axis.dated:
+            return cls(axis.run and axis.run.market, axis.dated)
+        schedule = axis.schedule
+        return cls(schedule.market, not schedule.intraday, int(schedule.lag // np.timedelta64(1, "us")))
 
-    def ends(self, stamps: pd.Index) -> np.ndarray:
+    def ends(self, stamps: np.ndarray, axis: TimeAxis) -> np.ndarray:
         if not self.by_date:
-            return _ticks(stamps) + self.lag
-        if stamps.tz:
-            local = (
-                stamps.tz_convert(self.market.zone) if self.market and not stamps.is_normalized else stamps
-            )
-            stamps = local.tz_localize(None)
+            return stamps.view(np.int64) + self.lag
+        if axis.zone:
+            local = pd.DatetimeIndex(as_axis(stamps, axis.zone))
+            local = local.tz_convert(self.market.zone) if self.market and not local.is_normalized else local
+            stamps = instants(local.tz_localize(None))
         # A bar that is stamped at its start lies mostly on the date of its middle.
-        return (_ticks(stamps) + self.lag // 2) // MICROSECONDS_A_DAY
-
-
-def _ticks(stamps: pd.Index) -> np.ndarray:
-    if isinstance(stamps, pd.DatetimeIndex):
-        return instants(stamps).astype("M8[us]", copy=False).view(np.int64)
-    return stamps.to_numpy(np.int64)
+        return (stamps.view(np.int64) + self.lag // 2) // MICROSECONDS_A_DAY

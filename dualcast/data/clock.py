@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from dualcast.data.as_of import BarTimes, Cutoff
 from dualcast.data.calendar.schedule import all_stamps
 from dualcast.data.ids import Universe, id_key
-from dualcast.data.moments import BarMoments, Moment
 from dualcast.data.read.events import as_events, by_size, each_once
 from dualcast.data.read.news import CLOCKS, as_news
 from dualcast.data.read.options import listing
@@ -171,6 +171,11 @@ class EventIndex(_Index):
         """How the kinds were taken, and the ids that miss their series."""
         return [*self._taken, *self._unmatched("events", "no events are")]
 
+    def rows(self, item_id: str, last: Any = None) -> list[np.ndarray] | None:
+        """The shared rows of `frame` that `of` takes, and the series' own. None if it merges spellings."""
+        codes = self._spelled(item_id, last)
+        return None if codes[1:] else [self._order[self._span(code)] for code in (*_GENERAL, *codes)]
+
     def of(self, item_id: str, last: Any = None) -> pd.DataFrame:
         """A series' events, past and to come, as of the stamp of its `last` bar."""
         codes = self._spelled(item_id, last)
@@ -292,12 +297,12 @@ def known_news(news: NewsIndex | pd.DataFrame, item_id: str, moment: pd.Timestam
     return (news if isinstance(news, NewsIndex) else NewsIndex(news)).known(item_id, moment).frame()
 
 
-def moment_of(history: History) -> Moment:
+def moment_of(history: History) -> Cutoff:
     """A dated history's `as_of` and `bar_end`, which for one that was made by hand are its last bar's end."""
     if history.as_of is not None and history.bar_end is not None:
-        return Moment(history.as_of, history.bar_end)
-    known, end = BarMoments(all_stamps(history), history.calendar, history.item_id, last=1).at(-1)
-    return Moment(known if history.as_of is None else history.as_of.tz_convert(end.tz), end)
+        return Cutoff(history.as_of, history.bar_end)
+    known, end = BarTimes(all_stamps(history), history.calendar, history.item_id, last=1).at(-1)
+    return Cutoff(known if history.as_of is None else history.as_of.tz_convert(end.tz), end)
 
 
 def timeline_of(history: History, moment: pd.Timestamp) -> tuple[pd.DataFrame, np.ndarray]:

@@ -1,36 +1,36 @@
-"""What a forecaster may see of each series at an origin. Every `History` is made here."""
+"""What a forecaster may see of each series at an origin. Every window of a panel is cut and checked here."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
+from dualcast.data.as_of import BarTimes, Cutoff, parse_as_of
+from dualcast.data.calendar.axis import TimeAxis
 from dualcast.data.calendar.markets import hinted_market, market_named
-from dualcast.data.calendar.schedule import evidence_in
-from dualcast.data.calendar.spacing import is_even
+from dualcast.data.calendar.schedule import evidence_at
 from dualcast.data.checks import MARGIN, Track, check_jumps, checked, doubtful
 from dualcast.data.clock import EventIndex, NewsIndex
 from dualcast.data.ids import Universe
-from dualcast.data.later import later_news_notes
-from dualcast.data.moments import BarMoments, Moment, parse_as_of
-from dualcast.data.origin import Cutter
+from dualcast.data.late_news import late_news_notes
+from dualcast.data.origin import cut_at
+from dualcast.data.panel import Panel, WindowNews, Windows
 from dualcast.data.read.events import as_holidays
-from dualcast.data.read.frames import FIELDS, Bars, runs
-from dualcast.data.stamps import instants
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import History
 from dualcast.grammar import MIN_PRICES
+from dualcast.ops.backends import native
 
 _MOST_NOTES = 20
-_AT_ONCE = 64
-"""Series that are screened together: enough to share the overhead, and few enough to stay in the cache."""
+
+Context = int | Callable[[np.ndarray], int]
+"""The most prices in a window. A function of a series' stamps is asked once for each size of bar."""
 
 
 class Prepared(NamedTuple):
-    histories: list[History]
+    histories: Windows
     failures: dict[str, str]
     """Why each of the other series has no history."""
     notes: list[str]
@@ -43,27 +43,16 @@ class UnforecastableError(InputError):
     failures: dict[str, str]
 
 
-class Entry(NamedTuple):
-    """One series' history, or why it has none."""
+class Built(NamedTuple):
+    """The windows that passed. Failures and notes go by the place of a window among those asked for."""
 
-    history: History | None
-    failure: str | None = None
-    notes: Sequence[str] = ()
-
-
-class _Axis(NamedTuple):
-    """What follows from a series' stamps alone. Series with the same stamps share one."""
-
-    stamps: bytes
-    whole: pd.Index
-    recent: pd.Index
-    even: bool
-    moments: dict[str | None, Moment | str]
-    """By the market that an id suggests: the moments of a forecast, or why `as_of` does not fit."""
+    windows: Windows
+    failures: dict[int, str]
+    notes: dict[int, list[str]]
 
 
-class Historian:
-    """Makes histories from series that end at their origins, with all else that was known by then."""
+class WindowBuilder:
+    """Cuts windows from a panel, checks them, and adds all else that was known at their origins."""
 
     def __init__(
         self,
@@ -103,170 +92,142 @@ class Historian:
         """How the events were taken, and the ids in news or events that miss their series."""
         return [note for index in (self.news, self.events) if index is not None for note in index.notes()]
 
-    def entries(
-        self, tracks: Sequence[Track], context: int, moments: Sequence[Moment] | None = None
-    ) -> Iterator[Entry]:
-        """The last `context` sound prices of each series. Only those that a screen doubts are checked.
-
-        `moments`, one for each from `BarMoments.at`, stand in for `as_of` and save working out the calendar.
-        """
-        axes: dict[tuple[int, bytes], _Axis] = {}
-        for start in range(0, len(tracks), _AT_ONCE):
-            some = tracks[start : start + _AT_ONCE]
-            doubted = _screened([track.take(slice(-context - MARGIN, None)) for track in some])
-            for at, track in enumerate(some):
-                yield self._entry(track, context, doubted[at], axes, moments[start + at] if moments else None)
-
-    def _entry(
+    def build(
         self,
-        track: Track,
-        context: int,
-        doubted: bool,
-        axes: dict[tuple[int, bytes], _Axis],
-        moment: Moment | None,
-    ) -> Entry:
-        stamps = track.stamps[-max(evidence_in(track.stamps), context + MARGIN) :]
-        key = len(stamps), stamps[-1:].tobytes()
-        if (axis := axes.get(key)) is None or axis.stamps != stamps.tobytes():
-            whole, even = track.axis(slice(-len(stamps), None)), is_even(stamps[-context - MARGIN :])
-            axis = axes[key] = _Axis(stamps.tobytes(), whole, whole[-context:], even, {})
-        recent = axis.recent
-        notes: list[str] = []
-        if (doubted or not axis.even) and not self._mended:
-            track, notes, failure = checked(track, context, self.jumps)
-            if failure is not None:
-                return Entry(None, failure)
-            recent = track.axis()
-        if moment is None and (self.news is not None or not isinstance(self.as_of, str)):
-            if isinstance(found := self._moment(axis, track.item_id), str):
-                return Entry(None, found)
-            moment = found
-        news = as_of = bar_end = None
-        if self.news is not None and moment is not None:
-            news, (as_of, bar_end) = self.news.known(track.item_id, moment.as_of), moment
-        history = History(
-            track.item_id,
-            track.close[-context:].copy(),
-            recent,
-            news,
-            self.calendar,
-            self.holidays,
-            events=None if self.events is None else self.events.of(track.item_id, track.stamps[-1]),
-            all_timestamps=axis.whole,
-            as_of=as_of,
-            bar_end=bar_end,
-            **{name: values[-context:].copy() for name, values in track.fields.items()},
-        )
-        return Entry(history, None, notes)
+        panel: Panel,
+        series: np.ndarray,
+        ends: np.ndarray,
+        context: Context,
+        cutoffs: Sequence[Cutoff] | None = None,
+        *,
+        copy: bool = False,
+    ) -> Built:
+        """The last `context` sound prices of some series, before the rows `ends` of the panel's columns.
 
-    def _moment(self, axis: _Axis, item_id: str) -> Moment | str:
-        if (hint := hinted_market(item_id)) not in axis.moments:
-            bars = BarMoments(axis.whole, self.calendar, item_id, self.holidays, last=1)
+        Only those that a screen doubts are checked. Unless one is, or `copy`, the columns are shared.
+        `cutoffs`, one for each from `BarTimes.at`, stand in for `as_of` and save working out the calendar.
+        """
+        floors, ids = panel.offsets[series], list(map(panel.ids.__getitem__, series.tolist()))
+        evidence = evidence_at(panel.stamps, floors, ends)
+        reach = np.full(len(ids), 0 if callable(context) else context)
+        if callable(context):
+            for size, row in dict(zip(evidence.tolist(), range(len(ids)), strict=True)).items():
+                reach[evidence == size] = context(panel.stamps[floors[row] : ends[row]])
+        starts = np.maximum(ends - reach, floors)
+        looked_at = np.maximum(starts - MARGIN, floors)
+        firsts = np.minimum(np.maximum(ends - evidence, floors), looked_at)
+
+        hints = list(map(hinted_market, ids))
+        axis_of, leaders = native().group_runs(panel.ticks, firsts, ends, list(map(hash, hints)))
+        axes, uneven = [], []
+        for row in leaders:
+            end = ends.item(row)
+            whole = panel.stamps[firsts.item(row) : end].tobytes()
+            recent = whole[8 * (starts.item(row) - end) :]
+            axes.append(TimeAxis.of(recent, whole, panel.dtype, self.calendar, hints[row], self.holidays))
+            uneven.append(not axes[-1].is_even(end - looked_at.item(row)))
+        events = None if self.events is None else [self.events] * len(ids)
+        windows = Windows(ids, panel.close, panel.fields, starts, ends, axes, axis_of, None, events)
+
+        doubted = []
+        if not self._mended:
+            screened = doubtful(panel.close, panel.fields, looked_at, ends)
+            doubted = (
+                (screened | np.array(uneven)[axis_of] if any(uneven) else screened).nonzero()[0].tolist()
+            )
+        built = Built(windows.copy() if copy or doubted else windows, {}, {})
+        for row in doubted:
+            track, notes, failure = checked(panel.track(series[row], ends[row]), int(reach[row]), self.jumps)
+            if failure is None:
+                _mend(built.windows, row, track)
+                built.notes.update({row: notes} if notes else {})
+            else:
+                built.failures[row] = failure
+        if self.news is not None or not isinstance(self.as_of, str):
+            built = self._with_news(built, cutoffs)
+        if built.failures or len(axes) > len(leaders):
+            kept = [row for row in range(len(ids)) if row not in built.failures]
+            built = built._replace(windows=built.windows.take(kept))
+        return built
+
+    def history(self, track: Track, context: int, cutoff: Cutoff | None = None) -> History:
+        """That of one series which ends at its origin, and needs no checks."""
+        panel = Panel.of_tracks([track])
+        return self.build(panel, panel.offsets[:1], panel.offsets[1:], context, cutoff and [cutoff]).windows[
+            0
+        ]
+
+    def _with_news(self, built: Built, cutoffs: Sequence[Cutoff] | None) -> Built:
+        """A window that `as_of` does not fit fails, even with no news."""
+        windows, news = built.windows, [WindowNews()] * len(built.windows)
+        for axis, rows in zip(windows.axes, map(np.ndarray.tolist, windows.rows_by_axis()), strict=True):
+            if not (rows := [row for row in rows if row not in built.failures]):
+                continue
             try:
-                axis.moments[hint] = bars.at(-1, self.as_of)
+                shared = (
+                    None if cutoffs else BarTimes.of_last(axis, windows.item_ids[rows[0]]).at(-1, self.as_of)
+                )
             except InputError as misfit:
-                axis.moments[hint] = str(misfit)
-        return axis.moments[hint]
+                built.failures.update(dict.fromkeys(rows, str(misfit)))
+                continue
+            for row in rows if self.news is not None else ():
+                cutoff = cutoffs[row] if cutoffs else shared
+                assert self.news is not None and cutoff is not None
+                news[row] = WindowNews(self.news.known(windows.item_ids[row], cutoff.as_of), *cutoff)
+        return built if self.news is None else built._replace(windows=replace(windows, news=news))
 
 
-def _screened(windows: Sequence[Track]) -> list[bool]:
-    bounds = np.array([0, *(len(own.close) for own in windows)]).cumsum()
-    fields = {
-        name: np.concatenate([own.fields.get(name, np.nan * own.close) for own in windows])
-        for name in {name for own in windows for name in own.fields}
-    }
-    return doubtful(np.concatenate([own.close for own in windows]), fields, bounds[:-1], bounds[1:]).tolist()
+def _mend(windows: Windows, row: int, track: Track) -> None:
+    """Put the bars that the checks kept in place of a copied window's own, which are never fewer."""
+    end, axis = windows.ends[row], windows.axis(row)
+    windows.starts[row] = start = end - len(track.close)
+    windows.close[start:end] = track.close
+    for name, column in windows.fields.items():
+        column[start:end] = track.fields[name]
+    if (recent := track.stamps.tobytes()) != axis.recent:
+        windows.axis_of[row] = len(windows.axes)
+        windows.axes.append(TimeAxis.of(recent, *axis[1:-1]))
 
 
-def histories_at(
-    prices: pd.DataFrame | Sequence[Track],
-    origin: Any,
-    context: int | Callable[[np.ndarray], int],
-    *,
-    news: Any = None,
-    events: Any = None,
-    calendar: str | None = None,
-    holidays: Any = None,
-    jumps: str | None = None,
-    as_of: Any = "close",
-) -> Prepared:
+def histories_at(prices: Any, origin: Any, context: Context, **known: Any) -> Prepared:
     """Each series' last `context` sound prices known at the origin, and why the other series have none.
 
-    `prices` is a frame from `as_prices`, or its tracks. `origin` is the last bar that may be seen; a bare
-    date means that day's close, and None each series' newest bar. `news`, `events` and `holidays` are paths
-    or frames. `context` may be a function of a series' stamps up to the origin. News is known up to `as_of`.
+    `prices` is anything that `Panel.of` takes, and the windows are copies of it. `origin` is the last bar
+    that may be seen; a bare date means that day's close, and None each series' newest bar. `known` holds
+    keywords of `WindowBuilder`.
     """
-    tracks = tracks_of(prices) if isinstance(prices, pd.DataFrame) else list(prices)
-    universe = None if news is None and events is None else Universe.of(tracks)
-    historian = Historian(
-        news=news,
-        events=events,
-        calendar=calendar,
-        holidays=holidays,
-        jumps=jumps,
-        as_of=as_of,
-        universe=universe,
-    )
-    historian.check_dated(tracks[0].dtype)
-    cutter = Cutter(origin, tracks, calendar)
-    seen, failures = _seen(tracks, cutter)
-    histories, notes = [], []
-    alike = groupby(seen, lambda track: context(track.stamps) if callable(context) else context)
-    entries = (entry for count, some in alike for entry in historian.entries(list(some), count))
-    for track, entry in zip(seen, entries, strict=True):
-        if entry.history is None:
-            failures[track.item_id] = str(entry.failure)
-        else:
-            histories.append(entry.history)
-            notes += [f"{terminal_text(track.item_id)}: {note}" for note in entry.notes]
+    panel = Panel.of(prices)
+    if known.get("news") is not None or known.get("events") is not None:
+        zoned = getattr(panel.dtype, "tz", None) is not None
+        known["universe"] = Universe(panel.ids, panel.stamps[panel.offsets[:-1]], zoned)
+    builder = WindowBuilder(**known)
+    builder.check_dated(panel.dtype)
+    series, ends, failures, remarks = cut_at(origin, panel, builder.calendar)
+    windows, refused, mends = builder.build(panel, series, ends, context, copy=True)
+    failures |= {panel.ids[series[row]]: reason for row, reason in refused.items()}
+    notes = [
+        f"{terminal_text(panel.ids[series[row]])}: {note}"
+        for row, own in mends.items()
+        if row not in refused
+        for note in own
+    ]
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [
             f"and {len(notes) - _MOST_NOTES:,} more notes; `dualcast inspect` lists faults"
         ]
-    notes += cutter.notes(seen) + historian.notes()
-    if historian.news is not None:
-        notes += later_news_notes(histories, historian.news, historian.as_of, newest=origin is None)
-    return Prepared(histories, dict(sorted(failures.items())), notes)
+    notes += remarks + builder.notes()
+    if builder.news is not None:
+        notes += late_news_notes(windows, builder.news, builder.as_of, newest=origin is None)
+    return Prepared(windows, dict(sorted(failures.items())), notes)
 
 
-def tracks_of(prices: pd.DataFrame) -> list[Track]:
-    """Each series of a frame from `as_prices`. They are views of it."""
-    stamps, close = prices["timestamp"], prices["close"].to_numpy(np.float64)
-    if stamps.dtype.kind == "M" and stamps.array.unit != "us":
-        stamps = stamps.dt.as_unit("us")
-    values, dtype = stamps.to_numpy(stamps.dtype.base), stamps.dtype
-    fields = [(name, prices[name].to_numpy(np.float64)) for name in FIELDS if name in prices.columns]
-    ids, bounds = runs(prices)
-    edges = bounds.tolist()
-    return [
-        Track(item_id, values[rows], dtype, close[rows], {name: column[rows] for name, column in fields})
-        for item_id, rows in zip(ids, map(slice, edges, edges[1:]), strict=True)
-    ]
-
-
-def track_of(bars: Bars) -> Track:
-    """The one series that `series_bars` gives."""
-    return Track(bars.ids[0], instants(bars.stamps), bars.stamps.dtype, bars.close, bars.fields)
-
-
-def check_forecastable(
-    prices: pd.DataFrame,
-    origin: Any,
-    calendar: str | None = None,
-    *,
-    as_of: Any = "close",
-    holidays: Any = None,
-) -> None:
+def check_forecastable(prices: Any, origin: Any, calendar: str | None = None, **clock: Any) -> None:
     """Raise if no model could forecast any series, whatever its context. This needs no model."""
-    historian = Historian(calendar=calendar, holidays=holidays, jumps="keep", as_of=as_of)
-    tracks = tracks_of(prices)
-    historian.check_dated(tracks[0].dtype)
-    seen, failures = _seen(tracks, Cutter(origin, tracks, calendar))
-    for track, entry in zip(seen, historian.entries(seen, MIN_PRICES), strict=True):
-        if entry.failure is None:
-            return
-        failures[track.item_id] = entry.failure
-    raise nothing_to_forecast(failures)
+    histories, failures, _ = histories_at(
+        prices, origin, MIN_PRICES, calendar=calendar, jumps="keep", **clock
+    )
+    if not histories:
+        raise nothing_to_forecast(failures)
 
 
 def nothing_to_forecast(failures: dict[str, str]) -> UnforecastableError:
@@ -275,22 +236,3 @@ def nothing_to_forecast(failures: dict[str, str]) -> UnforecastableError:
     error = UnforecastableError(f"cannot forecast {terminal_text(item_id)}: {reason}{others}")
     error.failures = failures
     return error
-
-
-def _seen(tracks: list[Track], cutter: Cutter) -> tuple[list[Track], dict[str, str]]:
-    """Each series up to the origin, less those that are then too short or have ended."""
-    seen, failures = [], {}
-    for track in tracks:
-        if (count := cutter.count(track)) < len(track.close):
-            track = track.take(slice(count))
-        if count < MIN_PRICES:
-            until = "" if cutter.origin is None else " up to the origin"
-            failures[track.item_id] = f"it has {count} prices{until}, and a forecast needs {MIN_PRICES}"
-        elif cutter.has_ended(track):
-            last = track.when(count - 1)
-            failures[track.item_id] = (
-                f"its last price is at {last}, long before the origin; --origin {last} forecasts from there"
-            )
-        else:
-            seen.append(track)
-    return seen, failures

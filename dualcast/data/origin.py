@@ -2,32 +2,23 @@
 
 import datetime
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from dualcast.data.as_of import Origin, read_moment
 from dualcast.data.calendar.days import Schedule
 from dualcast.data.calendar.markets import hinted_market
-from dualcast.data.calendar.schedule import evidence_in, schedule_of
-from dualcast.data.calendar.spacing import LONGEST_CLOSURE
+from dualcast.data.calendar.schedule import evidence_at, evidence_in, schedule_of
+from dualcast.data.calendar.spacing import LONGEST_CLOSURE, as_axis
 from dualcast.data.calendar.spacing import MICROSECONDS_A_DAY as _DAY
-from dualcast.data.checks import Track
-from dualcast.data.read.dates import parse_stamps
+from dualcast.data.panel import Panel
 from dualcast.data.stamps import DAY, instants, usual_gap
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
-
-
-@dataclass(frozen=True)
-class Origin:
-    moment: pd.Timestamp
-    whole_day: bool
-    """A bare date. As an origin, it means that day's close."""
+from dualcast.grammar import MIN_PRICES
+from dualcast.ops.backends import native
 
 
 def parse_origin(origin: Any, stamps: pd.Index) -> Origin | int:
@@ -52,63 +43,88 @@ def parse_origin(origin: Any, stamps: pd.Index) -> Origin | int:
         ) from None
 
 
-@lru_cache(maxsize=64)
-def read_moment(text: str) -> Origin:
-    parsed = parse_stamps(pd.Series([text]))
-    moment = pd.Timestamp(parsed.wall[0])
-    if not np.isnat(parsed.offset[0]):
-        return Origin(moment.tz_localize(datetime.timezone(parsed.offset[0].item())), False)
-    return Origin(moment, moment == moment.normalize() and not re.search(r":|\dT\d", text))
+class Cut(NamedTuple):
+    """The series of a panel that can be forecast from an origin."""
+
+    series: np.ndarray
+    ends: np.ndarray
+    """The row of the panel's columns after each one's last bar."""
+    failures: dict[str, str]
+    """Those that are then too short, or have ended."""
+    notes: list[str]
+
+
+def cut_at(origin: Any, panel: Panel, calendar: str | None) -> Cut:
+    """With no origin, each series is forecast from its newest bar."""
+    cutter = None if origin is None else Cutter(origin, panel, calendar)
+    series, ends = np.arange(len(panel.ids)), cutter.ends() if cutter else panel.offsets[1:]
+    counts, failures = ends - panel.offsets[:-1], {}
+    if (short := counts < MIN_PRICES).any():
+        until = "" if origin is None else " up to the origin"
+        for row in series[short]:
+            failures[panel.ids[row]] = (
+                f"it has {counts[row]} prices{until}, and a forecast needs {MIN_PRICES}"
+            )
+        series, ends = series[~short], ends[~short]
+
+    def last_bar(row: int) -> str:
+        return panel.track(series[row], ends[row]).when(int(counts[series[row]]) - 1)
+
+    if cutter:
+        ended = _ended_by(panel, series, ends, cutter.near)
+        for row in ended:
+            failures[panel.ids[series[row]]] = (
+                f"its last price is at {last_bar(row)}, long before the origin; "
+                f"--origin {last_bar(row)} forecasts from there"
+            )
+        if len(ended):
+            series, ends = np.delete(series, ended), np.delete(ends, ended)
+        return Cut(series, ends, failures, cutter.notes)
+    if len(series) < 2 or panel.stamps.dtype.kind != "M":
+        return Cut(series, ends, failures, [])
+    ended = _ended_by(panel, series, ends, panel.ticks[ends - 1].max())
+    named = ", ".join(f"{terminal_text(panel.ids[series[row]])} ({last_bar(row)})" for row in ended[:5])
+    note = (
+        f"series that ended long before the others are forecast from their own last bars: "
+        f"{named}{f' and {len(ended) - 5:,} more' * (len(ended) > 5)}; --origin leaves them out"
+    )
+    return Cut(series, ends, failures, [note] * bool(named))
 
 
 class Cutter:
     """Counts each series' bars up to one origin. A bar is seen once it ends, or if it is named."""
 
-    def __init__(self, origin: Any, tracks: Sequence[Track], calendar: str | None) -> None:
-        self.origin = None if origin is None else parse_origin(origin, tracks[0].axis(slice(-50, None)))
-        self._calendar = calendar
-        self._counts: dict[tuple[bytes, str | None], int] = {}
-        self._unfinished: datetime.date | None = None
-        self._near = self.origin
-        """The origin as a step, or in microseconds to within a day."""
-        if isinstance(self.origin, Origin):
-            self._near = int(self.origin.moment.to_datetime64().astype("M8[us]").astype(np.int64))
-
-    def count(self, track: Track) -> int:
-        origin, near = self.origin, self._near
-        if not isinstance(near, int):
-            return len(track.stamps)
-        ticks = track.stamps.view(np.int64)
-        if not isinstance(origin, Origin):
-            return int(track.stamps.searchsorted(near, side="right"))
-        settled, possible = ticks.searchsorted([near - 2 * _DAY, near + 3 * _DAY]).tolist()
-        first = max(settled - evidence_in(track.stamps[:settled]), 0)
-        key = ticks[first:possible].tobytes(), hinted_market(track.item_id)
-        if key not in self._counts:
-            self._counts[key] = self._count(track.axis(slice(first, possible)), origin, track.item_id)
-        return first + self._counts[key]
-
-    def has_ended(self, track: Track) -> bool:
-        """Whether a series' last bar up to the origin lies long before it."""
-        return isinstance(self._near, int) and _ended_by(track, self._near)
-
-    def notes(self, seen: Sequence[Track]) -> list[str]:
-        if self._unfinished is not None:
-            return [f"the bar stamped {self._unfinished} may end after the origin and is not used"]
-        if self.origin is not None or len(seen) < 2 or seen[0].stamps.dtype.kind != "M":
-            return []
-        lasts = np.concatenate([track.stamps[-1:] for track in seen]).view(np.int64)
-        newest = int(lasts.max())
-        ended = [track for track in compress(seen, lasts < newest - _DAY) if _ended_by(track, newest)]
-        if not ended:
-            return []
-        named = ", ".join(
-            f"{terminal_text(own.item_id)} ({own.when(len(own.close) - 1)})" for own in ended[:5]
+    def __init__(self, origin: Any, panel: Panel, calendar: str | None) -> None:
+        self._panel, self._calendar = panel, calendar
+        self._origin = parse_origin(origin, self._index(max(panel.offsets[1] - 50, 0), panel.offsets[1]))
+        self.notes: list[str] = []
+        self.near: int = (
+            int(self._origin.moment.to_datetime64().astype("M8[us]").astype(np.int64))
+            if isinstance(self._origin, Origin)
+            else self._origin
         )
-        return [
-            f"series that ended long before the others are forecast from their own last bars: "
-            f"{named}{f' and {len(ended) - 5:,} more' * (len(ended) > 5)}; --origin leaves them out"
-        ]
+        """The origin as a step, or in microseconds to within a day."""
+
+    def ends(self) -> np.ndarray:
+        """For each series, the row of the panel's columns after the last bar that is seen."""
+        panel, origin = self._panel, self._origin
+        ticks, floors = panel.ticks, panel.offsets[:-1]
+
+        def first_from(tick: int) -> np.ndarray:
+            targets = np.full(len(floors), max(min(tick, 2**62), -(2**62)))
+            return native().search_runs(ticks, floors, panel.offsets[1:], targets)
+
+        if not isinstance(origin, Origin):
+            return first_from(origin + 1)
+        settled, possible = first_from(self.near - 2 * _DAY), first_from(self.near + 3 * _DAY)
+        firsts = np.maximum(settled - evidence_at(panel.stamps, floors, settled), floors)
+        hints = list(map(hash, map(hinted_market, panel.ids)))
+        groups, leaders = native().group_runs(ticks, firsts, possible, hints)
+        counts = [self._count(self._index(firsts[at], possible[at]), origin, panel.ids[at]) for at in leaders]
+        return firsts + np.array(counts)[groups]
+
+    def _index(self, start: int, end: int) -> pd.Index:
+        return as_axis(self._panel.stamps[start:end], getattr(self._panel.dtype, "tz", None))
 
     def _count(self, stamps: pd.DatetimeIndex, origin: Origin, item_id: str) -> int:
         if stamps.tz is None and not (instants(stamps)[-50:].view(np.int64) % _DAY).any():
@@ -186,19 +202,27 @@ class Cutter:
         else:
             return False
         if last < day < end:
-            self._unfinished = last.date()
+            self.notes = [f"the bar stamped {last.date()} may end after the origin and is not used"]
         return last < day < end
 
 
-def _ended_by(track: Track, moment: int) -> bool:
-    """A series may rest over a market's longest holidays, unless its bars show that it never rests."""
-    ticks = track.stamps.view(np.int64)
-    day = _DAY if track.stamps.dtype.kind == "M" else 1
-    if (idle := (moment - int(ticks[-1])) / day) <= 2:
-        return False
-    gaps = np.diff(ticks[-evidence_in(track.stamps) :]) / day
-    never_rests = gaps.max() < 0.8 and gaps.sum() > 7
-    return never_rests or idle > max(LONGEST_CLOSURE, 4 * np.median(gaps[-16:]))
+def _ended_by(panel: Panel, series: np.ndarray, ends: np.ndarray, moment: int) -> np.ndarray:
+    """The places of those whose last bar lies long before a moment.
+
+    A series may rest over a market's longest holidays, unless its bars show that it never rests.
+    """
+    ticks, day = panel.ticks, _DAY if panel.stamps.dtype.kind == "M" else 1
+    idle = (float(moment) - ticks[ends - 1]) / day
+    if not len(rows := (idle > 2).nonzero()[0]):
+        return rows
+    floors, ends = panel.offsets[series[rows]], ends[rows]
+    gaps = np.diff(ticks[ends[:, None] + np.arange(-MIN_PRICES, 0)]) / day
+    ended = idle[rows] > np.maximum(LONGEST_CLOSURE, 4 * np.median(gaps, axis=1))
+    for at in np.flatnonzero(~ended & (gaps.max(axis=1) < 0.8)):
+        stamps = panel.stamps[floors[at] : ends[at]]
+        own = np.diff(stamps[-evidence_in(stamps) :].view(np.int64)) / day
+        ended[at] = own.max() < 0.8 and own.sum() > 7
+    return rows[ended]
 
 
 def _localised(wall: pd.Timestamp, zone: datetime.tzinfo | None) -> pd.Timestamp:

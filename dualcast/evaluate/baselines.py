@@ -13,7 +13,7 @@ from numpy.polynomial import chebyshev
 from scipy import optimize, special
 from scipy.linalg import blas
 
-from dualcast.data import rhythm
+from dualcast.features import seasonality
 from dualcast.forecaster import History
 from dualcast.grammar import MAX_HORIZON
 
@@ -132,14 +132,16 @@ class ScaledGarchT(_Fitted):
 
     name = "garch-t-scaled"
     independent = True
-    context = rhythm.CONTEXT
+    context = seasonality.CONTEXT
     fitted = 999
 
     def context_on(self, stamps: np.ndarray, with_events: bool) -> int:
-        return max(self.fitted + 1, rhythm.prices_read(stamps, with_events))
+        return max(self.fitted + 1, seasonality.prices_read(stamps, with_events))
 
     def _from_history(self, history: History, horizon: int, levels: np.ndarray) -> np.ndarray:
-        (past,), (coming,) = rhythm.bar_scales([history], self.fitted, horizon)
+        count = min(self.fitted, len(history.close) - 1)
+        table, (row,) = seasonality.bar_scales([history], count, horizon)
+        past, coming = np.split(table[row], [count])
         returns = _returns(history.close[-len(past) - 1 :])
         return self.log_quantiles(returns / past, horizon, levels, coming=coming)
 

@@ -12,10 +12,10 @@ import numpy as np
 from tqdm import tqdm
 
 from dualcast.config import canonical
-from dualcast.data import Historian
+from dualcast.data import WindowBuilder
+from dualcast.data import panel as columnar
 from dualcast.data.alignment import cohorts_of, earlier_bars, lengthened, strays_of
 from dualcast.data.book import Holdings
-from dualcast.data.stamps import instants
 from dualcast.display import named_reasons
 from dualcast.distributed import ALONE, World
 from dualcast.errors import InputError
@@ -26,7 +26,6 @@ from dualcast.evaluate.panel import TAILS, Panel
 from dualcast.evaluate.store import Answer, Store
 from dualcast.evaluate.tails import Overlaps, breach_tests, fz0
 from dualcast.evaluate.timing import Clock
-from dualcast.forecaster import History
 from dualcast.grammar import RISK_LEVELS
 from dualcast.results.risk import measures, portfolio_returns, weights_at
 
@@ -60,7 +59,7 @@ class _Morning(NamedTuple):
     """The books at one origin."""
 
     bar: int
-    histories: dict[int, list[History]]
+    histories: dict[int, columnar.Windows]
     """By context."""
     weights: np.ndarray
     """[book, series]"""
@@ -78,12 +77,12 @@ class BookTest:
     books: Sequence[Holdings]
     """Their rows are the market's series."""
     steps: np.ndarray
-    historian: Historian
+    builder: WindowBuilder
     min_history: int
     store: Store | None = None
     world: World = ALONE
     clock: Clock | None = None
-    """Of the historian's news. The positions are held through the night, so knowing it trades nothing."""
+    """Of the builder's news. The positions are held through the night, so knowing it trades nothing."""
 
     @property
     def held(self) -> np.ndarray:
@@ -121,7 +120,7 @@ class BookTest:
             "last_origin": self.market.when(records.origin[-1]),
             "origins": len(records.origin),
             "origins_refused": len(origins) - len(records.origin),
-            "news": self.historian.news is not None,
+            "news": self.builder.news is not None,
             "methods": list(METHODS),
             "steps": book_scores(records, self.steps.tolist()),
         }
@@ -158,27 +157,26 @@ class BookTest:
         )
 
     def _context(self, model: Any) -> int:
-        return prices_read(model, self.market, self.historian.events is not None)
+        return prices_read(model, self.market, self.builder.events is not None)
 
     def _days(self, bars: np.ndarray, contexts: set[int], refused: dict[int, str]) -> Iterator[_Morning]:
         market, held = self.market, self.held
         for bar in bars.tolist():
             places = [int(market.series[row].bars.searchsorted(bar, "right")) - 1 for row in held]
-            tracks = [market.tracks[row].take(slice(at + 1)) for row, at in zip(held, places, strict=True)]
-            moments = [both.own for both in self.clock.of(held, places)] if self.clock else None
-            histories: dict[int, list[History]] = {}
+            cutoffs = [both.own for both in self.clock.of(held, places)] if self.clock else None
+            histories: dict[int, columnar.Windows] = {}
             faults: dict[str, str] = {}
             for context in contexts:
-                entries = list(self.historian.entries(tracks, context, moments))
-                histories[context] = [entry.history for entry in entries if entry.history is not None]
-                faults |= {
-                    own.item_id: e.failure for own, e in zip(tracks, entries, strict=True) if e.failure
-                }
+                built = market.windows(
+                    self.builder, held, np.array(places), context, cutoffs=cutoffs, copy=True
+                )
+                histories[context] = built.windows
+                faults |= {market.series[held[at]].item_id: why for at, why in built.failures.items()}
             longest = histories[max(contexts)]
             faults |= {
-                own.item_id: f"it has {len(own.close)} sound prices"
-                for own in longest
-                if len(own.close) < min(self.min_history, max(contexts))
+                item_id: f"it has {count} sound prices"
+                for item_id, count in zip(longest.item_ids, longest.ends - longest.starts, strict=True)
+                if count < min(self.min_history, max(contexts))
             }
             cohorts = [] if faults else cohorts_of(longest)
             if faults := faults or strays_of(longest, cohorts, np.arange(len(held))):
@@ -200,9 +198,9 @@ class BookTest:
         title = f"{name}, portfolio {hashlib.sha256(canonical([books, self.steps]).encode()).hexdigest()}"
         store = self.store if getattr(model, "fingerprint", None) else None
 
-        tracks = [self.market.tracks[row] for row in self.held]
+        assert self.market.columns is not None
         shown = [day.histories[self._context(model)] for day in days]
-        earlier = [earlier_bars(own, tracks) for own in shown]
+        earlier = [earlier_bars(own, self.market.columns) for own in shown]
 
         def find() -> list[tuple[str, Answer | None]]:
             if store is None:
@@ -228,13 +226,13 @@ class BookTest:
     def _usual(self, day: _Morning) -> list[np.ndarray]:
         """Each of METHODS works on the returns that today's weights would have had."""
         histories = day.histories[max(day.histories)]
-        axes = [instants(history.timestamps) for history in histories]
+        axes = [histories.axis(row).stamps for row in range(len(histories))]
         stamps = max(axes, key=lambda own: (own[-1], len(own)))[-GjrFhs.context :]
         stamps = stamps[stamps >= max(own[0] for own in axes)]
         closes = np.array(
             [
-                own.close[axis.searchsorted(stamps, "right") - 1]
-                for own, axis in zip(histories, axes, strict=True)
+                histories.close[start + axis.searchsorted(stamps, "right") - 1]
+                for start, axis in zip(histories.starts, axes, strict=True)
             ]
         )
 

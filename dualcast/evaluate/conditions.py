@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dualcast.data import Historian, schedule_of
+from dualcast.data import WindowBuilder, schedule_of
 from dualcast.data.checks import Track
-from dualcast.data.rhythm import event_bars
 from dualcast.data.stamps import usual_gap
 from dualcast.errors import InputError
 from dualcast.evaluate.inference import compare, dates_covered
 from dualcast.evaluate.panel import Panel
 from dualcast.evaluate.scores import Quantiles
 from dualcast.evaluate.windows import Windows
+from dualcast.features.seasonality import event_bars
 from dualcast.forecaster import History
 
 TIME_OF_DAY, OPEN, EVENTS, LAST_DAY = GROUPS = "time of day", "open", "events", "last day"
@@ -35,7 +35,7 @@ Condition = tuple[str, str]
 
 
 def coverage_by_condition(
-    windows: Windows, forecasts: Mapping[str, Quantiles], historian: Historian
+    windows: Windows, forecasts: Mapping[str, Quantiles], builder: WindowBuilder
 ) -> dict[str, list[dict[str, Any]]]:
     """A row for each condition that occurs, for the next bar alone and for all steps."""
     scored = windows.scored
@@ -47,7 +47,7 @@ def coverage_by_condition(
 
     bands = {name: (inside(own, (0.1, 0.9)), inside(own, (0.01, 0.99))) for name, own in forecasts.items()}
     found: dict[str, list[dict[str, Any]]] = {"next_bar": [], "all_steps": []}
-    for (group, name), mask in conditions_of(windows, historian).items():
+    for (group, name), mask in conditions_of(windows, builder).items():
         for scope, steps in ("next_bar", 1), ("all_steps", windows.horizon):
             cells = np.nonzero(mask[scored, :steps])
             if len(cells[0]) and (name != OVERNIGHT or scope == "all_steps"):
@@ -67,10 +67,10 @@ def _covered(
     return {"80": share.difference, "low": share.low, "high": share.high, "98": outer}
 
 
-def conditions_of(windows: Windows, historian: Historian) -> dict[Condition, np.ndarray]:
+def conditions_of(windows: Windows, builder: WindowBuilder) -> dict[Condition, np.ndarray]:
     """Whether each condition holds of each target, [window, step]."""
     masks: dict[Condition, np.ndarray] = defaultdict(lambda: np.zeros((len(windows), windows.horizon), bool))
-    kinds = Counter([] if historian.events is None else historian.events.frame["kind"])
+    kinds = Counter([] if builder.events is None else builder.events.frame["kind"])
     for number in np.unique(windows.series[windows.scored]):
         track, rows = (
             windows.market.tracks[number],
@@ -81,33 +81,33 @@ def conditions_of(windows: Windows, historian: Historian) -> dict[Condition, np.
         per_day = 1
         if windows.market.dated and usual_gap(track.stamps) < 0.75 * _DAY:
             per_day = round(len(track.stamps) / len(np.unique(track.stamps.astype("M8[D]"))))
-            for condition, holds in _by_clock(track, origins, targets, historian.calendar):
+            for condition, holds in _by_clock(track, origins, targets, builder.calendar):
                 masks[condition][rows] = holds
-        if historian.events is not None:
-            events = historian.events.of(track.item_id)
+        if builder.events is not None:
+            events = builder.events.of(track.item_id)
             for kind, _ in kinds.most_common(_MOST_KINDS):
                 own = events[events["kind"] == kind]
-                masks[EVENTS, f"{kind or 'event'} bars"][rows] = _falls(track, own, historian)[targets]
+                masks[EVENTS, f"{kind or 'event'} bars"][rows] = _falls(track, own, builder)[targets]
         ranks = _last_days_rank(windows.market.outcomes[number], origins, per_day)[:, None]
         masks[LAST_DAY, CALM][rows], masks[LAST_DAY, WILD][rows] = ranks < EXTREME, ranks > 1 - EXTREME
     return dict(sorted(masks.items(), key=lambda item: (GROUPS.index(item[0][0]), item[0][1])))
 
 
-def bars_before_events(market: Panel, historian: Historian, bars: int) -> list[np.ndarray]:
+def bars_before_events(market: Panel, builder: WindowBuilder, bars: int) -> list[np.ndarray]:
     """For each series, whether an event falls on one of the `bars` bars after each of its own."""
-    if historian.events is None:
+    if builder.events is None:
         raise InputError("--events-within needs --events")
     found = []
     for track in market.tracks:
-        so_far = _falls(track, historian.events.of(track.item_id), historian).cumsum()
+        so_far = _falls(track, builder.events.of(track.item_id), builder).cumsum()
         found.append(so_far.take(np.arange(len(so_far)) + min(bars, len(so_far)), mode="clip") > so_far)
     return found
 
 
-def _falls(track: Track, events: pd.DataFrame, historian: Historian) -> np.ndarray:
+def _falls(track: Track, events: pd.DataFrame, builder: WindowBuilder) -> np.ndarray:
     if events.empty:
         return np.zeros(len(track.close), bool)
-    calendar, holidays = historian.calendar, historian.holidays
+    calendar, holidays = builder.calendar, builder.holidays
     return event_bars(
         History(track.item_id, track.close, track.axis(), None, calendar, holidays, events=events), 0
     )[0]

@@ -13,7 +13,7 @@ from dualcast.data.clock import KnownNews
 from dualcast.data.ids import Universe
 from dualcast.errors import InputError
 from dualcast.evaluate.panel import Panel
-from dualcast.evaluate.timing import Clock, WindowMoments
+from dualcast.evaluate.timing import Clock, WindowCutoffs
 from dualcast.evaluate.windows import Windows
 from dualcast.forecaster import DELAYED, REMOVED, SHUFFLED, History
 
@@ -29,7 +29,7 @@ log = logging.getLogger("dualcast")
 class WindowNews:
     windows: Windows
     index: NewsIndex
-    moments: Sequence[WindowMoments]
+    moments: Sequence[WindowCutoffs]
     seed: int
 
     def known(self, row: int, control: str | None = None) -> KnownNews:

@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data import market_named, stamp_text
+from dualcast.data import panel as columnar
 from dualcast.data.checks import Track, check_jumps, without_jumps
-from dualcast.data.histories import tracks_of
+from dualcast.data.histories import Built, WindowBuilder
 from dualcast.data.origin import Cutter, parse_origin
 from dualcast.data.stamps import instants
 from dualcast.errors import InputError
@@ -123,6 +124,8 @@ class Quotes:
     bars: np.ndarray
     """Where each price lies on the market's axis. A halt is a gap here."""
     fields: Mapping[str, np.ndarray] = field(default_factory=dict)
+    number: int = 0
+    """Its place among the series of the market's `columns`."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,7 @@ class Panel:
     series: list[Quotes]
     adjusted: bool = False
     """Whether outcomes are adjusted for splits."""
+    columns: columnar.Panel | None = None
 
     @classmethod
     def of(
@@ -140,18 +144,26 @@ class Panel:
         """From the frame that `read_prices` gives, without the bars that are not known by `end`."""
         bars, stamps = pd.factorize(prices["timestamp"], sort=True)
         stamps = stamps.as_unit("us") if isinstance(stamps, pd.DatetimeIndex) else stamps
-        axis = Track("", instants(stamps), stamps.dtype, np.ones(len(stamps)), {})
+        axis = columnar.Panel.of_tracks([Track("", instants(stamps), stamps.dtype, np.ones(len(stamps)), {})])
         try:
-            stop = Cutter(end, [axis], calendar).count(axis)
+            stop = len(stamps) if end is None else Cutter(end, axis, calendar).ends()[0]
         except InputError as error:
             raise InputError(f"--end: {error}") from None
-        series, start = [], 0
-        for track in tracks_of(prices):
-            own, start = bars[start : start + len(track.close)], start + len(track.close)
+        series, columns = [], columnar.Panel.of_frame(prices)
+        for number, own in enumerate(np.split(bars, columns.offsets[1:-1])):
             if len(own := own[own < stop]):
-                track = track.take(slice(len(own)))
-                series.append(Quotes(track.item_id, track.close, own, track.fields))
-        return cls(stamps[:stop], series, jumps == "adjust")
+                track = columns.track(number, columns.offsets[number] + len(own))
+                series.append(Quotes(track.item_id, track.close, own, track.fields, number))
+        return cls(stamps[:stop], series, jumps == "adjust", columns)
+
+    def windows(
+        self, builder: WindowBuilder, series: np.ndarray, positions: np.ndarray, context: int, **options: Any
+    ) -> Built:
+        """Those of some series, each at a bar of its own, as a forecast from there would have them."""
+        assert self.columns is not None
+        numbers = np.array([self.series[at].number for at in series.tolist()], np.int64)
+        ends = self.columns.offsets[numbers] + positions + 1
+        return builder.build(self.columns, numbers, ends, context, **options)
 
     @cached_property
     def tracks(self) -> list[Track]:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from dualcast.data import Historian
+from dualcast.data import WindowBuilder
+from dualcast.data import panel as columnar
 from dualcast.distributed import ALONE, World
 from dualcast.errors import InputError
 from dualcast.evaluate.controls import CONTROLS, WindowNews
@@ -26,7 +28,7 @@ BATCH = 64
 """The most windows of one origin that are stored together. Changing it orphans the stored batches."""
 CALL = 256
 """The most windows that an independent model is given at once. With news, which is slow, that is BATCH."""
-_Inputs = dict[str | None, list[History]]
+_Inputs = dict[str | None, Sequence[History]]
 """A call's histories under each control; None is the real news."""
 
 log = logging.getLogger("dualcast")
@@ -46,7 +48,7 @@ class BacktestRunner:
     windows: Windows
     store: Store | None
     news: WindowNews | None
-    historian: Historian
+    builder: WindowBuilder
     world: World = ALONE
     levels: Sequence[float] = LEVELS
 
@@ -56,7 +58,7 @@ class BacktestRunner:
         asked = self._asked(model)
 
         def predict(inputs: _Inputs) -> np.ndarray:
-            answer = model.predict(list(inputs[control]), horizon, asked)
+            answer = model.predict(copy(inputs[control]), horizon, asked)
             return _checked(name, answer, inputs[control], horizon, len(asked))
 
         def spread(batch: np.ndarray) -> np.ndarray:
@@ -113,10 +115,10 @@ class BacktestRunner:
         # The simple baselines take less time than a look in the store.
         store = None if name in SIMPLE else self.store
         batches = list(self._batches())
-        context = prices_read(model, windows.market, self.historian.events is not None)
+        context = prices_read(model, windows.market, self.builder.events is not None)
 
         @cache
-        def shown(batch: int, control: str | None) -> list[History]:
+        def shown(batch: int, control: str | None) -> Sequence[History]:
             return self._histories(batches[batch], context, control)
 
         def find(wanted: list[int]) -> list[tuple[str, Answer | None]]:
@@ -126,7 +128,7 @@ class BacktestRunner:
             return store.find(name, model, windows.horizon, levels, seen)
 
         def ask(call: list[int]) -> dict[int, Answer]:
-            inputs = {c: [history for batch in call for history in shown(batch, c)] for c in controls}
+            inputs = {c: _joined([shown(batch, c) for batch in call], model) for c in controls}
             ends, began = np.cumsum([len(batches[batch]) for batch in call]), time.perf_counter()
             parts = np.split(predict(inputs), ends[:-1])
             each = (time.perf_counter() - began) / ends[-1]
@@ -192,12 +194,19 @@ class BacktestRunner:
         yield [[0]]
         yield from (calls[at : at + size] for at in range(0, len(calls), size))
 
-    def _histories(self, rows: np.ndarray, context: int, control: str | None) -> list[History]:
-        entries = self.windows.entries(rows, context, self.historian)
-        histories = [entry.history for entry in entries if entry.history is not None]
+    def _histories(self, rows: np.ndarray, context: int, control: str | None) -> Sequence[History]:
+        histories = self.windows.built(rows, context, self.builder).windows
         if self.news is None:
             return histories
         return [self.news.shown(own, row, control) for row, own in zip(rows, histories, strict=True)]
+
+
+def _joined(parts: list[Sequence[History]], model: Forecaster) -> Sequence[History]:
+    """Only dualcast's own models are given columns, in which later prices can be reached."""
+    whole = [part for part in parts if isinstance(part, columnar.Windows)]
+    if getattr(model, "takes_windows", False) and whole:
+        return columnar.Windows.joined(whole)
+    return [history for part in parts for history in part]
 
 
 def _update(store: Store | None, name: str, answers: Mapping[str, Answer], afresh: bool) -> None:
@@ -207,7 +216,7 @@ def _update(store: Store | None, name: str, answers: Mapping[str, Answer], afres
         store.keep(name, answers)
 
 
-def _checked(name: str, answer: Any, histories: list[History], horizon: int, levels: int) -> np.ndarray:
+def _checked(name: str, answer: Any, histories: Sequence[History], horizon: int, levels: int) -> np.ndarray:
     expected = (len(histories), horizon, levels)
     try:
         forecast = np.asarray(answer, dtype=np.float64)

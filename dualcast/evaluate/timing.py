@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from dualcast.data import BarMoments, Moment
+from dualcast.data import BarTimes, Cutoff
+from dualcast.data.as_of import BEFORE_OPEN
 from dualcast.data.calendar.markets import hinted_market
 from dualcast.data.calendar.schedule import evidence_in
-from dualcast.data.moments import BEFORE_OPEN
 from dualcast.evaluate.panel import Panel, Quotes
 from dualcast.forecaster import Holidays
 
@@ -23,8 +23,8 @@ the opens repeat the last close, or are those of a market that trades all night.
 adjusted as the closes are."""
 
 
-class WindowMoments(NamedTuple):
-    own: Moment
+class WindowCutoffs(NamedTuple):
+    own: Cutoff
     before: pd.Timestamp
     """The `as_of` of a forecast from the bar before."""
 
@@ -36,18 +36,18 @@ class Clock:
     calendar: str | None
     holidays: Holidays
 
-    def whole(self, number: int) -> BarMoments:
+    def whole(self, number: int) -> BarTimes:
         """Of every bar of a series. Its market is inferred with hindsight, so no model is shown these."""
         track = self.market.tracks[number]
-        return BarMoments(track.axis(), self.calendar, track.item_id, self.holidays)
+        return BarTimes(track.axis(), self.calendar, track.item_id, self.holidays)
 
-    def of(self, numbers: Iterable[int], positions: Iterable[int]) -> list[WindowMoments]:
+    def of(self, numbers: Iterable[int], positions: Iterable[int]) -> list[WindowCutoffs]:
         """For some series, at a bar of each: the moments that a forecast would have had.
 
         They stop short of the bar that really came next, even if the calendar did not expect it.
         """
-        found: list[WindowMoments] = []
-        shared: dict[Hashable, WindowMoments] = {}
+        found: list[WindowCutoffs] = []
+        shared: dict[Hashable, WindowCutoffs] = {}
         latest = None
         for number, position in zip(numbers, positions, strict=True):
             track, stop = self.market.tracks[number], position + 1
@@ -57,7 +57,7 @@ class Clock:
             key = track.stamps[start : stop + 1].tobytes(), hinted_market(track.item_id)
             if key not in shared:
                 seen, then = track.axis(slice(start, stop)), track.axis(slice(stop, stop + 1))
-                bars = BarMoments(
+                bars = BarTimes(
                     seen,
                     self.calendar,
                     track.item_id,
@@ -65,7 +65,7 @@ class Clock:
                     last=2,
                     then=then if len(then) else None,
                 )
-                shared[key] = WindowMoments(bars.at(1, self.as_of), bars.as_of(self.as_of)[0])
+                shared[key] = WindowCutoffs(bars.at(1, self.as_of), bars.as_of(self.as_of)[0])
             found.append(shared[key])
         return found
 
@@ -77,7 +77,7 @@ class ExecutionPrices:
     York's morning must not trade at that day's open in Tokyo.
     """
 
-    def __init__(self, clock: Clock, origins: np.ndarray, moments: Sequence[WindowMoments]) -> None:
+    def __init__(self, clock: Clock, origins: np.ndarray, moments: Sequence[WindowCutoffs]) -> None:
         """`origins` are the windows' bars on the market's axis."""
         self.market, self.moments, self._clock = clock.market, moments, clock
         as_of = pd.Series([own.as_of.to_datetime64() for own, _ in moments])

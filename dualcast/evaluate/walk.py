@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from dualcast import __version__
-from dualcast.data import Historian, as_book, as_prices
+from dualcast.data import WindowBuilder, as_book, as_prices
 from dualcast.data.ids import Universe
 from dualcast.distributed import ALONE, World, is_launched, new_accelerator
 from dualcast.errors import InputError
@@ -143,7 +143,7 @@ def backtest(
         raise InputError(f"backtest has no option {', '.join(sorted(unknown))}; it has {', '.join(names)}")
     settings = Settings(**options)
     market = Panel.of(as_prices(prices), settings.end, settings.calendar, settings.jumps)
-    historian = Historian(
+    builder = WindowBuilder(
         universe=Universe.of(market.tracks),
         events=events,
         calendar=settings.calendar,
@@ -151,12 +151,12 @@ def backtest(
         jumps=settings.jumps,
         as_of=settings.as_of,
     )
-    historian.check_dated(market.stamps.dtype)
-    clock = Clock(market, settings.as_of, settings.calendar, historian.holidays)
+    builder.check_dated(market.stamps.dtype)
+    clock = Clock(market, settings.as_of, settings.calendar, builder.holidays)
     origins = origin_range(market, settings)
     book = None if weights is None else as_book(weights).among([own.item_id for own in market.series], {})
     index = None if news is None else index_news(news, market)
-    for note in historian.notes() + ([] if index is None else index.notes()):
+    for note in builder.notes() + ([] if index is None else index.notes()):
         log.warning("%s", note)
     eligible = None
     if settings.news_within is not None:
@@ -164,7 +164,7 @@ def backtest(
             raise InputError("--news-within needs --news")
         eligible = bars_with_news(clock, index, settings.news_within)
     if settings.events_within is not None:
-        ahead = bars_before_events(market, historian, settings.events_within)
+        ahead = bars_before_events(market, builder, settings.events_within)
         eligible = ahead if eligible is None else list(map(np.logical_and, eligible, ahead))
     world = ALONE
     if is_launched():
@@ -181,13 +181,11 @@ def backtest(
     if book is not None:
         from dualcast.evaluate.books import BookTest  # It imports torch, which baselines do not need.
 
-        books = BookTest(
-            market, [book], np.array(settings.steps), historian, settings.min_history, world=world
-        )
+        books = BookTest(market, [book], np.array(settings.steps), builder, settings.min_history, world=world)
         if index is not None and settings.as_of == "open":
-            informed = copy(historian)
+            informed = copy(builder)
             informed.news = index
-            books = replace(books, historian=informed, clock=clock)
+            books = replace(books, builder=informed, clock=clock)
         book_bars = books.origins(range(origins.start, len(market.stamps)), settings.windows)
     folder = None if output is None or not world.leads else Path(output).expanduser()
     released = world.first(lambda: folder is not None and backtest_begun_by_0_1(folder / RESUME_FILE))
@@ -210,7 +208,7 @@ def backtest(
     if shown is not None:
         shown.warn_if_unused()
     with nullcontext() if folder is None else closing(Store(folder / RESUME_FILE)) as store:
-        runner = BacktestRunner(windows, store, shown, historian, world, settings.levels)
+        runner = BacktestRunner(windows, store, shown, builder, world, settings.levels)
         runs = {name: runner.run(name, model) for name, model in forecasters.items()}
         revisers = {name: m for name, m in forecasters.items() if shown and getattr(m, "revises", False)}
         studies = {name: _study(runner, name, model, settings) for name, model in revisers.items()}
@@ -267,7 +265,7 @@ def _result(
     runs: Mapping[str, Run],
     studies: dict[str, Any],
 ) -> Backtest:
-    windows, historian = runner.windows, runner.historian
+    windows, builder = runner.windows, runner.builder
     forecasts = {name: run.quantiles for name, run in runs.items()}
     baselines = [name for name, model in models.items() if is_baseline(model)]
     labels = {name: label(model, windows) for name, model in models.items()}
@@ -282,7 +280,7 @@ def _result(
             name: {
                 "label": labels[name],
                 "baseline": name in baselines,
-                "context": prices_read(model, windows.market, historian.events is not None),
+                "context": prices_read(model, windows.market, builder.events is not None),
                 "fingerprint": None if (mark := getattr(model, "fingerprint", None)) is None else str(mark),
                 "ms_per_forecast": 1000 * runs[name].seconds,
             }
@@ -291,7 +289,7 @@ def _result(
         "horizons": {
             str(h): scorecard(windows, forecasts, REFERENCE, baselines, h) for h in settings.horizons
         },
-        "conditions": coverage_by_condition(windows, forecasts, historian),
+        "conditions": coverage_by_condition(windows, forecasts, builder),
         "portfolios": table,
         "news": studies,
     }

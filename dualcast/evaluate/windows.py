@@ -7,14 +7,13 @@ only then the dates, because an interval's width depends on the dates far more t
 import logging
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
 from dualcast.data.checks import ENOUGH, Fault, findings
-from dualcast.data.histories import Entry, Historian
+from dualcast.data.histories import Built, WindowBuilder
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.evaluate.inference import dates_covered
@@ -30,6 +29,7 @@ TIMES_OF_DAY = 12
 MAX_STEPS = 5_000_000
 """Windows times the horizon. At the limit one model's forecasts take 600 MB."""
 MOST_WARNINGS = 5
+_CHECKED_AT_ONCE = 256
 
 log = logging.getLogger("dualcast")
 
@@ -76,10 +76,8 @@ class Windows:
             prices *= np.array(last)[:, None] / prices[:, :1]
         return prices
 
-    def entries(self, rows: np.ndarray, context: int, historian: Historian) -> Iterator[Entry]:
-        """Those windows' histories, as a forecast at each origin would have them."""
-        seen = [self.market.tracks[self.series[row]].take(slice(self.position[row] + 1)) for row in rows]
-        return historian.entries(seen, context)
+    def built(self, rows: np.ndarray, context: int, builder: WindowBuilder) -> Built:
+        return self.market.windows(builder, self.series[rows], self.position[rows], context)
 
     @property
     def scored(self) -> np.ndarray:
@@ -267,14 +265,17 @@ def _first_busy(open_series: np.ndarray, period: int) -> np.ndarray:
 def sound_windows(windows: Windows, contexts: set[int], settings: Settings) -> Windows:
     """Those in which every model has a history. What a target holds is named, and never leaves one out."""
     _name_faults(windows, min(max(contexts), ENOUGH))
-    historian, reasons = Historian(jumps=settings.jumps), {}
+    builder, reasons = WindowBuilder(jumps=settings.jumps), {}
     for context in sorted(contexts):
         least = min(context, settings.min_history)
-        for row, entry in enumerate(windows.entries(np.arange(len(windows)), context, historian)):
-            if entry.history is None:
-                reasons[row] = entry.failure
-            elif len(entry.history.close) < least:
-                reasons[row] = f"it has {len(entry.history.close)} sound prices, and --min-history is {least}"
+        for rows in np.split(
+            np.arange(len(windows)), range(_CHECKED_AT_ONCE, len(windows), _CHECKED_AT_ONCE)
+        ):
+            passed, failures, _ = windows.built(rows, context, builder)
+            reasons |= {int(rows[at]): reason for at, reason in failures.items()}
+            counts, rows = passed.ends - passed.starts, np.delete(rows, list(failures))
+            for at in np.flatnonzero(counts < least):
+                reasons[int(rows[at])] = f"it has {counts[at]} sound prices, and --min-history is {least}"
     if not reasons:
         return windows
     kept, first = ~np.isin(np.arange(len(windows)), list(reasons)), min(reasons)

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dualcast.config import SlowConfig, Validated
+from dualcast.config import SlowConfig
 from dualcast.errors import CheckpointError
 from dualcast.model.backbone import Backbone, twin
 from dualcast.model.head import Head
 from dualcast.model.move import LARGEST_SHIFT
 from dualcast.ops.decoder import Weights
+from dualcast.validated import Validated
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 _SCALE = 2

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from dualcast.config import Validated
 from dualcast.grammar import REVISED_STEPS
 from dualcast.model.move import LARGEST_LOG_FACTOR, LARGEST_SHIFT
+from dualcast.validated import Validated
 
 SPAN_ENDS = (1, 5, REVISED_STEPS)
 SPANS = len(SPAN_ENDS)

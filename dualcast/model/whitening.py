@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dualcast.config import SamplingConfig
-from dualcast.data.rhythm import bar_scales
 from dualcast.errors import InputError
+from dualcast.features.seasonality import bar_scales
 from dualcast.forecaster import History
 from dualcast.grammar import MIN_PRICES, PATCH
 from dualcast.ops.paths import Dynamics, Echo
@@ -160,7 +160,8 @@ class Past:
         context, coming = config.context_patches * PATCH, np.ones((len(histories), patches * PATCH))
         past: Sequence[np.ndarray | None] = [None] * len(histories)
         if config.rhythm:
-            past, coming = bar_scales(histories, context, patches * PATCH)
+            table, rows = bar_scales(histories, context, patches * PATCH)
+            past, coming = list(table[rows, :context]), table[rows, context:]
         counts = (min((len(history.close) - 1) // PATCH * PATCH, context) for history in histories)
         each = list(map(bars_of, histories, counts, past))
         self.whitened = whitened = whiten(each, config, config.context_patches, to_forecast=True)

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from dualcast.config import Count, Validated, Whole
 from dualcast.forecaster import Provenance
 from dualcast.grammar import PATCH
+from dualcast.validated import Count, Validated, Whole
 
 HEADS = (1, 8, 32, 64)
 """The steps that each head forecasts."""

@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from sentencex import segment
 from tqdm import tqdm
 
-from dualcast.data import BarMoments, NewsIndex
+from dualcast.data import BarTimes, NewsIndex
 from dualcast.data.calendar.schedule import all_stamps
 from dualcast.data.clock import timeline_of
 from dualcast.distributed import ForkSafeLock
@@ -151,7 +151,7 @@ def summarise(text: str, characters: int) -> str:
     return JOINT.join(parts[at] for at in sorted(kept))
 
 
-def select(news: NewsIndex, item_id: str, prices: BarMoments, config: MoeConfig) -> pd.DataFrame:
+def select(news: NewsIndex, item_id: str, prices: BarTimes, config: MoeConfig) -> pd.DataFrame:
     """The kept items of one series in order of bar, with the added columns bar, fresh, relevance and summary.
 
     Bar 0 is the return from the first price to the second. An item belongs to the first bar whose forecast
@@ -164,7 +164,7 @@ def _kept(
     items: pd.DataFrame,
     moments: np.ndarray,
     item_id: str,
-    prices: BarMoments,
+    prices: BarTimes,
     model: MoeConfig,
     all_known: bool,
 ) -> pd.DataFrame:
@@ -204,7 +204,7 @@ def select_known(history: History, config: MoeConfig) -> pd.DataFrame | None:
     if not isinstance(history.timestamps, pd.DatetimeIndex):
         raise InputError("news can be matched only to prices that have dates")
     read = history.timestamps[-config.context - 1 :]
-    prices = BarMoments(all_stamps(history), history.calendar, history.item_id, history.holidays, last=read)
+    prices = BarTimes(all_stamps(history), history.calendar, history.item_id, history.holidays, last=read)
     return _kept(*timeline_of(history, prices.known[0]), history.item_id, prices, config, all_known=True)
 
 

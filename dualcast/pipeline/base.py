@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from numbers import Integral
@@ -12,14 +12,12 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-import pandas as pd
 import torch
 
 from dualcast.config import canonical
-from dualcast.data import Prepared, as_prices, histories_at, nothing_to_forecast
+from dualcast.data import Panel, Prepared, Windows, future_notes, histories_at, nothing_to_forecast
 from dualcast.data.alignment import earlier_bars
-from dualcast.data.checks import Track
-from dualcast.data.histories import tracks_of
+from dualcast.data.calendar.days import is_guess
 from dualcast.errors import InputError
 from dualcast.forecaster import History, Provenance, check_levels
 from dualcast.grammar import DECILES, MAX_PATHS, MIN_PATHS, PRECISIONS
@@ -74,16 +72,16 @@ class Outcome(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Order:
+class PreparedRequest:
     """A forecast that is checked and prepared. Several with the same settings can share a run."""
 
-    histories: list[History]
+    histories: Windows
     horizon: int
     levels: np.ndarray
     request: Request
     failures: dict[str, str]
     notes: list[str]
-    earlier: Mapping[str, Track]
+    earlier: Panel | None
 
     @property
     def run_levels(self) -> np.ndarray:
@@ -113,6 +111,7 @@ class Pipeline(ABC):
     """A saved model that forecasts. One instance may be called from several threads."""
 
     kind: ClassVar[str]
+    takes_windows = True
     checkpoint: Any
     config: Any
 
@@ -191,28 +190,31 @@ class Pipeline(ABC):
         """
         request = Request(mode, decode, seed, paths=paths)
         known = {"news": news, "events": events, "calendar": calendar, "holidays": holidays, "jumps": jumps}
-        tracks = tracks_of(as_prices(prices))
-        order = self.prepare(tracks, horizon, quantiles, request, origin=origin, as_of=as_of, **known)
-        outcome = self.run(order.histories, horizon, order.run_levels, request, progress)
-        forecast = order.assemble(outcome)
+        panel = Panel.of(prices)
+        prepared = self.prepare(panel, horizon, quantiles, request, origin=origin, as_of=as_of, **known)
+        outcome = self.run(prepared.histories, horizon, prepared.run_levels, request, progress)
+        forecast = prepared.assemble(outcome)
         for note in forecast.notes:
-            logger.warning("%s", note)
+            logger.log(logging.INFO if is_guess(note) else logging.WARNING, "%s", note)
         return forecast
 
     def prepare(
         self,
-        tracks: Sequence[Track],
+        panel: Panel,
         horizon: int,
         quantiles: Sequence[float],
         request: Request,
         origin: Any = None,
         **known: Any,
-    ) -> Order:
+    ) -> PreparedRequest:
         """The first step of `forecast`, with all its checks. `known` holds keywords of `histories_at`."""
-        levels = np.unique(check_levels(horizon, quantiles))
+        levels = np.array(sorted(set(check_levels(horizon, quantiles).tolist())))
         self._check(request)
-        histories, failures, notes = self._prepare(tracks, origin, known)
-        return Order(histories, horizon, levels, request, failures, notes, earlier_bars(histories, tracks))
+        windows, failures, notes = self._prepare(panel, origin, known)
+        notes += future_notes(windows, horizon)
+        return PreparedRequest(
+            windows, horizon, levels, request, failures, notes, earlier_bars(windows, panel)
+        )
 
     def wants_revision(self, history: History, request: Request) -> bool:
         """Whether `run` would send this series down a slow path."""
@@ -222,7 +224,7 @@ class Pipeline(ABC):
         """Price quantiles [series, step, quantile] with the default settings, as a Forecaster."""
         return self.forecaster().predict(histories, horizon, quantiles)
 
-    def joint(self, histories: Sequence[History], horizon: int, earlier: Mapping[str, Track]) -> Joint:
+    def joint(self, histories: Sequence[History], horizon: int, earlier: Panel | None) -> Joint:
         """The joint paths with the default settings, as a backtest of a portfolio takes them."""
         return self.forecaster().joint(histories, horizon, earlier)
 
@@ -234,7 +236,7 @@ class Pipeline(ABC):
 
     @abstractmethod
     def run(
-        self, histories: Sequence[History], horizon: int, levels: np.ndarray, request: Request, progress: bool
+        self, histories: Windows, horizon: int, levels: np.ndarray, request: Request, progress: bool
     ) -> Outcome:
         """The model's own step, on arguments that have been checked."""
 
@@ -256,9 +258,7 @@ class Pipeline(ABC):
     def _configured(self, name: str, request: Request) -> "Configured":
         return Configured(self, name, request)
 
-    def _prepare(
-        self, prices: pd.DataFrame | Sequence[Track], origin: Any, known: dict[str, Any]
-    ) -> Prepared:
+    def _prepare(self, prices: Any, origin: Any, known: dict[str, Any]) -> Prepared:
         context = partial(self.context_on, with_events=known.get("events") is not None)
         prepared = histories_at(prices, origin, context, **known)
         if not prepared.histories:
@@ -275,6 +275,8 @@ class Configured:
     request: Request
     independent = True
     """A series' forecast depends on nothing else in its call."""
+    takes_windows = True
+    """A backtest may give it `Windows`, and save making each `History`."""
 
     @property
     def context(self) -> int:
@@ -291,11 +293,14 @@ class Configured:
 
     def predict(self, histories: Sequence[History], horizon: int, quantiles: Sequence[float]) -> np.ndarray:
         levels = check_levels(horizon, quantiles)
-        return self.model.run(histories, horizon, levels, self.request_for(levels), False).quantiles
+        return self.model.run(
+            Windows.of(histories), horizon, levels, self.request_for(levels), False
+        ).quantiles
 
-    def joint(self, histories: Sequence[History], horizon: int, earlier: Mapping[str, Track]) -> Joint:
-        source = self.model.run(histories, horizon, np.array([0.5]), self.request, False).paths
-        return Joint(histories, source, horizon, self.request.seed, earlier)
+    def joint(self, histories: Sequence[History], horizon: int, earlier: Panel | None) -> Joint:
+        windows = Windows.of(histories)
+        source = self.model.run(windows, horizon, np.array([0.5]), self.request, False).paths
+        return Joint(windows, source, horizon, self.request.seed, earlier)
 
     def request_for(self, levels: np.ndarray) -> Request:
         return self.request

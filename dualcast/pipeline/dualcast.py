@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from dualcast.config import ModelConfig
-from dualcast.data import no_news, recent_items, rhythm
+from dualcast.data import no_news, recent_items
 from dualcast.decode.sampler import Paths, Sample, Sampler
 from dualcast.display import progress_bar, terminal_text
 from dualcast.errors import CheckpointError, InputError
+from dualcast.features import seasonality
 from dualcast.forecaster import DELAYED, REMOVED, SHUFFLED, History, check_levels, paths_for
 from dualcast.grammar import DECILES, MAX_PATHS, PATCH, REVISED_STEPS
 from dualcast.model.backbone import forecast_dtype
@@ -104,12 +105,12 @@ class DualCast(Pipeline):
     @property
     def context(self) -> int:
         sampling = self.config.sampling
-        return max(sampling.context_patches * PATCH + 1, rhythm.CONTEXT * sampling.rhythm)
+        return max(sampling.context_patches * PATCH + 1, seasonality.CONTEXT * sampling.rhythm)
 
     def context_on(self, stamps: np.ndarray, with_events: bool) -> int:
         """The prices that it reads of bars like these, which for daily ones is less than `context`."""
         sampling = self.config.sampling
-        scale = rhythm.prices_read(stamps, with_events) * sampling.rhythm
+        scale = seasonality.prices_read(stamps, with_events) * sampling.rhythm
         return max(sampling.context_patches * PATCH + 1, scale)
 
     @cached_property

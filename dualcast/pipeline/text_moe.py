@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
-from dualcast.data import as_prices
+from dualcast.data import Windows
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import History, check_levels
@@ -60,9 +60,9 @@ class TextMoE(Pipeline):
 
     @beside_torch()
     def run(
-        self, histories: Sequence[History], horizon: int, levels: np.ndarray, request: Request, progress: bool
+        self, histories: Windows, horizon: int, levels: np.ndarray, request: Request, progress: bool
     ) -> Outcome:
-        has_text = request.mode != "fast" and any(history.held_news is not None for history in histories)
+        has_text = request.mode != "fast" and bool(histories.has_news.any())
         heeds_text = self.reads_news and bool(self.checkpoint.calibration.step_weights(horizon)[1].any())
         notes = []
         if has_text and not self.reads_news:
@@ -75,8 +75,9 @@ class TextMoE(Pipeline):
                 f"{terminal_text(self.name)} was trained without --as-of open, so it reads news since the "
                 "close as if the last price held it"
             )
-        last = np.array([history.close[-1] for history in histories], np.float64)
-        outlook = MoeOutlook.of(self.checkpoint, windows, last, horizon, request.seed, progress)
+        outlook = MoeOutlook.of(
+            self.checkpoint, windows, histories.last_close, horizon, request.seed, progress
+        )
         return Outcome(outlook.quantiles(levels), outlook.rise(), outlook, {}, notes)
 
     def explain(
@@ -91,7 +92,7 @@ class TextMoE(Pipeline):
     ) -> Explanation:
         """What lies behind `forecast` with the same arguments. It costs a forecast for each kept item."""
         check_levels(horizon, DECILES)
-        histories = self._prepare(as_prices(prices), origin, {"news": news, **known}).histories
+        histories = self._prepare(prices, origin, {"news": news, **known}).histories
         network, weights = self.checkpoint.network, self.checkpoint.calibration.step_weights(horizon)
         reading = self._read(histories, self.reads_news, progress)
         effects, experts = [], []
@@ -113,6 +114,7 @@ class TextMoE(Pipeline):
             raise InputError("FTS-Text-MoE's paths are its validation errors, so their number cannot be set")
 
     def _read(self, histories: Sequence[History], with_text: bool, progress: bool) -> _Inputs:
+        histories = list(histories)
         kept = [select_known(history, self.config) if with_text else None for history in histories]
         summaries: list[list[str]] = [[] if items is None else items["summary"].tolist() for items in kept]
         vectors = self.embedder([summary for own in summaries for summary in own], progress)

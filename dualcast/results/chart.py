@@ -14,8 +14,8 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from dualcast.data.rhythm import event_bars
 from dualcast.display import chart_fonts, chart_text
+from dualcast.features.seasonality import event_bars
 from dualcast.files import atomic_path
 from dualcast.forecaster import History
 from dualcast.results.revision import Revision

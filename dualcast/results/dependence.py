@@ -3,14 +3,13 @@
 No table of all pairs is held. docs/risk.md has the method, and bench/risk.py scores a change to a constant.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dualcast.data.alignment import Cohort, bars_compared
-from dualcast.data.rhythm import event_bars
-from dualcast.forecaster import History
+from dualcast.data.panel import Windows
+from dualcast.features.seasonality import event_returns
 
 _BLOCK = 16  # A return is measured against the volatility of its block of bars and the two beside it.
 _CLIP = 4.0
@@ -40,7 +39,7 @@ class Dependence(NamedTuple):
     """[series]: the share of a bar's news that comes after its close, and so falls in its next bar."""
 
 
-def dependence_of(histories: Sequence[History], cohort: Cohort) -> Dependence:
+def dependence_of(histories: Windows, cohort: Cohort) -> Dependence:
     """For the cohort's rows, in their order."""
     pairs = _Pairs(histories, cohort)
     count = len(pairs.evidence)
@@ -75,9 +74,9 @@ def dependence_of(histories: Sequence[History], cohort: Cohort) -> Dependence:
 class _Pairs:
     """Correlations, each over the returns of two series that cover the same time."""
 
-    def __init__(self, histories: Sequence[History], cohort: Cohort) -> None:
+    def __init__(self, histories: Windows, cohort: Cohort) -> None:
         rows = cohort.rows
-        shocks = _standardised([histories[row] for row in rows], bars_compared(len(rows)))
+        shocks = _standardised(histories.take(rows), bars_compared(len(rows)))
         spans = [timing.spans[-shocks.shape[1] :] for timing in cohort.timings]
         sizes = np.repeat([len(timing.rows) for timing in cohort.timings], list(map(len, spans)))
         columns = np.unique(np.concatenate(spans), return_inverse=True)[1]
@@ -153,16 +152,17 @@ def _spread(count: int) -> np.ndarray:
     return np.arange(count) * 0.6180339887 % 1
 
 
-def _standardised(histories: Sequence[History], bars: int) -> np.ndarray:
+def _standardised(windows: Windows, bars: int) -> np.ndarray:
     """[series, bar]: the last returns in units of their volatility. NaN before the first, and on events."""
-    bars = -(-min(bars, max(len(history.close) for history in histories) - 1) // _BLOCK) * _BLOCK
-    returns = np.full((len(histories), bars), np.nan, np.float32)
-    for row, history in zip(returns, histories, strict=True):
-        own = np.log(history.close[-bars - 1 :])
-        row[1 - len(own) :] = own[1:] - own[:-1] - (own[-1] - own[0]) / (len(own) - 1)
-        if history.events is not None:
-            row[1 - len(own) :][event_bars(history, 1)[0][1 - len(own) :]] = np.nan
-    blocks = returns.reshape(len(histories), -1, _BLOCK)
+    lengths = windows.ends - windows.starts - 1
+    bars = -(-min(bars, int(lengths.max())) // _BLOCK) * _BLOCK
+    logs = np.log(
+        windows.close[np.maximum(windows.ends[:, None] + np.arange(-bars - 1, 0), windows.starts[:, None])]
+    )
+    drifts = (logs[:, -1] - logs[:, 0]) / np.minimum(lengths, bars)
+    returns = (np.diff(logs) - drifts[:, None]).astype(np.float32)
+    returns[(np.arange(bars) < bars - lengths[:, None]) | event_returns(windows, bars, 0)] = np.nan
+    blocks = returns.reshape(len(windows), -1, _BLOCK)
     known = ~np.isnan(blocks)
     sums = np.stack([np.square(np.where(known, blocks, np.float32(0))), known]) @ np.ones(_BLOCK, np.float32)
     sums = np.pad(sums, ((0, 0), (0, 0), (1, 1)))

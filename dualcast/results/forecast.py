@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,12 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from dualcast.data import future_notes, joined_future, stamp_text
-from dualcast.data.checks import Track
-from dualcast.data.moments import moment_text
+from dualcast.data import Panel, Windows, joined_future, stamp_text
+from dualcast.data.as_of import moment_text
 from dualcast.display import terminal_table, terminal_text
 from dualcast.errors import InputError
-from dualcast.forecaster import History, check_steps
+from dualcast.forecaster import check_steps
 from dualcast.grammar import RISK_LEVELS
 from dualcast.results.joint import Joint, PathSource, prices_from, simple_returns
 from dualcast.results.revision import Revision
@@ -37,7 +35,7 @@ _ROWS_AT_ONCE = 2**20
 class Forecast:
     """Price forecasts for one or more series, as plain data. Arrays follow the order of `item_ids`."""
 
-    histories: Sequence[History]
+    histories: Windows
     levels: Sequence[float]
     quantiles: np.ndarray
     """[series, step, level]"""
@@ -53,14 +51,14 @@ class Forecast:
     revisions: dict[str, Revision] = field(default_factory=dict)
     """The series that took the slow path."""
     notes: list[str] = field(default_factory=list)
-    """What was left out, mended or not used. Each is also logged."""
+    """What was left out, mended, assumed or not used. Each is also logged."""
     seed: int = 0
-    earlier: Mapping[str, Track] = field(default_factory=dict)
+    earlier: Panel | None = None
     """Closes before the histories, from which only the series' dependence is taken."""
 
     @property
     def item_ids(self) -> list[str]:
-        return [history.item_id for history in self.histories]
+        return list(self.histories.item_ids)
 
     @property
     def horizon(self) -> int:
@@ -69,7 +67,8 @@ class Forecast:
     @property
     def as_of(self) -> dict[str, pd.Timestamp]:
         """For each series, the moment up to which news was known. Empty if none was given."""
-        return {own.item_id: own.as_of for own in self.histories if own.as_of is not None}
+        news = zip(self.item_ids, self.histories.news or (), strict=False)
+        return {item_id: own.as_of for item_id, own in news if own.as_of is not None}
 
     @cached_property
     def paths(self) -> np.ndarray:
@@ -90,8 +89,6 @@ class Forecast:
 
     @cached_property
     def _timestamps(self) -> pd.Index:
-        for note in future_notes(self.histories, self.horizon):
-            logging.getLogger("dualcast").info("%s", note)
         return joined_future(self.histories, self.horizon)
 
     def to_frame(self) -> pd.DataFrame:
@@ -204,7 +201,9 @@ class Forecast:
         lines = terminal_table(rows)
         if len(self.histories) > most:
             lines.append(f"... and {len(self.histories) - most:,} more series")
-        if later := sorted({own.as_of for own in self.histories if own.as_of and own.sees_past_its_bar}):
+        if later := sorted(
+            {as_of for _, as_of, end in self.histories.news or () if as_of and end and as_of > end}
+        ):
             until = " to ".join(dict.fromkeys(map(moment_text, (later[0], later[-1]))))
             lines.append(f"News is known until {until}")
         if self.failures:

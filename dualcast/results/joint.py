@@ -5,10 +5,10 @@ Random numbers are used step by step here, so a shorter forecast's paths are the
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from itertools import count
 from operator import call
@@ -18,11 +18,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from dualcast.data.alignment import Cohort, cohorts_of, lengthened, strays_of
-from dualcast.data.checks import Track
-from dualcast.data.rhythm import bar_scales, event_bars
+from dualcast.data.panel import Panel, Windows
 from dualcast.display import named_reasons
 from dualcast.distributed import ForkSafeLock
-from dualcast.forecaster import History
+from dualcast.features.seasonality import own_event_factors
+from dualcast.ops.backends import thread_count
 from dualcast.results.dependence import Dependence, dependence_of
 
 _DEGREES = 5.0
@@ -58,20 +58,20 @@ class PathSource(Protocol):
 class Joint:
     """A forecast's paths in log returns since the origin. Steps count from 1."""
 
-    histories: Sequence[History]
+    histories: Windows
     source: PathSource
     horizon: int
     seed: int
-    earlier: Mapping[str, Track]
+    earlier: Panel | None
     """As `earlier_bars` gives them."""
 
     @cached_property
-    def _pasts(self) -> list[History]:
+    def _pasts(self) -> Windows:
         return lengthened(self.histories, self.earlier)
 
-    @cached_property
+    @property
     def last_close(self) -> np.ndarray:
-        return np.array([history.close[-1] for history in self.histories], np.float64)
+        return self.histories.last_close
 
     @cached_property
     def cohorts(self) -> list[Cohort]:
@@ -108,15 +108,17 @@ class Joint:
         with threads() as each:
             jobs: list[Callable[[], Any]] = [partial(self._own, wanted), lambda: self._dependences]
             (values, sizes), dependences = each(call, jobs)
+            events = np.ones_like(sizes)
+            if self.source.heeds_events:
+                events[:] = own_event_factors(self.histories, sizes.shape[1])
             for number, (cohort, dependence) in enumerate(zip(self.cohorts, dependences, strict=True)):
                 rows, random = cohort.rows, np.random.default_rng([self.seed, number])
                 if dependence is None or values.shape[-1] == 1:
                     values[rows] = values[rows][..., random.permutation(values.shape[-1])]
                     continue
-                events = self._event_factors(rows, sizes.shape[1])
                 market = _Market(dependence, self.source.persistence[rows], values.shape[-1], random)
                 for step in range(sizes.shape[1]):
-                    advance = market.step(sizes[rows, step], events[:, step])
+                    advance = market.step(sizes[rows, step], events[rows, step])
                     target = values[:, wanted.searchsorted(step)] if step in wanted else None
                     each(partial(_follow, advance, target, rows), market.blocks)
         return values
@@ -145,20 +147,6 @@ class Joint:
             sizes[rows] = np.abs(shocks, out=shocks).mean(-1)
         assert values is not None
         return values, sizes.clip(1e-12)
-
-    def _event_factors(self, rows: np.ndarray, steps: int) -> np.ndarray:
-        """[series, step]: how much wider a series' own events make each bar."""
-        factors = np.ones((len(rows), steps), np.float32)
-        for own, history in zip(factors, (self.histories[row] for row in rows), strict=True):
-            if (
-                self.source.heeds_events
-                and history.events is not None
-                and event_bars(history, steps)[1].any()
-            ):
-                general = replace(history, events=history.events[history.events["item_id"].isna()])
-                full, usual = bar_scales([history, general], 1, steps)[1]
-                own[:] = np.where(event_bars(history, steps)[1], np.maximum(full / usual, 1), 1)
-        return factors
 
 
 class _Market:
@@ -337,9 +325,7 @@ _ONE_BLAS_THREAD = _OneBlasThread()
 @contextmanager
 def threads() -> Iterator[Callable[[Callable[[Any], Any], list[Any]], list[Any]]]:
     """Yield a `map` that runs on as many threads as a forecast has. NumPy's loops release the lock."""
-    import torch  # Reading a saved forecast does without it.
-
-    most = torch.get_num_threads()
+    most = thread_count()
     with _ONE_BLAS_THREAD, ThreadPoolExecutor(most) as pool:
         yield lambda work, parts: list((pool.map if min(most, len(parts)) > 1 else map)(work, parts))
 

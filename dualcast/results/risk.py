@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from dualcast.data import joined_future
+from dualcast.data import Windows, joined_future
 from dualcast.data.alignment import Cohort, abroad, strays_of
 from dualcast.data.book import Holdings
 from dualcast.data.calendar.schedule import all_stamps, schedule_of
@@ -59,7 +59,7 @@ def portfolio_returns(log_returns: np.ndarray, rows: np.ndarray, weights: np.nda
 
 
 def weights_at(
-    histories: Sequence[History], cohorts: Sequence[Cohort], holdings: Holdings
+    histories: Windows, cohorts: Sequence[Cohort], holdings: Holdings
 ) -> tuple[np.ndarray, float | None, str]:
     """`Holdings.at` the origin, once it is known that they can be added up."""
     if strays := strays_of(histories, cohorts, holdings.rows):
@@ -67,9 +67,9 @@ def weights_at(
             f"these positions cannot be aligned with the others: {named_reasons(strays)}. Give all the same "
             "bar size, and an --origin at which all have a price"
         )
-    held = [histories[row] for row in holdings.rows]
     if holdings.kind != "shares":
-        return holdings.at(np.ones(len(held)))
+        return holdings.at(np.ones(len(holdings.rows)))
+    held = histories.take(holdings.rows)
     if markets := abroad(histories, cohorts, holdings.rows):
         raise InputError(
             f"shares in several markets may be priced in several currencies: {named_reasons(markets)}. Give "
@@ -134,7 +134,7 @@ class Risk:
     def of(cls, joint: Joint, failures: Mapping[str, str], weights: Any, levels: Any, steps: Any) -> Self:
         levels = check_risk_levels(levels)
         steps = check_steps([1, joint.horizon] if steps is None else steps, joint.horizon)
-        item_ids = [history.item_id for history in joint.histories]
+        item_ids = joint.histories.item_ids
         if weights is not None:
             if PORTFOLIO in item_ids:
                 raise InputError(f"a series is called {PORTFOLIO}, which names the whole; rename it")
@@ -164,7 +164,7 @@ class Risk:
 
     @property
     def item_ids(self) -> list[str]:
-        return [history.item_id for history in self.joint.histories] + [PORTFOLIO] * bool(self.portfolio)
+        return self.joint.histories.item_ids + [PORTFOLIO] * bool(self.portfolio)
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each series, step and level. A portfolio adds its rows, `weight` and `es_share`."""
@@ -224,7 +224,7 @@ class Risk:
 
     def _opening(self, portfolio: Portfolio) -> list[str]:
         weights, value, histories = portfolio.weights, portfolio.value, self.joint.histories
-        origin = max(str(stamp_text(histories[row].timestamps[-1:])[0]) for row in portfolio.rows)
+        origin = max(str(stamp_text(axis.index[-1:])[0]) for axis in histories.take(portfolio.rows).axes)
         held = f"{weights.clip(0).sum():.0%} long" + f" and {-weights.clip(max=0).sum():.0%} short" * bool(
             weights.min() < 0
         )

@@ -17,8 +17,8 @@ from dualcast.data.calendar.schedule import all_stamps
 from dualcast.data.calendar.spacing import as_axis
 from dualcast.data.checks import Track
 from dualcast.data.read.options import Reading
-from dualcast.data.rhythm import event_bars
 from dualcast.data.stamps import instants
+from dualcast.features.seasonality import event_bars
 from dualcast.forecaster import History
 from dualcast.grammar import MAX_HORIZON
 from dualcast.results.forecast import Forecast

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualcast.pipeline.base import Order, Outcome, Pipeline
+from dualcast.data import Windows
+from dualcast.pipeline.base import Outcome, Pipeline, PreparedRequest
 from dualcast.results.joint import PathSource
 
 _MOST_PATH_STEPS = 2**23
@@ -19,7 +20,7 @@ _MOST_PATH_STEPS = 2**23
 
 
 class Rider(NamedTuple):
-    order: Order
+    prepared: PreparedRequest
     revised: frozenset[str]
     """The ids that take the slow path."""
     path_steps: int
@@ -27,12 +28,18 @@ class Rider(NamedTuple):
 
     def kind(self) -> Hashable | None:
         """Those of one kind may share a run. None runs alone."""
-        order = self.order
-        reads_news = order.request.mode != "fast" and order.histories[0].held_news is not None
+        prepared = self.prepared
+        reads_news = prepared.request.mode != "fast" and prepared.histories.news is not None
         # A run's notes on news speak of all its series, and one revision changes the precision of all paths.
         if self.needs_paths if self.revised else reads_news:
             return None
-        return order.horizon, order.levels.tobytes(), order.request, self.needs_paths, bool(self.revised)
+        return (
+            prepared.horizon,
+            prepared.levels.tobytes(),
+            prepared.request,
+            self.needs_paths,
+            bool(self.revised),
+        )
 
 
 def runs_of(riders: Sequence[Rider]) -> list[list[int]]:
@@ -55,8 +62,8 @@ def runs_of(riders: Sequence[Rider]) -> list[list[int]]:
 
 def run_together(model: Pipeline, riders: Sequence[Rider]) -> list[Outcome] | None:
     """Each one's outcome, from one of `runs_of`. None if the run has notes, which may concern any of them."""
-    first = riders[0].order
-    histories = [history for rider in riders for history in rider.order.histories]
+    first = riders[0].prepared
+    histories = Windows.joined([rider.prepared.histories for rider in riders])
     whole = model.run(histories, first.horizon, first.run_levels, first.request, False)
     if len(riders) == 1:
         return [whole]
@@ -64,7 +71,7 @@ def run_together(model: Pipeline, riders: Sequence[Rider]) -> list[Outcome] | No
         return None
     decoded, outcomes, start = _DecodedPaths(whole.paths, first.horizon), [], 0
     for rider in riders:
-        rows = slice(start, start := start + len(rider.order.histories))
+        rows = slice(start, start := start + len(rider.prepared.histories))
         revisions = {item_id: own for item_id, own in whole.revisions.items() if item_id in rider.revised}
         outcomes.append(
             Outcome(whole.quantiles[rows], whole.rise[rows], _OwnPaths(decoded, rows), revisions, [])

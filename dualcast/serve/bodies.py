@@ -18,7 +18,7 @@ from pydantic import BaseModel, ValidationError
 
 from dualcast.data import as_book, as_events, as_news, read_weights, scan_events, scan_news, scan_prices
 from dualcast.data.checks import Track
-from dualcast.data.histories import track_of, tracks_of
+from dualcast.data.panel import track_of, tracks_of
 from dualcast.data.read.cells import clean_id
 from dualcast.data.read.events import as_holidays
 from dualcast.data.read.frames import FIELDS

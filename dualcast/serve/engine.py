@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
-from dualcast.data import nothing_to_forecast
+from dualcast.data import Panel, nothing_to_forecast
 from dualcast.data.histories import UnforecastableError
 from dualcast.data.read.options import SizeError
 from dualcast.errors import BackendError, CheckpointError, InputError
@@ -121,14 +121,16 @@ class Engine:
         request = Request(options.mode, decode, options.seed, paths=options.paths)
         known = {name: getattr(options, name) for name in ("origin", "as_of", "calendar", "jumps")}
         try:
-            order = self.model.prepare(inputs.tracks, horizon, quantiles, request, **known, **inputs.known)
+            panel = Panel.of_tracks(inputs.tracks)
+            prepared = self.model.prepare(panel, horizon, quantiles, request, **known, **inputs.known)
         except UnforecastableError as error:
             raise nothing_to_forecast(error.failures | inputs.failures) from None
         if inputs.failures:
-            order = replace(order, failures=dict(sorted((order.failures | inputs.failures).items())))
-        revised = frozenset(own.item_id for own in order.histories if self.model.wants_revision(own, request))
+            prepared = replace(prepared, failures=dict(sorted((prepared.failures | inputs.failures).items())))
+        told = prepared.histories if prepared.histories.news or request.mode == "slow" else ()
+        revised = frozenset(own.item_id for own in told if self.model.wants_revision(own, request))
         check_limit("series for the slow path", len(revised), limits.revised, "--max-revised")
-        task.rider = Rider(order, revised, paths * horizon, route != "forecast")
+        task.rider = Rider(prepared, revised, paths * horizon, route != "forecast")
         return SLOW if revised and task.lane != SLOW else None
 
     def _run(self, tasks: list[_Task]) -> Iterator[Replies]:
@@ -150,9 +152,9 @@ class Engine:
             yield _take(self._assemble, tasks)[0]
 
     def _assemble(self, task: _Task) -> Delivery:
-        call, options, forecast = task.call, task.parsed.options, task.rider.order.assemble(task.outcome)
+        call, options, forecast = task.call, task.parsed.options, task.rider.prepared.assemble(task.outcome)
         task.notes += forecast.notes
-        # The stamps and the risk come first, since they may add notes.
+        # The risk comes first, since it may add notes.
         columns, risk = {} if call.route == "risk" else forecast.columns(), None
         if call.route != "forecast" and forecast.band is not None:
             risk = forecast.risk_report(task.inputs.book, options.levels, options.steps)

@@ -15,8 +15,8 @@ from dualcast.config import ModelConfig
 from dualcast.data import moment_of, recent_items
 from dualcast.data.clock import RecentNews
 from dualcast.data.read.news import plain_text
-from dualcast.data.rhythm import bar_scales
 from dualcast.data.stamps import instants
+from dualcast.features.seasonality import bar_scales
 from dualcast.forecaster import History
 from dualcast.model.reader import BUCKETS
 
@@ -122,7 +122,8 @@ def case_of(history: History, config: ModelConfig, fresh: bool) -> int:
     """A schedule with no row of the series' own, such as the Fed's, says nothing of its earnings."""
     events = 0
     if config.sampling.rhythm and history.events is not None and len(history.events):
-        scheduled, plain = bar_scales([history, replace(history, events=None)], 1, 1)[1][:, 0]
+        table, rows = bar_scales([history, replace(history, events=None)], 0, 1)
+        scheduled, plain = table[rows, 0]
         due = scheduled**2 >= _DUE * plain**2
         events = 2 if due else int(history.events["item_id"].notna().any() or _tells_earnings(history.events))
     return 3 * fresh + events

@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 
 from dualcast.config import SamplingConfig
-from dualcast.data import Historian, as_prices
+from dualcast.data import WindowBuilder, as_prices
 from dualcast.data.checks import Fault, Track, findings, stretches
-from dualcast.data.histories import tracks_of
-from dualcast.data.rhythm import CONTEXT, bar_scales, series_scales
+from dualcast.data.panel import tracks_of
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
+from dualcast.features.seasonality import CONTEXT, bar_scales, series_scales
 from dualcast.forecaster import History, Provenance
 from dualcast.grammar import PATCH
 from dualcast.model.whitening import Returns, bars_of, whiten
@@ -38,7 +38,7 @@ class Stretch:
     """Up to the end of validation. Later prices are never held."""
     log_close: np.ndarray
     training_bars: int
-    historian: Historian
+    builder: WindowBuilder
     """With its set's events."""
 
     @property
@@ -50,9 +50,7 @@ class Stretch:
         return self.track.axis()
 
     def history(self, origin: int, context: int) -> History:
-        (entry,) = self.historian.entries([self.track.take(slice(origin + 1))], context)
-        assert entry.history is not None
-        return entry.history
+        return self.builder.history(self.track.take(slice(origin + 1)), context)
 
 
 class Holdout(NamedTuple):
@@ -92,8 +90,8 @@ class Corpus:
         """Each series' closes before any mending, which identify the data."""
         self.notes: list[str] = []
         for name, frame in frames.items():
-            historian = Historian(events=self.events.get(name), calendar=config.calendar, mended=True)
-            self.sets[name] = list(self._split(frame, days[name], cut, last, historian))
+            builder = WindowBuilder(events=self.events.get(name), calendar=config.calendar, mended=True)
+            self.sets[name] = list(self._split(frame, days[name], cut, last, builder))
         if self.notes:
             logging.getLogger("dualcast").warning(
                 "training mends or steps around %d faults, which `dualcast inspect` lists. The first: %s",
@@ -114,7 +112,7 @@ class Corpus:
         days: np.ndarray,
         cut: np.datetime64,
         last: np.datetime64,
-        historian: Historian,
+        builder: WindowBuilder,
     ) -> Iterator[Stretch]:
         start = 0
         for whole in tracks_of(frame) if len(frame) else ():
@@ -135,7 +133,7 @@ class Corpus:
             self.notes += [f"{terminal_text(track.item_id)}: {finding.text}" for finding in found]
             for piece in stretches(track, found, self.config.jumps):
                 bars = piece.stamps.searchsorted(track.stamps[training - 1], side="right") if training else 0
-                yield Stretch(piece, np.log(piece.close), int(bars), historian)
+                yield Stretch(piece, np.log(piece.close), int(bars), builder)
 
     def _check(self, cut: str, last: str) -> None:
         everything = [series for members in self.sets.values() for series in members]
@@ -262,8 +260,8 @@ class Corpus:
         for series, origin in picks:
             count, scales = min(origin - origin % PATCH, context), None
             if self.sampling.rhythm:
-                (past,), (coming,) = bar_scales([series.history(origin, CONTEXT)], count, VALIDATION_HORIZON)
-                scales = np.r_[past, coming]
+                table, (row,) = bar_scales([series.history(origin, CONTEXT)], count, VALIDATION_HORIZON)
+                scales = table[row]
             count += VALIDATION_HORIZON
             windows.append(bars_of(series.history(origin + VALIDATION_HORIZON, count + 1), count, scales))
         return windows

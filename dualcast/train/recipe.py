@@ -9,22 +9,11 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field
 
-from dualcast.config import (
-    MAY_CHANGE,
-    Count,
-    ModelConfig,
-    NonNegative,
-    Positive,
-    Range,
-    Share,
-    TokenizerConfig,
-    Validated,
-    Whole,
-    parse,
-)
+from dualcast.config import MAY_CHANGE, ModelConfig, TokenizerConfig
 from dualcast.errors import InputError
 from dualcast.grammar import REVISED_STEPS
 from dualcast.moe.config import MoeConfig
+from dualcast.validated import Count, NonNegative, Positive, Range, Share, Validated, Whole, parse
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dualcast.data import as_prices, checks, histories_at, joined_future
 from dualcast.data.checks import Track, checked, doubtful, findings, stretches
-from dualcast.data.histories import tracks_of
+from dualcast.data.panel import tracks_of
 from dualcast.errors import BackendError, InputError
 from dualcast.evaluate import backtest
 from tests.evaluate.markets import Spy
@@ -126,9 +126,12 @@ def test_an_old_fault_shortens_a_long_history_and_does_not_fail_it(factor, stop,
     assert "A" in prepare(series, DAYS[first + 255], context=2048).failures
 
 
-def test_the_context_may_follow_each_series_stamps():
-    prices = pd.concat([walk(), walk()[:390].rename("B"), walk().rename("C")], axis=1)
-    histories = prepare(prices, context=lambda stamps: len(stamps) // 10).histories
+def test_the_context_may_follow_each_series_size_of_bar():
+    hourly = walk().rename("B").set_axis(pd.date_range(end=DAYS[399], periods=400, freq="h"))
+    prices = pd.concat([walk(), hourly, walk().rename("C")], axis=1, sort=True)
+    histories = prepare(
+        prices, context=lambda stamps: 40 if np.ptp(stamps).item().days > 99 else 39
+    ).histories
     assert [len(history.close) for history in histories] == [40, 39, 40]
 
 

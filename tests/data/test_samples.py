@@ -6,8 +6,8 @@ import pytest
 from dualcast import read_events, read_news, read_prices, read_weights
 from dualcast.data import histories_at
 from dualcast.data.alignment import cohorts_of
-from dualcast.data.rhythm import bar_scales
 from dualcast.errors import InputError
+from dualcast.features.seasonality import bar_scales
 from dualcast.results.risk import weights_at
 
 
@@ -119,7 +119,8 @@ def test_last_years_date_is_not_this_years(samples):
 )
 def test_tomorrow_has_the_size_of_earnings(samples, prices, name, moved):
     histories = histories_at(prices, None, 97, events=samples / f"events/{name}.csv").histories
-    scales = bar_scales(histories, 1, 1)[1][:, 0]
+    table, rows = bar_scales(histories, 0, 1)
+    scales = table[rows, 0]
     assert [own.item_id for own, scale in zip(histories, scales, strict=True) if scale > 2.5] == moved
 
 

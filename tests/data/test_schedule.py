@@ -14,7 +14,7 @@ from dualcast.data import (
     market_named,
     schedule_of,
 )
-from dualcast.data.calendar import markets, schedule
+from dualcast.data.calendar import axis, markets, schedule
 from dualcast.errors import InputError
 from dualcast.forecaster import History
 
@@ -65,7 +65,7 @@ def test_days_follow_the_market(sessions, name, last, expected):
 
 
 def test_the_first_market_that_fits_ends_the_search(sessions):
-    markets._century.cache_clear()
+    markets._century.cache_clear(), axis.session_stamps.cache_clear(), axis._session_ticks.cache_clear()
     following(sessions("XNYS", "2023-01-03", "2023-06-01"), 5)
     assert markets._century.cache_info().currsize == 1
 
@@ -101,7 +101,7 @@ def test_a_calendar_that_runs_out_keeps_its_week_and_says_so(sessions, notes):
 def test_without_the_calendar_package_the_pattern_continues(monkeypatch):
     monkeypatch.setattr(markets, "_directory", dict)
     assert following(pd.bdate_range("2019-06-03", "2019-07-03"), 1)[0] == pd.Timestamp("2019-07-04")
-    schedule._infer.cache_clear(), schedule._future.cache_clear()
+    schedule.infer.cache_clear(), schedule.future_of.cache_clear(), axis._first_market.cache_clear()
 
 
 def test_unknown_calendar(sessions):

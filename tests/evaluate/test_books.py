@@ -10,7 +10,7 @@ from scipy import stats
 
 from dualcast import DualCast, backtest
 from dualcast.cli import main
-from dualcast.data import Historian, as_book, as_prices
+from dualcast.data import WindowBuilder, as_book, as_prices
 from dualcast.errors import InputError
 from dualcast.evaluate.books import LEVELS, METHODS, BookTest, Records, book_scores
 from dualcast.evaluate.panel import Panel
@@ -28,7 +28,7 @@ def model(patch_checkpoint):
 
 def records_of(prices, models, origins, weights=WEIGHTS):
     book = as_book(weights).among(list(prices), {})
-    test = BookTest(Panel.of(as_prices(prices)), [book], np.array([1, 10]), Historian(), 97)
+    test = BookTest(Panel.of(as_prices(prices)), [book], np.array([1, 10]), WindowBuilder(), 97)
     return test.run(models, np.array(origins))
 
 

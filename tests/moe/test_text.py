@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dualcast.data import BarMoments, NewsIndex, as_news
+from dualcast.data import BarTimes, NewsIndex, as_news
 from dualcast.errors import CheckpointError
 from dualcast.moe.config import MoeConfig, TextConfig
 from dualcast.moe.text import JOINT, Embedder, cache_file, relevance, select, sentences, summarise
@@ -82,7 +82,7 @@ def test_each_bar_keeps_the_best_items_that_preceded_its_close():
         ("2024-03-07 21:00Z", "ACME at the last close"),
     ]
     news = NewsIndex(pd.DataFrame(rows, columns=["timestamp", "text"]).assign(item_id="ACME"))
-    closes = BarMoments(pd.bdate_range("2024-03-04", "2024-03-07"), "XNYS")
+    closes = BarTimes(pd.bdate_range("2024-03-04", "2024-03-07"), "XNYS")
     kept = select(news, "ACME", closes, MoeConfig())
     assert list(zip(kept["bar"], kept["text"], strict=True)) == [
         (0, rows[1][1]),
@@ -103,7 +103,7 @@ def test_with_the_open_a_bar_also_holds_the_next_morning_and_keeps_that_first():
         ("2024-03-07 14:00Z", "ACME too late"),
     ]
     items = pd.concat(as_news(pd.DataFrame([row], columns=["timestamp", "text"])) for row in rows)
-    prices = BarMoments(pd.bdate_range("2024-03-04", "2024-03-06"), "XNYS")
+    prices = BarTimes(pd.bdate_range("2024-03-04", "2024-03-06"), "XNYS")
     kept = select(NewsIndex(items), "ACME", prices, MoeConfig(as_of="open"))
     assert list(zip(kept["bar"], kept["fresh"], kept["text"], strict=True)) == [
         (0, True, rows[2][1]),

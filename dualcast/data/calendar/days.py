@@ -85,11 +85,16 @@ class MarketFit:
     """The market's sessions that the series lacks."""
 
 
+def allowed_strays(days: int) -> int:
+    """The prices on closed days that a vendor's rare slip explains."""
+    return days // 400
+
+
 def fit_days(market: Market, days: np.ndarray) -> MarketFit | None:
-    """None if the series trades when the market is closed, beyond a vendor's rare slip."""
+    """None if the series trades when the market is closed."""
     sessions = market.sessions(days[0], days[-1])
     strays = len(days) - int((sessions.searchsorted(days, "right") - sessions.searchsorted(days)).sum())
-    if strays > len(days) // 400:
+    if strays > allowed_strays(len(days)):
         return None
     weekdays = int(np.busday_count(days[0], days[-1] + DAY))
     return MarketFit(market, max(weekdays - len(sessions) - strays, 0), len(sessions) - len(days) + strays)
@@ -127,6 +132,13 @@ def guess_note(market: Market, clues: Clues) -> str | None:
         return None
     return (
         f"the dates span no holiday, so the calendar {market.name} was assumed; name another with --calendar"
+    )
+
+
+def is_guess(note: str) -> bool:
+    """Whether a note only says which calendar was assumed. Such notes are common, and no warnings."""
+    return note.endswith(
+        ("name one with --calendar", "name another with --calendar", "market with --calendar")
     )
 
 

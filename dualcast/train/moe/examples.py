@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from dualcast.data import BarMoments, NewsIndex
+from dualcast.data import BarTimes, NewsIndex
 from dualcast.errors import InputError
 from dualcast.grammar import PATCH, patches_for
 from dualcast.moe.config import HEADS, MoeConfig
@@ -81,7 +81,7 @@ def annotate(corpus: Corpus, news: Mapping[str, pd.DataFrame], recipe: MoeRecipe
     for at in np.random.default_rng(recipe.seed).permutation(len(members)).tolist():
         series, index = members[at]
         if index is not None and index.concerns(series.item_id) and len(series.stamps) > PATCH:
-            prices = BarMoments(series.stamps, corpus.config.calendar, series.item_id)
+            prices = BarTimes(series.stamps, corpus.config.calendar, series.item_id)
             items = select(index, series.item_id, prices, config)
             if room <= 0:
                 items = items[items["bar"] >= series.training_bars - config.context]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from dualcast.data import BarMoments, Historian, NewsIndex, has_recent_news
+from dualcast.data import BarTimes, NewsIndex, WindowBuilder, has_recent_news
 from dualcast.data.ids import Universe
 from dualcast.forecaster import History
 from dualcast.grammar import PATCH, REVISED_STEPS
@@ -26,8 +26,8 @@ class NewsWindow(NamedTuple):
 
 class _Source(NamedTuple):
     series: Stretch
-    historian: Historian
-    bars: BarMoments
+    builder: WindowBuilder
+    bars: BarTimes
 
 
 class NewsWindows:
@@ -55,11 +55,13 @@ class NewsWindows:
             universe = Universe(sorted({series.item_id for series in members}))
             index = NewsIndex(news[name], universe=universe) if name in news else None
             self.shared |= index is not None and index.untagged and len(universe.ids) > 1
-            historian = Historian(news=index, events=corpus.events.get(name), calendar=calendar, mended=True)
+            builder = WindowBuilder(
+                news=index, events=corpus.events.get(name), calendar=calendar, mended=True
+            )
             for series in members:
                 if index is None or not index.concerns(series.item_id) or len(series.stamps) <= PATCH:
                     continue
-                clock = BarMoments(series.stamps, calendar, series.item_id)
+                clock = BarTimes(series.stamps, calendar, series.item_id)
                 kinds = [
                     (clock.known, has_recent_news(index, series.item_id, series.stamps, clock.known, bars))
                 ]
@@ -80,23 +82,22 @@ class NewsWindows:
                         origins - series.training_bars,
                     )
                     rows.append(np.stack(np.broadcast_arrays(*columns), 1))
-                self._sources.append(_Source(series, historian, clock))
+                self._sources.append(_Source(series, builder, clock))
         table = pd.DataFrame(np.concatenate(rows), columns=["set", *PLACE, "fresh", "past_cut"])
         self.training = _weighted(table[table["past_cut"] + ahead < 0])
         self.validation = _weighted(table[table["past_cut"] >= 0])
 
     def window(self, place: Sequence[int], context: int) -> NewsWindow:
         source, origin, moment = place
-        series, historian, clock = self._sources[source]
+        series, builder, clock = self._sources[source]
         known = clock.at(origin)
         if known.as_of.to_datetime64() != np.datetime64(moment, "us"):
             known = clock.at(origin, "open")
-        (entry,) = historian.entries([series.track.take(slice(origin + 1))], context, [known])
-        assert entry.history is not None
+        history = builder.history(series.track.take(slice(origin + 1)), context, known)
         allowed = series.log_close[: series.training_bars if origin < series.training_bars else None]
         future, seen = np.full(REVISED_STEPS, np.nan), allowed[origin + 1 : origin + 1 + REVISED_STEPS]
         future[: len(seen)] = seen - allowed[origin]
-        return NewsWindow(entry.history, future)
+        return NewsWindow(history, future)
 
 
 def draw(table: pd.DataFrame, count: int, random: np.random.Generator, cohort: int = 1) -> pd.DataFrame:

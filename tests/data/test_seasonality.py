@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dualcast.data import as_events, as_prices, market_named
 from dualcast.data.histories import histories_at
-from dualcast.data.rhythm import CONTEXT, bar_scales, event_bars, series_scales
+from dualcast.features.seasonality import CONTEXT, bar_scales, event_bars, series_scales
 from dualcast.forecaster import History
 
 NEW_YORK = "America/New_York"
@@ -26,8 +26,18 @@ def until(history, count):
     return replace(history, close=history.close[:count], timestamps=history.timestamps[:count])
 
 
+def scales_of(histories, past, horizon):
+    """Of each history's own returns, up to `past`, and [series, step] to come."""
+    table, rows = bar_scales(histories, past, horizon)
+    known = [min(past, len(history.close) - 1) for history in histories]
+    assert all((table[row, : past - count] == 1).all() for row, count in zip(rows, known, strict=True))
+    return [table[row, past - count : past] for row, count in zip(rows, known, strict=True)], table[
+        rows, past:
+    ]
+
+
 def coming(history, horizon):
-    return bar_scales([history], 512, horizon)[1][0]
+    return scales_of([history], 512, horizon)[1][0]
 
 
 def events_on(days, timing, kind="earnings"):
@@ -64,7 +74,7 @@ def test_a_planted_profile_is_recovered(spring, zone, night):
     stamps = stamps.tz_convert(zone) if zone else stamps.tz_localize(None)
     volatility = np.exp(np.sin(np.arange(len(stamps)) / 400))
     histories = [series(stamps, np.tile(truth, len(spring)) * volatility, seed) for seed in range(24)]
-    found = bar_scales(histories, 512, 78)[1]
+    found = scales_of(histories, 512, 78)[1]
     errors = np.log(found / truth)
     errors -= np.median(errors, axis=1, keepdims=True)
     assert np.abs(np.delete(errors.mean(axis=0), 54)).max() < 0.15
@@ -76,10 +86,10 @@ def test_a_planted_profile_is_recovered(spring, zone, night):
 def test_the_past_and_the_future_are_on_one_footing_and_move_little(spring):
     history = series(bars_on(spring), np.tile(planted_day(10), len(spring)))
     count = len(history.close) - 100
-    (past,), (future,) = bar_scales([until(history, count)], 512, 90)
+    (past,), (future,) = scales_of([until(history, count)], 512, 90)
     assert len(past) == 512
     np.testing.assert_allclose(past[-20:], future[58:78])
-    np.testing.assert_allclose(bar_scales([history], 100, 1)[0][0][:90], future, rtol=0.08)
+    np.testing.assert_allclose(scales_of([history], 100, 1)[0][0][:90], future, rtol=0.08)
     for step in range(1, 80, 7):
         now, then = coming(until(history, count + step), 64), coming(until(history, count + step - 1), 65)
         assert np.median(np.abs(now / then[1:] - 1)) < 0.005
@@ -137,7 +147,7 @@ def test_daylight_saving_is_undone_where_no_market_fits():
     sizes = np.ones(42)
     sizes[[0, 41]] = 8, 3
     history = series(stamps, np.tile(sizes, len(stamps) // 42))
-    past = bar_scales([history], len(stamps) - 42, 1)[0][0].reshape(-1, 42)
+    past = scales_of([history], len(stamps) - 42, 1)[0][0].reshape(-1, 42)
     np.testing.assert_allclose(past[0], past[-1])
     assert past[0, 41] > 2 * past[0, 37]
 
@@ -171,7 +181,7 @@ def test_series_with_no_dates_or_no_bars_get_ones():
         np.random.default_rng(0).exponential(9, 99).cumsum(), "s"
     )
     for history in series(pd.RangeIndex(99)), series(ticks):
-        (past,), future = bar_scales([history], 512, 9)
+        (past,), future = scales_of([history], 512, 9)
         assert past.tolist() == series_scales(history).tolist() == [1] * 98 and future.tolist() == [[1] * 9]
         assert not np.concatenate(event_bars(history, 9)).any()
 
@@ -218,7 +228,7 @@ def test_an_events_size_is_learnt_from_earlier_ones_of_its_kind(days, size):
         pd.concat([events_on(days[at], "before_open"), events_on(days[at - 9], "during", "fomc")])
     )
     histories = [until(series(days, sizes, seed, events=events), len(days) - 20) for seed in range(20)]
-    found = bar_scales(histories, 512, 20)[1].mean(axis=0)
+    found = scales_of(histories, 512, 20)[1].mean(axis=0)
     # 32 earlier events, and a prior of 4 that counts as 12.
     assert found[10] == pytest.approx((32 * size + 12 * 4) / 44, rel=0.12)
     assert found[1] < 1.25
@@ -254,8 +264,8 @@ def test_nothing_after_the_origin_nor_the_batch_nor_the_horizon_changes_a_factor
         histories_at(as_prices(frame), stamps[count - 1], CONTEXT, events=history.events).histories
         for frame in (prices, other)
     )
-    (past,), (future,) = bar_scales(alone, 64, 256)
-    pasts, futures = bar_scales(batch, 64, horizon)
+    (past,), (future,) = scales_of(alone, 64, 256)
+    pasts, futures = scales_of(batch, 64, horizon)
     row = [each.item_id for each in batch].index("KO")
     assert np.array_equal(past, pasts[row]) and np.array_equal(future[:horizon], futures[row])
     assert len(past) == min(64, len(alone[0].close) - 1)
@@ -279,4 +289,4 @@ def test_a_closure_that_came_without_notice_is_not_foreseen(calendar, origin):
     history = History(
         "a", np.resize([1.0, 1.01], len(days)), pd.DatetimeIndex(days).as_unit("us"), calendar=calendar
     )
-    assert bar_scales([history], 16, 1)[1][0, 0] == 1
+    assert scales_of([history], 16, 1)[1][0, 0] == 1

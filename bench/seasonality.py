@@ -1,9 +1,9 @@
 """What the per-bar scale is worth to a cheap stand-in for the model, and how long it takes.
 
-    python bench/rhythm.py PRICES [--events FILE] [--first DATE] [--last DATE] [--try _NIGHT=0.2 ...]
+    python bench/seasonality.py PRICES [--events FILE] [--first DATE] [--last DATE] [--try night=0.2 ...]
 
 The stand-in is an exponentially weighted volatility with Student's t quantiles. It is scored with and without
-the scale, and again for each `--try`, which changes constants of dualcast/data/rhythm.py ("A=1;B=2" changes
+the scale, and again for each `--try`, which changes fields of `SeasonalityConfig` ("night=0.2;clip=3" changes
 two). Losses are in percent of those without the scale. No price after `--last` is used.
 """
 
@@ -13,17 +13,18 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
 import pandas as pd
 from scipy import signal, stats
 
-from dualcast.data import read_events, read_prices, rhythm
+from dualcast.data import Windows, read_events, read_prices
 from dualcast.data.histories import histories_at
 from dualcast.display import terminal_table
+from dualcast.features import seasonality
 from dualcast.forecaster import History
 from dualcast.grammar import DECILES
+from dualcast.seasonality_config import SeasonalityConfig
 
 PAST, HORIZONS = 512, (1, 5, 16, 64)
 LEVELS = np.array([*DECILES, 0.01, 0.025, 0.975, 0.99])
@@ -53,7 +54,7 @@ def sample(prices: pd.DataFrame, events: pd.DataFrame | None, first: str | None,
         np.random.default_rng(0).choice(len(stamps), min(origins, len(stamps)), replace=False)
     ]:
         batches.append([])
-        for history in histories_at(prices, origin, rhythm.CONTEXT, events=events).histories:
+        for history in histories_at(prices, origin, seasonality.CONTEXT, events=events).histories:
             own, close = series[history.item_id]
             at = own.searchsorted(origin, "right")
             if history.timestamps[-1] == origin and len(history.close) > PAST and at + steps <= len(own):
@@ -66,13 +67,12 @@ def sample(prices: pd.DataFrame, events: pd.DataFrame | None, first: str | None,
 
 def earnings_bars(history: History, steps: int) -> np.ndarray:
     events = None if history.events is None else history.events[history.events["kind"] == "earnings"]
-    return rhythm.event_bars(replace(history, events=events), steps)[1]
+    return seasonality.event_bars(replace(history, events=events), steps)[1]
 
 
-def scales_of(windows: Sample) -> tuple[np.ndarray, np.ndarray]:
-    rhythm._bars.cache_clear()
-    parts = [rhythm.bar_scales(batch, PAST, max(HORIZONS)) for batch in windows.batches]
-    return np.array([row for before, _ in parts for row in before]), np.vstack([after for _, after in parts])
+def scales_of(windows: Sample, config: SeasonalityConfig) -> list[np.ndarray]:
+    parts = [seasonality.bar_scales(batch, PAST, max(HORIZONS), config) for batch in windows.batches]
+    return np.hsplit(np.vstack([table[rows] for table, rows in parts]), [PAST])
 
 
 def student(freedom: np.ndarray) -> np.ndarray:
@@ -118,12 +118,12 @@ def coverage(windows: Sample, surprises: np.ndarray) -> Iterator[tuple[str, floa
             yield name, 100 * (sizes < inner).mean(), 100 * (sizes > outer).mean()
 
 
-def microseconds(batch: list[History]) -> float:
+def microseconds(batch: Windows) -> float:
     """For each series, once the calendar knows its stamps."""
     times = []
     for _ in range(20):
         start = time.process_time()
-        rhythm.bar_scales(batch, PAST, max(HORIZONS))
+        seasonality.bar_scales(batch, PAST, max(HORIZONS))
         times.append(time.process_time() - start)
     return 1e6 * min(times) / len(batch)
 
@@ -148,10 +148,8 @@ def main() -> None:
     rows, scaled = [["", *(f"{loss} {h}" for loss in ("pinball", "tails") for h in (*HORIZONS, "each"))]], []
     for change in ["", *args.changes]:
         pairs = [pair.split("=") for pair in change.split(";") if pair]
-        with mock.patch.multiple(
-            rhythm, **{"CONTEXT": rhythm.CONTEXT} | {k: ast.literal_eval(v) for k, v in pairs}
-        ):
-            losses, surprises = score(windows, *scales_of(windows))
+        config = SeasonalityConfig(**{name: ast.literal_eval(value) for name, value in pairs})
+        losses, surprises = score(windows, *scales_of(windows, config))
         scaled.append(surprises)
         rows.append([change or "as set", *(f"{100 * (x - 1):+.2f}" for x in (losses / plain).ravel())])
     print(f"{len(windows.after):,} windows", *terminal_table(rows), "", sep="\n")
@@ -160,7 +158,7 @@ def main() -> None:
         coverage(windows, unscaled), coverage(windows, scaled[0]), strict=True
     ):
         rows.append([name, *(f"{share:.1f}" for pair in zip(old, new, strict=True) for share in pair)])
-    batch = max(windows.batches, key=len)
+    batch = Windows.of(max(windows.batches, key=len))
     print(*terminal_table(rows), sep="\n")
     print(
         f"\n{microseconds(batch[:1]):.0f} µs alone, {microseconds(batch):.0f} µs a series among {len(batch)}"

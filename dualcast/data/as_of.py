@@ -1,18 +1,29 @@
 """The moment up to which a forecast knows the news: from the end of its last bar until the next one ends."""
 
 import datetime
-from functools import cached_property
-from typing import Any, NamedTuple
+import re
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
+from dualcast.data.calendar.axis import TimeAxis
 from dualcast.data.calendar.markets import Market
 from dualcast.data.calendar.schedule import closed_days, moments_of, next_stamp, schedule_of
-from dualcast.data.origin import Origin, read_moment
+from dualcast.data.read.dates import parse_stamps
 from dualcast.data.stamps import DAY, instants, usual_gap
 from dualcast.errors import InputError
 from dualcast.forecaster import AS_OF, Holidays
+
+
+@dataclass(frozen=True)
+class Origin:
+    moment: pd.Timestamp
+    whole_day: bool
+    """A bare date. As an origin, it means that day's close."""
+
 
 AsOf = str | Origin
 """One of AS_OF, or a moment that the user wrote."""
@@ -22,11 +33,20 @@ _AROUND = 60 * DAY
 """Longer than any market has stayed closed in the years of its calendar."""
 
 
-class Moment(NamedTuple):
+class Cutoff(NamedTuple):
     """The two moments of a `History`, in its market's time zone."""
 
     as_of: pd.Timestamp
     bar_end: pd.Timestamp
+
+
+@lru_cache(maxsize=64)
+def read_moment(text: str) -> Origin:
+    parsed = parse_stamps(pd.Series([text]))
+    moment = pd.Timestamp(parsed.wall[0])
+    if not np.isnat(parsed.offset[0]):
+        return Origin(moment.tz_localize(datetime.timezone(parsed.offset[0].item())), False)
+    return Origin(moment, moment == moment.normalize() and not re.search(r":|\dT\d", text))
 
 
 def parse_as_of(as_of: Any) -> AsOf:
@@ -49,7 +69,7 @@ def parse_as_of(as_of: Any) -> AsOf:
         ) from None
 
 
-class BarMoments:
+class BarTimes:
     """When the bars of one dated series end, and the moments after each at which a forecast may be made.
 
     Each index has a moment for every bar, or for the `last` few (a count, or their stamps), in the market's
@@ -73,6 +93,11 @@ class BarMoments:
         self.market: Market | None = schedule.market if schedule.is_certain() else None
         self.known = moments_of(self._stamps, schedule)
         """The earliest that each bar can have ended, up to which news is known by default."""
+
+    @classmethod
+    def of_last(cls, axis: TimeAxis, item_id: str) -> Self:
+        """Of a window's last bar."""
+        return cls(pd.DatetimeIndex(axis.whole_index), axis.calendar, item_id, axis.holidays, last=1)
 
     @property
     def in_doubt(self) -> bool:
@@ -125,10 +150,10 @@ class BarMoments:
         """For "close" or "open"."""
         return self.opens if word == "open" else self.known
 
-    def at(self, bar: int, as_of: AsOf = "close") -> Moment:
+    def at(self, bar: int, as_of: AsOf = "close") -> Cutoff:
         """The moments of a forecast from one bar. An InputError says why a written moment does not fit."""
         moment = self.as_of(as_of)[bar] if isinstance(as_of, str) else self._written(bar, as_of)
-        return Moment(moment, self.ends[bar])
+        return Cutoff(moment, self.ends[bar])
 
     def _written(self, bar: int, as_of: Origin) -> pd.Timestamp:
         if self.in_doubt:

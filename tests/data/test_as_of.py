@@ -11,16 +11,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dualcast.data import (
-    BarMoments,
-    Historian,
+    BarTimes,
     NewsIndex,
+    WindowBuilder,
     as_prices,
     check_forecastable,
     histories_at,
     known_at,
     recent_items,
 )
-from dualcast.data.histories import tracks_of
+from dualcast.data.panel import tracks_of
 from dualcast.errors import InputError
 
 NEW_YORK = "America/New_York"
@@ -175,20 +175,21 @@ def test_a_holiday_that_the_user_adds_moves_the_open():
 def test_training_sees_every_bar_as_a_forecast_would(stamps):
     times = pd.date_range("2024-02-01 00:01", "2024-03-12", freq="317min", tz="UTC")
     index = NewsIndex(pd.DataFrame({"time": times, "ticker": ["A", None] * 91, "text": times.astype(str)}))
-    bars, (track,) = BarMoments(stamps, "XNYS"), tracks_of(prices(stamps))
+    bars, (track,) = BarTimes(stamps, "XNYS"), tracks_of(prices(stamps))
     counts = index.count_between("A", bars.ends, bars.opens)
     origins = range(len(stamps) - 15, len(stamps))
     tracks, moments = [track.take(slice(at + 1)) for at in origins], [bars.at(at, "open") for at in origins]
-    for at, entry in zip(origins, Historian(news=index).entries(tracks, 97, moments), strict=True):
+    for at, own, cutoff in zip(origins, tracks, moments, strict=True):
+        history = WindowBuilder(news=index).history(own, 97, cutoff)
         (forecast,) = prepare("open", index, prices(stamps[: at + 1])).histories
-        assert (forecast.as_of, forecast.bar_end) == (entry.history.as_of, entry.history.bar_end)
-        assert forecast.news.equals(entry.history.news)
+        assert (forecast.as_of, forecast.bar_end) == (history.as_of, history.bar_end)
+        assert forecast.news.equals(history.news)
         assert recent_items(forecast, 5).fresh.sum() == len(recent_items(forecast, 0)) == counts[at]
     assert counts[-1] == 12
 
 
 def test_a_bar_on_a_holiday_keeps_the_news_from_passing_it():
-    bars = BarMoments(pd.bdate_range("2024-01-22", "2024-03-08"), "XNYS")
+    bars = BarTimes(pd.bdate_range("2024-01-22", "2024-03-08"), "XNYS")
     assert (bars.opens <= bars.limits).all() and bars.opens[19] == bars.known[19]
 
 
