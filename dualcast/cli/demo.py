@@ -32,7 +32,7 @@ def demo_prices() -> pd.DataFrame:
     for row in returns:
         row *= np.sqrt(variance)
         variance = 0.03 + 0.09 * row**2 + 0.88 * variance
-    closes = [120, 45, 70] * np.exp((returns * [0.011, 0.016, 0.019]).cumsum(0))
+    closes = np.exp((returns * [0.011, 0.016, 0.019]).cumsum(0)) * [120, 45, 70]
     return pd.DataFrame(closes.round(2), days.rename("timestamp"), list(WEIGHTS))
 
 
