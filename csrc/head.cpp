@@ -1,4 +1,4 @@
-// The restricted head: sampling, and the softmax step of its loss.
+// Draws from the restricted head. Unlike a library's product, this gives a row the same bits in any batch.
 #include "operators.h"
 #include "parallel.h"
 #include "simd.h"
@@ -22,13 +22,6 @@ int64_t draw(const float* probs, int64_t size, float uniform) {
   return token;
 }
 
-template <typename F>
-void for_each_row(int64_t rows, int threads, F fn) {
-  parallel_for(ceil_div(rows, kTaskRows), threads, [&](int64_t task) {
-    for (int64_t row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) fn(row);
-  });
-}
-
 }  // namespace
 
 void head_sample(const float* hidden, int64_t rows, const Head& head, const float* uniforms, int64_t* tokens,
@@ -38,22 +31,13 @@ void head_sample(const float* hidden, int64_t rows, const Head& head, const floa
     loops.logits(hidden, rows, head, task * kTaskTokens, std::min(head.tokens, (task + 1) * kTaskTokens),
                  probs);
   });
-  for_each_row(rows, threads, [&](int64_t row) {
-    float* values = probs + row * head.tokens;
-    if (uniforms == nullptr) tokens[row] = std::max_element(values, values + head.tokens) - values;
-    loops.softmax(values, head.tokens);
-    if (uniforms != nullptr) tokens[row] = draw(values, head.tokens, uniforms[row]);
-  });
-}
-
-void cross_entropy(float* logits, int64_t rows, int64_t tokens, const int64_t* targets, float* nats,
-                   int threads) {
-  const Loops& loops = active_loops();
-  for_each_row(rows, threads, [&](int64_t row) {
-    float* values = logits + row * tokens;
-    const float target_logit = values[targets[row]];
-    nats[row] = loops.softmax(values, tokens) - target_logit;
-    values[targets[row]] -= 1;
+  parallel_for(ceil_div(rows, kTaskRows), threads, [&](int64_t task) {
+    for (int64_t row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) {
+      float* values = probs + row * head.tokens;
+      if (uniforms == nullptr) tokens[row] = std::max_element(values, values + head.tokens) - values;
+      loops.softmax(values, head.tokens);
+      if (uniforms != nullptr) tokens[row] = draw(values, head.tokens, uniforms[row]);
+    }
   });
 }
 

@@ -74,17 +74,6 @@ void bind_head(py::module_& m) {
     });
     return std::pair(tokens, probs);
   });
-  m.def(
-      "cross_entropy",
-      [](Floats& logits, const Indices& targets, int threads) {
-        Floats nats(logits.shape(0));
-        without_gil([&] {
-          cross_entropy(logits.mutable_data(), logits.shape(0), logits.shape(1), targets.data(),
-                        nats.mutable_data(), threads);
-        });
-        return nats;
-      },
-      py::arg("logits").noconvert(), py::arg("targets"), py::arg("threads"));
 }
 
 void bind_rewards(py::module_& m) {

@@ -38,10 +38,6 @@ struct Head {
 void head_sample(const float* hidden, int64_t rows, const Head& head, const float* uniforms, int64_t* tokens,
                  float* probs, int threads);
 
-// -> nats [rows]. Overwrites logits [rows, tokens] with the gradient of each row's nats.
-void cross_entropy(float* logits, int64_t rows, int64_t tokens, const int64_t* targets, float* nats,
-                   int threads);
-
 struct Returns {
   const double *forecast, *realised, *volatility, *horizon;  // [rows]
   int64_t rows;

@@ -11,7 +11,7 @@ DUALCAST_BEGIN_TARGET(DUALCAST_AVX512)
 DUALCAST_END_TARGET
 }  // namespace
 
-const Loops kAvx512Loops = {nearest, logits, softmax};
+const Loops kAvx512Loops = {nearest, logits<>, softmax};
 
 }  // namespace dualcast
 #endif

@@ -56,14 +56,18 @@ inline void logit_block(const float* hidden, const Head& head, int64_t first, in
   Floats sums[kRows][kWide] = {};
   const int64_t whole = head.width / kLanes * kLanes;
   for (int64_t i = 0; i < whole; i += kLanes) {
+    Floats inputs[kRows];
+#pragma GCC unroll 6
+    for (int r = 0; r < kRows; ++r) inputs[r] = load(hidden + r * head.width + i);
+#pragma GCC unroll 4
     for (int w = 0; w < kWide; ++w) {
       const Floats weight = load(weights[w] + i);
-      for (int r = 0; r < kRows; ++r)
-        sums[r][w] = fmadd(load(hidden + r * head.width + i), weight, sums[r][w]);
+#pragma GCC unroll 6
+      for (int r = 0; r < kRows; ++r) sums[r][w] = fmadd(inputs[r], weight, sums[r][w]);
     }
   }
   float dots[kRows][kWide];
-#pragma GCC unroll 4
+#pragma GCC unroll 6
   for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
     for (int w = 0; w < kWide; ++w) dots[r][w] = total(sums[r][w]);
@@ -78,19 +82,15 @@ inline void logit_block(const float* hidden, const Head& head, int64_t first, in
   }
 }
 
+// Blocks as high as the registers allow, and then lower ones for the rows that are left.
+template <int kRows = 3 * kHigh / 2>
 inline void logits(const float* hidden, int64_t rows, const Head& head, int64_t first, int64_t last,
                    float* out) {
-  int64_t row = 0;
-  for (; row + kHigh <= rows; row += kHigh) {
-    for (int64_t token = first; token < last; token += kWide) {
-      logit_block<kHigh>(hidden + row * head.width, head, token, last, out + row * head.tokens);
-    }
+  for (; rows >= kRows; rows -= kRows, hidden += kRows * head.width, out += kRows * head.tokens) {
+    for (int64_t token = first; token < last; token += kWide)
+      logit_block<kRows>(hidden, head, token, last, out);
   }
-  for (; row < rows; ++row) {
-    for (int64_t token = first; token < last; token += kWide) {
-      logit_block<1>(hidden + row * head.width, head, token, last, out + row * head.tokens);
-    }
-  }
+  if constexpr (kRows > 1) logits<(kRows + 1) / 2>(hidden, rows, head, first, last, out);
 }
 
 inline float softmax(float* row, int64_t size) {

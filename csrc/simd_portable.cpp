@@ -8,6 +8,6 @@ namespace {
 
 }  // namespace
 
-const Loops kPortableLoops = {nearest, logits, softmax};
+const Loops kPortableLoops = {nearest, logits<>, softmax};
 
 }  // namespace dualcast

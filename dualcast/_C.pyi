@@ -52,7 +52,6 @@ class Fit:
 def head_sample(
     hidden: _Floats, weight: _Floats, bias: _Floats, uniforms: _Floats | None, threads: int, /
 ) -> tuple[_Indices, _Floats]: ...
-def cross_entropy(logits: _Floats, targets: _Indices, threads: int) -> _Floats: ...
 def improvement_rewards(
     forecast: _Doubles,
     realised: _Doubles,

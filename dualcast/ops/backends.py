@@ -30,7 +30,7 @@ OPERATORS: dict[str, tuple[str, ...]] = {
     "codebook_stats": NAMES,
     "afe_rebalance": NAMES,
     "codec": NAMES,
-    "head_loss": NAMES,
+    "head_loss": ("torch", "triton"),
     "head_sample": NAMES,
     "decoder": NAMES,
     "paths": NAMES,

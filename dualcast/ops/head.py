@@ -3,10 +3,6 @@
 Also the frozen text head, which has one type of a whole vocabulary.
 """
 
-from collections.abc import Callable
-from functools import cache
-from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -53,67 +49,32 @@ def head_loss(
     )
     if types.dtype != torch.int64 or targets.dtype != torch.int64:
         raise InputError(f"types and targets must be int64; got {types.dtype} and {targets.dtype}")
-    backend = choose("head_loss", hidden.device, backend)
+    # The loss is nearly all matrix products, where C++ gains nothing. So torch also stands for "cpp".
+    backend = choose("head_loss", hidden.device, "torch" if backend == "cpp" else backend)
     if backend != "triton":
         scored = targets != IGNORE
         check_indices("types", types[scored], weight.shape[0])
         check_indices("targets", targets[scored], weight.shape[1])
     with torch.autocast(hidden.device.type, enabled=False):
-        return _LOSSES[backend](hidden, weight, bias, types, targets)
+        return (_TritonLoss.apply if backend == "triton" else _loss_reference)(
+            hidden, weight, bias, types, targets
+        )
 
 
 def _loss_reference(hidden: Tensor, weight: Tensor, bias: Tensor, types: Tensor, targets: Tensor) -> Tensor:
-    nats = hidden.new_zeros(len(hidden), dtype=torch.float32)
-    for kind, (rows_of_kind, offsets) in enumerate(zip(weight.float(), bias.float(), strict=True)):
-        (rows,) = torch.where((types == kind) & (targets != IGNORE))
-        logits = F.linear(hidden[rows].float(), rows_of_kind, offsets)
-        nats = nats.index_copy(0, rows, F.cross_entropy(logits, targets[rows], reduction="none"))
-    return nats
+    order, bounds = _group_rows(types, targets, len(weight))
+    sizes = bounds.diff().tolist()
+    rows = order[: sum(sizes)]
+    inputs = hidden.index_select(0, rows).float().split(sizes)
+    groups = zip(inputs, weight.float(), bias.float(), targets[rows].split(sizes), strict=True)
+    nats = torch.cat([F.cross_entropy(F.linear(x, w, b), own, reduction="none") for x, w, b, own in groups])
+    return nats.new_zeros(len(hidden)).index_copy(0, rows, nats)
 
 
 def _group_rows(types: Tensor, targets: Tensor, kinds: int) -> tuple[Tensor, Tensor]:
     """Rows sorted by type, and bounds [T + 1]: type t scores `order[bounds[t] : bounds[t + 1]]`."""
     keys, order = types.masked_fill(targets == IGNORE, kinds).sort(stable=True)
     return order, torch.searchsorted(keys, torch.arange(kinds + 1, device=keys.device))
-
-
-class _CppLoss(torch.autograd.Function):
-    """Library matrix products around one C++ pass that turns the logits into their own gradient."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, types: Tensor, targets: Tensor
-    ) -> Tensor:
-        order, bounds = _group_rows(types, targets, len(weight))
-        weight, bias = weight.float(), bias.float()
-        nats = torch.zeros(len(hidden), dtype=torch.float32)
-        saved = []
-        for kind, (start, end) in enumerate(pairwise(bounds.tolist())):
-            rows = order[start:end]
-            inputs = hidden.index_select(0, rows).float()
-            logits = matmul(inputs, weight[kind].T).add_(bias[kind])
-            scores = native().cross_entropy(buffer(logits), buffer(targets[rows]), thread_count())
-            nats[rows] = torch.from_numpy(scores)
-            saved += [rows, inputs, logits]
-        ctx.save_for_backward(weight, *saved)
-        return nats
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *saved = ctx.saved_tensors
-        to_hidden = weight.new_zeros(len(upstream), weight.shape[2])
-        to_weight = weight.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
-        to_bias = weight.new_empty(weight.shape[:2])
-        for kind in range(len(weight)):
-            rows, inputs, slopes = saved[3 * kind : 3 * kind + 3]
-            slopes = slopes * upstream[rows, None]
-            if ctx.needs_input_grad[0]:
-                to_hidden.index_copy_(0, rows, matmul(slopes, weight[kind]))
-            if to_weight is not None:
-                matmul(slopes.T, inputs, out=to_weight[kind])
-            to_bias[kind] = slopes.sum(0)
-        return to_hidden, to_weight, to_bias, None, None
 
 
 class _TritonLoss(torch.autograd.Function):
@@ -156,13 +117,6 @@ class _TritonLoss(torch.autograd.Function):
         return to_hidden, to_weight, to_bias, None, None
 
 
-_LOSSES: dict[str, Callable[..., Tensor]] = {
-    "torch": _loss_reference,
-    "cpp": _CppLoss.apply,
-    "triton": _TritonLoss.apply,
-}
-
-
 def text_logits(hidden: Tensor, weight: Tensor) -> Tensor:
     """Float32 logits [N, word] from hidden [N, H], with the product in the type of a frozen weight [word, H].
 
@@ -175,9 +129,7 @@ def text_logits(hidden: Tensor, weight: Tensor) -> Tensor:
 
 def text_nats(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
     """Nats [N] of targets [N] under `text_logits` plus bias [word], differentiable in `hidden`."""
-    if hidden.is_cuda:  # The Triton loss is tiled for a thousand codes.
-        return F.cross_entropy(text_logits(hidden, weight) + bias, targets, reduction="none")
-    return head_loss(hidden, weight[None], bias[None], torch.zeros_like(targets), targets)
+    return F.cross_entropy(text_logits(hidden, weight) + bias, targets, reduction="none")
 
 
 class _WideProduct(torch.autograd.Function):
@@ -191,21 +143,6 @@ class _WideProduct(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         (weight,) = ctx.saved_tensors
         return torch.mm(upstream.to(weight.dtype), weight, out_dtype=torch.float32), None
-
-
-def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """`left @ right` for float32 matrices, by this CPU's fastest library, outside autograd and autocast."""
-    if _prefers_onednn() and left.numel():
-        product = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-        return product if out is None else out.copy_(product)
-    return torch.mm(left, right, out=left.new_empty(len(left), right.shape[1]) if out is None else out)
-
-
-@cache
-def _prefers_onednn() -> bool:
-    """torch's default, MKL, runs at under half of oneDNN's rate on AMD's Zen 5."""
-    info = Path("/proc/cpuinfo")
-    return torch.backends.mkldnn.is_available() and info.exists() and "AuthenticAMD" in info.read_text()
 
 
 def head_sample(

@@ -31,13 +31,12 @@ def test_each_device_gets_its_fastest_back_end(monkeypatch):
 def test_the_argument_beats_the_environment(monkeypatch):
     monkeypatch.setenv("DUALCAST_BACKEND", "Torch")
     assert set(backends.describe("cpu").values()) == {"torch"}
-    assert backends.choose("head_loss", "cpu", "cpp") == "cpp"
+    assert backends.choose("head_sample", "cpu", "cpp") == "cpp"
 
 
 def test_the_environment_skips_an_operator_without_that_back_end(monkeypatch):
-    monkeypatch.setitem(backends.OPERATORS, "head_loss", ("torch", "cpp"))
     monkeypatch.setenv("DUALCAST_BACKEND", "triton")
-    assert backends.choose("head_loss", "cpu") == "cpp"
+    assert backends.choose("rewards", "cpu") == "cpp"
 
 
 @pytest.mark.parametrize(("device", "backend"), [("cpu", "triton"), ("cuda", "cpp"), ("cpu", "fortran")])
