@@ -146,6 +146,14 @@ def test_help_imports_nothing_heavy(command):
     assert not {"torch", "pandas", "numpy"} & set(result.stderr.split())
 
 
+def test_info_without_torch_says_what_to_install(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert main(["info"]) == 0
+    assert "training needs pip install 'dualcast[torch]'" in " ".join(capsys.readouterr().out.split())
+    assert main(["info", "--device", "cuda"]) == 1
+    assert "the device cuda needs torch" in capsys.readouterr().err
+
+
 def test_info_names_each_operators_back_end(capsys):
     assert main(["info", "--device", "cpu"]) == 0
     assert "rvq_encode cpp" in " ".join(capsys.readouterr().out.split())
