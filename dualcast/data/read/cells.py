@@ -225,7 +225,7 @@ def _spread(cells: pd.Series) -> pd.Series:
 
 def _shows_point(text: pa.ChunkedArray) -> bool:
     """Whether plain numbers can be taken at their word. The first few nearly always tell."""
-    head = text[:_SAMPLE]
+    head = text.filter(pc.not_equal(text, ""))[:_SAMPLE] if "" in text[:1].to_pylist() else text[:_SAMPLE]
     dotted = pc.match_substring(head, ".").to_numpy()
     return bool((dotted & matches(head, r".*\d.*") & ~matches(head, _EITHER_MARK)).any()) or not (
         pc.any(pc.match_substring(text, ".")).as_py()
@@ -243,11 +243,11 @@ def _to_float(text: pa.ChunkedArray) -> np.ndarray:
 
 
 def _bare(text: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Without currency signs, spacing or a spreadsheet's errors, and with (1.5) or 1.5- as -1.5."""
+    """Without currency signs, spacing or a spreadsheet's errors, and with an accountant's (1.5) as -1.5."""
     text = pc.replace_substring(pc.utf8_lower(pc.utf8_normalize(text, "NFKC")), "−", "-")
     for pattern, replacement in (
         (rf"{_SPREADSHEET_ERROR}|[\s'’\p{{Cf}}]", ""),
-        (r"^\((.*)\)$|^(.*\d)-$", r"-\1\2"),
+        (r"^\((.*)\)$", r"-\1"),
         (rf"^(-?){_CURRENCY}|{_CURRENCY}$", r"\1"),
     ):
         text = pc.replace_substring_regex(text, pattern, replacement)

@@ -22,6 +22,7 @@ from dualcast.data.read.cells import (
     named,
     parse_amounts,
     roles,
+    text_of,
 )
 from dualcast.data.read.columns import holds_tickers
 from dualcast.data.read.delimited import Name, Row
@@ -277,11 +278,11 @@ def _amounts(
         return shown.pop()
 
     percent = _says(_PERCENT, cells, [column])
-    bare = (
-        cells[column].astype("string").str.replace("[%％]", "", regex=True)
-        if percent.any()
-        else cells[column]
-    )
+    bare = cells[column]
+    if percent.any() or _says(r".*\d-", cells, [column]).any():
+        bare = (
+            text_of(bare).str.replace("[%％]", "", regex=True).str.replace(r"^(.*\d)-$", r"-\1", regex=True)
+        )
     try:
         amounts = parse_amounts(bare, options.decimal, settle, strict)
     except InputError as error:
