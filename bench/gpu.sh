@@ -55,7 +55,7 @@ if not torch.cuda.is_available():
     sys.exit("torch sees no CUDA device; bench/gpu.sh --toy runs the same steps on the CPU")
 END
 
-# A step that ends early leaves its seconds to the next.
+# Each step gets about half as long again as it took on an H200, and what earlier steps left over.
 log=$output/log.txt
 : >"$log"
 failed=()
@@ -74,16 +74,16 @@ step() {
   fi
 }
 
-pytest=("$python" -u -m pytest -q -rsfE --tb=short --durations=8)
+pytest=("$python" -u -m pytest -q -rsfE --tb=short --durations=5)
 suite() { step "$name" "$1" "${pytest[@]}" "${@:2}" "${options[@]}" --results="$output/results"; }
 
-$toy || step build 60 "$python" setup.py build_ext --inplace
+$toy || step build 45 "$python" setup.py build_ext --inplace
 for name in "${steps[@]}"; do
   case $name in
-    forecasts) suite 110 bench/test_decoder.py::TestGreedy bench/test_qwen3.py ;;
-    tests) step tests 90 env OMP_NUM_THREADS=1 "${pytest[@]}" -p no:benchmark "${tests[@]}" ;;
-    operators) suite 80 bench/test_{quantiser,head,tokenizer}.py bench/test_decoder.py::TestSampling "${others[@]}" ;;
-    training) suite 60 bench/test_training.py ;;
+    forecasts) suite 120 bench/test_decoder.py::TestGreedy bench/test_qwen3.py ;;
+    tests) step tests 80 env OMP_NUM_THREADS=1 "${pytest[@]}" -p no:benchmark "${tests[@]}" ;;
+    operators) suite 140 bench/test_{quantiser,head,tokenizer}.py bench/test_decoder.py::TestSampling "${others[@]}" ;;
+    training) suite 55 bench/test_training.py ;;
   esac
 done
 timeout 15 "$python" -m bench.report --print --results="$output/results" | tee "$output/report.md" || failed+=(report)

@@ -45,7 +45,7 @@ def time_forecasts(bench, model, work, rounds, series, with_news=False):
     queue = iter(list(requests(model, rounds + -(-rounds // 3), series, with_news)))
 
     def forecast():
-        return model.forecast(horizon=models.HORIZON, progress=False, **next(queue))
+        return model.forecast(horizon=models.HORIZON, jumps="keep", progress=False, **next(queue))
 
     for _ in range(-(-rounds // 3)):
         forecast()
