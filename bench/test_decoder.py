@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM
 
 from bench import llama, models
@@ -15,6 +14,7 @@ from bench.harness import OURS
 from dualcast.decode.trajectories import trajectory_uniforms
 from dualcast.model.backbone import load_backbone
 from dualcast.train.fast.network import Batch, FastNetwork
+from dualcast.train.loop import without_cudnn
 
 PATCHES = 4
 GREEDY = "16 greedy tokens at full depth"
@@ -44,8 +44,7 @@ def with_generate(reference):
     model.model._modules = backbone._modules | {"embed_tokens": nn.Embedding.from_pretrained(table)}
     options = {"max_new_tokens": 4 * PATCHES, "do_sample": False, "eos_token_id": None, "pad_token_id": None}
 
-    # cuDNN's attention would be compiled anew for each length.
-    @sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    @without_cudnn()
     def generate(history):
         ids = torch.cat(
             [torch.tensor([len(table) - 1]), (history + torch.arange(4) * rows.shape[1]).flatten()]

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 from weakref import WeakSet
 
+from dualcast.devices import usable_gpus
 from dualcast.errors import DualcastError
 
 if TYPE_CHECKING:
@@ -179,10 +180,9 @@ def is_launched() -> bool:
 
 def new_accelerator() -> Any:
     """Accelerate's handle on this job. Processes other than the first say only what goes wrong."""
-    import torch
     from accelerate import Accelerator, InitProcessGroupKwargs
 
-    on_gpu = torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true"
+    on_gpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true" and usable_gpus()
     group = InitProcessGroupKwargs(timeout=_PATIENCE)
     accelerator = Accelerator(cpu=not on_gpu, kwargs_handlers=[group])
     if not accelerator.is_main_process:

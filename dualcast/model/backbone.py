@@ -1,6 +1,7 @@
 """The frozen language model as transformers has it, for training and for backbones of any kind."""
 
 import copy
+import logging
 from dataclasses import replace
 from importlib.util import find_spec
 from itertools import chain
@@ -11,23 +12,33 @@ import torch
 from torch import Tensor, nn
 
 from dualcast.config import ModelConfig
+from dualcast.devices import gpu_faults, usable_gpus
 from dualcast.errors import BackendError, InputError
 from dualcast.model.backbone_files import check_depth, check_mark, mark_of, unloadable
-from dualcast.ops.backends import is_since_ampere, needs_torch
+from dualcast.ops.backends import is_since_ampere, needs_torch, obstacle
 
 Backbone = Any
 """A transformers model without its text head. Its attributes depend on the architecture."""
 
+log = logging.getLogger("dualcast")
+
 
 def pick_device(name: str | torch.device | None) -> torch.device:
-    """The named device, or a GPU if there is one."""
+    """The named device, or a GPU if a usable one is there."""
     if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if str(name) == "cpu:0":  # As Accelerate names it.
+        usable = usable_gpus() or ["cpu"]
+        name = "cuda" if usable != ["cpu"] and f"cuda:{torch.cuda.current_device()}" in usable else usable[0]
+    if str(name) in ("cpu", "cpu:0"):  # The second is Accelerate's name.
         return torch.device("cpu")
-    if str(name) not in ["cpu", *gpus, *["cuda"] * bool(gpus)]:
-        raise InputError(f"there is no device {name}; this machine has {', '.join(['cpu', *gpus])}")
+    faults = gpu_faults()
+    if str(name) not in [*faults, *["cuda"] * bool(faults)]:
+        raise InputError(f"there is no device {name}; this machine has {', '.join(['cpu', *faults])}")
+    # Asking for the current GPU fails where none can start.
+    current = 0 if all(faults.values()) else torch.cuda.current_device()
+    if fault := faults.get(str(name), faults[f"cuda:{current}"]):
+        raise BackendError(f"{name} cannot be used: {fault}")
+    if reason := obstacle("triton", name):
+        log.warning("%s runs on torch, which is slower than the triton back end: %s", name, reason)
     return torch.device(name)
 
 

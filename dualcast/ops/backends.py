@@ -56,11 +56,11 @@ def choose(operator: str, device: torch.device | str, backend: str | None = None
         backend = preferred if preferred in offered else None
     if backend is None:
         fastest = _FASTEST.get(kind, "torch")
-        return fastest if fastest in offered and _obstacle(fastest, kind, device) is None else "torch"
+        return fastest if fastest in offered and obstacle(fastest, device) is None else "torch"
     if backend not in offered:
         raise BackendError(f"{operator} has no {backend!r} back end; choose from {', '.join(offered)}")
-    if obstacle := _obstacle(backend, kind, device):
-        raise BackendError(f"the {backend} back end cannot run {operator}: {obstacle}")
+    if reason := obstacle(backend, device):
+        raise BackendError(f"the {backend} back end cannot run {operator}: {reason}")
     return backend
 
 
@@ -133,8 +133,9 @@ def is_since_ampere(device: torch.device | str) -> bool:
     return torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def _obstacle(backend: str, device_type: str, device: torch.device | str) -> str | None:
+def obstacle(backend: str, device: torch.device | str) -> str | None:
     """Why `backend` cannot run on this device, or None if it can."""
+    device_type = str(device).partition(":")[0]
     if backend == "cpp":
         if device_type != "cpu":
             return f"it runs on the CPU, and the tensors are on {device_type}"
@@ -147,6 +148,8 @@ def _obstacle(backend: str, device_type: str, device: torch.device | str) -> str
             return f"it needs a CUDA device, and the tensors are on {device_type}"
         if device_type == "cuda" and not is_since_ampere(device):
             return "it needs a GPU of compute capability 8.0 or more"
+        if device_type == "cuda" and import_module("torch").version.hip:
+            return "its float32 products need an NVIDIA GPU, and this torch is built for ROCm"
     return None
 
 

@@ -12,6 +12,7 @@ import torch
 from accelerate import Accelerator
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -24,6 +25,11 @@ from dualcast.train.recipe import ScheduleConfig
 logger = logging.getLogger("dualcast")
 _WARM_UP = 0.03
 _DECAY = 0.6
+
+without_cudnn = partial(
+    sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+)
+"""On Hopper, SDPA prefers cuDNN, which compiles for each length and has given NaN gradients under a mask."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,7 @@ def run(stage: Stage, accelerator: Accelerator, state_file: Path, progress: bool
             world.first(partial(record, step + 1, loss))
 
 
+@without_cudnn()
 def take_step(stage: Stage, optimiser: torch.optim.Optimizer, step: int, world: World) -> float:
     """One update, whose loss is returned. One that is not finite changes nothing."""
     parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]

@@ -16,6 +16,7 @@ from dualcast.tokenizer import Tokenizer
 from dualcast.train.card import fine_tuning_in
 from dualcast.train.fast.run import fast_checkpoint
 from dualcast.train.job import Job, attention_for
+from dualcast.train.loop import without_cudnn
 from dualcast.train.output import first_stage_in, training_folder
 from dualcast.train.plan import Plan, make_plan
 from dualcast.train.recipe import Recipe
@@ -24,6 +25,7 @@ from dualcast.train.slow.run import SlowRun
 logger = logging.getLogger("dualcast")
 
 
+@without_cudnn()
 def train(
     recipe: Recipe,
     data: Mapping[str, pd.DataFrame],

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from accelerate.state import AcceleratorState
+from torch.nn import functional as F
 
 from dualcast import DualCast
 from dualcast.data import as_news
@@ -43,7 +44,15 @@ def test_a_recipe_trains_and_forecasts(
     shrunk_recipe, walks, headlines, steps, tmp_path, monkeypatch, name, device
 ):
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", device)
+    attention, with_cudnn = F.scaled_dot_product_attention, set()
+
+    def attend(*arguments, **options):
+        with_cudnn.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return attention(*arguments, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", attend)
     train(shrunk_recipe(name), {"w": walks}, tmp_path, news={"w": as_news(headlines)}, progress=False)
+    assert with_cudnn == {False} and torch.backends.cuda.cudnn_sdp_enabled()
     assert list(steps) == ["embeddings", "sft", "grpo"]
     assert all(counts["launches"] for own in steps.values() for counts in own)
     first, second = steps["grpo"]
