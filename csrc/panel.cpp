@@ -4,10 +4,13 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <cfloat>
 #include <cstring>
+#include <functional>
 #include <optional>
 #include <string_view>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -23,6 +26,9 @@ using Indices = py::array_t<int64_t, py::array::c_style>;
 
 // Rows below which a second thread costs more than it saves.
 constexpr int64_t kRowsPerTask = 1 << 15;
+constexpr uint64_t kDay = 86'400'000'000;
+// In microseconds. A missing stamp lies before it, even one that was in nanoseconds.
+constexpr int64_t kEarliest = -9'000'000'000'000'000;
 
 void check_runs(const Indices& starts, const Indices& ends, int64_t rows) {
   bool fits = starts.size() == ends.size();
@@ -101,49 +107,72 @@ std::pair<Indices, std::vector<int64_t>> group_runs(const Indices& values, const
   return {groups, leaders};
 }
 
-// The ids and offsets of a long table, whose ids are Arrow's large strings. Nothing unless the rows are in
-// the order of their ids, with rising stamps and no missing close.
-std::optional<std::pair<std::vector<std::string_view>, Indices>> series_runs(const Indices& text_offsets,
-                                                                      const py::buffer& text,
-                                                                      const Indices& stamps,
-                                                                      const Doubles& close, int threads) {
+// The runs of a column of Arrow's large strings: their texts and offsets. Nothing if a text is empty or recurs.
+std::optional<std::pair<std::vector<std::string_view>, Indices>> text_runs(const Indices& text_offsets,
+                                                                           const py::buffer& text) {
   const py::buffer_info bytes = text.request();
-  const int64_t rows = stamps.size(), *edges = text_offsets.data();
-  if (close.size() != rows || text_offsets.size() != rows + 1 || edges[rows] > bytes.size) {
-    throw py::value_error("the columns differ in length");
-  }
+  const int64_t rows = text_offsets.size() - 1, *edges = text_offsets.data();
+  if (rows < 0 || edges[rows] > bytes.size) throw py::value_error("the offsets lie outside the text");
   const char* letters = static_cast<const char*>(bytes.ptr);
   const auto id = [&](int64_t row) { return std::string_view(letters + edges[row], edges[row + 1] - edges[row]); };
 
-  // Bisection finds where each run would end, and whole blocks of memory then show that it does.
   std::vector<int64_t> bounds{0};
   std::vector<std::string_view> ids;
+  std::unordered_set<std::string_view> seen;
   for (int64_t first = 0; first < rows; bounds.push_back(first)) {
-    int64_t low = first, high = first + 1;
-    while (high < rows && id(high) == id(first)) low = high, high += high - first;
+    // Bisection finds where the run would end, and whole blocks of memory then show that it does.
+    const std::string_view own = ids.emplace_back(id(first));
+    int64_t low = first, high = first + 1, uneven = 0;
+    while (high < rows && id(high) == own) low = high, high += high - first;
     for (high = std::min(high, rows); high - low > 1;) {
       const int64_t middle = (low + high) / 2;
-      (id(middle) == id(first) ? low : high) = middle;
+      (id(middle) == own ? low : high) = middle;
     }
-    if (id(first) <= (ids.empty() ? "" : ids.back())) return std::nullopt;
-    ids.emplace_back(id(first));
+    for (int64_t row = first; row < high; ++row) uneven |= edges[row + 1] - edges[row] - own.size();
+    if (uneven || own.empty() || !seen.insert(own).second ||
+        std::memcmp(own.data(), own.data() + own.size(), (high - first - 1) * own.size())) {
+      return std::nullopt;
+    }
     first = high;
   }
-  std::vector<char> sound(ids.size());
-  for_each_run(bounds.data(), ids.size(), threads, [&](int64_t run) {
-    const int64_t first = bounds[run], stop = bounds[run + 1], width = id(first).size(), *ticks = stamps.data();
-    const double* prices = close.data();
-    // Signs and differences, where comparisons of 64 bits would keep these loops off the vector units.
-    uint64_t uneven = 0, falls = 0;
-    for (int64_t row = first; row < stop; ++row) uneven |= edges[row + 1] - edges[row] - width;
-    for (int64_t row = first + 1; row < stop; ++row) falls |= uint64_t(ticks[row]) - uint64_t(ticks[row - 1]) - 1;
-    double missing = 0;
-    for (int64_t row = first; row < stop; ++row) missing = prices[row] != prices[row] ? 1 : missing;
-    sound[run] = !uneven && !(falls >> 63) && !missing && ticks[first] != INT64_MIN && ticks[first] <= ticks[stop - 1] &&
-                 !std::memcmp(letters + edges[first], letters + edges[first + 1], (stop - first - 1) * width);
-  });
-  if (std::count(sound.begin(), sound.end(), false)) return std::nullopt;
   return std::pair(ids, Indices(bounds.size(), bounds.data()));
+}
+
+// Whether all lie from `least` up and are finite, or else are NaN where that is `allowed`. Signs of differences
+// of their bits decide most columns, since comparisons would keep the loop off the vector units.
+bool within(const double* values, int64_t count, double least, bool allowed) {
+  const auto bits = [](double value) {
+    uint64_t word;
+    return std::memcpy(&word, &value, 8), word;
+  };
+  uint64_t outside = 0;
+  for (int64_t at = 0; at < count; ++at) outside |= (bits(values[at]) - bits(least)) | (bits(DBL_MAX) - bits(values[at]));
+  const auto fits = [&](double value) { return (least <= value && value <= DBL_MAX) || value != value; };
+  return !(outside >> 63) || (allowed && std::all_of(values, values + count, fits));
+}
+
+// Whether a reader would leave these series as they are: stamps that rise, with no stray date at either end and
+// no live row after weeks or months, and numbers that are possible.
+bool runs_are_sound(const Indices& offsets, const Indices& stamps, const Doubles& close,
+                    const std::vector<Doubles>& ranges, const std::optional<Doubles>& volume, int threads) {
+  const int64_t runs = offsets.size() - 1, *bounds = offsets.data(), rows = stamps.size();
+  bool fits = runs > 0 && !bounds[0] && bounds[runs] == rows && close.size() == rows &&
+              (!volume || volume->size() == rows) && std::adjacent_find(bounds, bounds + runs + 1, std::greater_equal()) == bounds + runs + 1;
+  for (const Doubles& column : ranges) fits &= column.size() == rows;
+  if (!fits) throw py::value_error("the columns differ in length");
+  std::vector<char> sound(runs);
+  for_each_run(bounds, runs, threads, [&](int64_t run) {
+    const int64_t first = bounds[run], count = bounds[run + 1] - first, *ticks = stamps.data() + first;
+    const auto gap = [&](int64_t at) { return uint64_t(ticks[at]) - uint64_t(ticks[at - 1]); };
+    uint64_t falls = 0;
+    for (int64_t at = 1; at < count; ++at) falls |= gap(at) - 1;
+    bool good = !(falls >> 63) && kEarliest < ticks[0] && ticks[0] <= ticks[count - 1];
+    good &= count < 4 || (std::max(gap(1), gap(count - 1)) < 300 * kDay && std::min(gap(count - 2), gap(count - 3)) < 6 * kDay);
+    good &= within(close.data() + first, count, DBL_MIN, false);
+    for (const Doubles& column : ranges) good &= within(column.data() + first, count, DBL_MIN, true);
+    sound[run] = good && (!volume || within(volume->data() + first, count, 0, true));
+  });
+  return !std::count(sound.begin(), sound.end(), false);
 }
 
 }  // namespace
@@ -152,7 +181,8 @@ void bind_panel(py::module_& m) {
   m.def("search_runs", &search_runs);
   m.def("gather_runs", &gather_runs);
   m.def("group_runs", &group_runs);
-  m.def("series_runs", &series_runs);
+  m.def("text_runs", &text_runs);
+  m.def("runs_are_sound", &runs_are_sound);
 }
 
 }  // namespace dualcast

@@ -153,9 +153,8 @@ def check_levels(horizon: int, quantiles: Sequence[float]) -> np.ndarray:
     if not (isinstance(horizon, Integral) and 1 <= horizon <= MAX_HORIZON):
         raise InputError(f"horizon must be a whole number from 1 to {MAX_HORIZON}; got {horizon!r}")
     levels = np.atleast_1d(quantiles)
-    if not (
-        levels.ndim == 1 and len(levels) and levels.dtype.kind == "f" and ((levels > 0) & (levels < 1)).all()
-    ):
+    listed = levels.tolist() if levels.ndim == 1 and levels.dtype.kind == "f" else []
+    if not (listed and all(0 < level < 1 for level in listed)):
         raise InputError(f"quantiles must be numbers between 0 and 1, like [0.1, 0.9]; got {quantiles!r}")
     return levels.astype(np.float64)
 

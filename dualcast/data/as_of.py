@@ -2,6 +2,7 @@
 
 import datetime
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Self
@@ -42,6 +43,9 @@ class Cutoff(NamedTuple):
 
 @lru_cache(maxsize=64)
 def read_moment(text: str) -> Origin:
+    if re.fullmatch(r"(19|20)\d\d-\d\d-\d\d", text):
+        with suppress(ValueError):  # The usual spelling needs none of the readers' work.
+            return Origin(pd.Timestamp(np.datetime64(text, "us")), True)
     parsed = parse_stamps(pd.Series([text]))
     moment = pd.Timestamp(parsed.wall[0])
     if not np.isnat(parsed.offset[0]):

@@ -21,9 +21,9 @@ from dualcast.grammar import MIN_PRICES
 from dualcast.ops.backends import native
 
 
-def parse_origin(origin: Any, stamps: pd.Index) -> Origin | int:
+def parse_origin(origin: Any, stamps: np.ndarray, zone: datetime.tzinfo | None) -> Origin | int:
     """An origin for prices with these stamps: a step if they are numbered."""
-    if not isinstance(stamps, pd.DatetimeIndex):
+    if stamps.dtype.kind != "M":
         if not re.fullmatch(r"-?\d+", str(origin).strip()):
             raise InputError(
                 f"the prices have no dates, so the origin must be a step's number, not {origin!r}"
@@ -32,7 +32,7 @@ def parse_origin(origin: Any, stamps: pd.Index) -> Origin | int:
     if isinstance(origin, datetime.date | np.datetime64) and not pd.isna(origin):
         moment = pd.Timestamp(origin)
         # pandas holds a day's bar as its midnight.
-        names_a_day = moment == moment.normalize() and stamps.tz is None and stamps[-50:].is_normalized
+        names_a_day = moment == moment.normalize() and zone is None and _are_dates(stamps)
         bare = type(origin) is datetime.date or getattr(origin, "dtype", None) == "M8[D]"
         return Origin(moment.tz_localize(None), True) if names_a_day or bare else Origin(moment, False)
     try:
@@ -95,8 +95,8 @@ class Cutter:
     """Counts each series' bars up to one origin. A bar is seen once it ends, or if it is named."""
 
     def __init__(self, origin: Any, panel: Panel, calendar: str | None) -> None:
-        self._panel, self._calendar = panel, calendar
-        self._origin = parse_origin(origin, self._index(max(panel.offsets[1] - 50, 0), panel.offsets[1]))
+        self._panel, self._calendar, self._zone = panel, calendar, getattr(panel.dtype, "tz", None)
+        self._origin = parse_origin(origin, panel.stamps[: panel.offsets[1]], self._zone)
         self.notes: list[str] = []
         self.near: int = (
             int(self._origin.moment.to_datetime64().astype("M8[us]").astype(np.int64))
@@ -120,25 +120,28 @@ class Cutter:
         firsts = np.maximum(settled - evidence_at(panel.stamps, floors, settled), floors)
         hints = list(map(hash, map(hinted_market, panel.ids)))
         groups, leaders = native().group_runs(ticks, firsts, possible, hints)
-        counts = [self._count(self._index(firsts[at], possible[at]), origin, panel.ids[at]) for at in leaders]
+        counts = [
+            self._count(panel.stamps[firsts[at] : possible[at]], origin, panel.ids[at]) for at in leaders
+        ]
         return firsts + np.array(counts)[groups]
 
-    def _index(self, start: int, end: int) -> pd.Index:
-        return as_axis(self._panel.stamps[start:end], getattr(self._panel.dtype, "tz", None))
-
-    def _count(self, stamps: pd.DatetimeIndex, origin: Origin, item_id: str) -> int:
-        if stamps.tz is None and not (instants(stamps)[-50:].view(np.int64) % _DAY).any():
-            count = self._days(stamps, origin, item_id)
+    def _count(self, stamps: np.ndarray, origin: Origin, item_id: str) -> int:
+        dates = self._zone is None and _are_dates(stamps)
+        if dates and origin.whole_day:
+            count = int(stamps.view(np.int64).searchsorted(self.near, side="right"))
+        elif dates:
+            count = self._days(self._index(stamps), origin, item_id)
         elif origin.whole_day:
-            count = self._until_midnight(stamps, origin.moment, item_id)
+            count = self._until_midnight(self._index(stamps), origin.moment, item_id)
         else:
-            count = self._until_moment(stamps, origin.moment, item_id)
+            count = self._until_moment(self._index(stamps), origin.moment, item_id)
         return count - self._period_is_open(stamps[:count], origin.moment)
+
+    def _index(self, stamps: np.ndarray) -> Any:
+        return as_axis(stamps, self._zone)
 
     def _days(self, dates: pd.DatetimeIndex, origin: Origin, item_id: str) -> int:
         day = origin.moment.tz_localize(None).to_datetime64().astype("M8[D]")
-        if origin.whole_day:
-            return int(instants(dates).searchsorted(day, side="right"))
         # Zones differ by up to a day, so the bars of three dates are in question.
         settled, possible = instants(dates).searchsorted([day - DAY, day + 2 * DAY])
         if settled == possible or settled < 2:
@@ -189,11 +192,12 @@ class Cutter:
         close = schedule.market.closes(np.array([local.date()], "M8[D]"))[0]
         return close if last.tz else close.tz_localize(None)
 
-    def _period_is_open(self, stamps: pd.DatetimeIndex, moment: pd.Timestamp) -> bool:
+    def _period_is_open(self, values: np.ndarray, moment: pd.Timestamp) -> bool:
         """A week or month that is stamped at its start may hold a price from after the origin."""
-        recent = instants(stamps)[-8:]
+        recent = values[-8:]
         if len(recent) < 8 or recent[-1] - recent[0] < 45 * DAY or (gap := usual_gap(recent) // DAY) < 6:
             return False
+        stamps = self._index(recent)
         last, day = stamps[-1].tz_localize(None).normalize(), moment.tz_localize(None).normalize()
         if gap >= 28 and last.day <= 4:
             end = last + pd.offsets.MonthEnd(round(gap / 30.4))
@@ -223,6 +227,10 @@ def _ended_by(panel: Panel, series: np.ndarray, ends: np.ndarray, moment: int) -
         own = np.diff(stamps[-evidence_in(stamps) :].view(np.int64)) / day
         ended[at] = own.max() < 0.8 and own.sum() > 7
     return rows[ended]
+
+
+def _are_dates(stamps: np.ndarray) -> bool:
+    return not (stamps[-50:].view(np.int64) % _DAY).any()
 
 
 def _localised(wall: pd.Timestamp, zone: datetime.tzinfo | None) -> pd.Timestamp:

@@ -1,28 +1,25 @@
 """Prices as flat columns with offsets, and the windows of them that every forecaster is given."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from dualcast.data.calendar.axis import TimeAxis
 from dualcast.data.calendar.markets import hinted_market
 from dualcast.data.calendar.spacing import as_axis
 from dualcast.data.checks import Track
 from dualcast.data.clock import EventIndex
-from dualcast.data.read.frames import COLUMNS, FIELDS, Bars, runs
-from dualcast.data.read.options import MAX_SERIES
+from dualcast.data.read.frames import FIELDS, Bars, runs
 from dualcast.data.read.prices import as_prices
 from dualcast.data.stamps import instants
+from dualcast.data.typed import typed_prices
 from dualcast.errors import InputError
 from dualcast.forecaster import History, SharedNews
 from dualcast.ops.backends import native, thread_count
-
-_DATES = np.dtype("M8[us]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +44,7 @@ class Panel:
             return prices
         if isinstance(prices, list) and prices and isinstance(prices[0], Track):
             return cls.of_tracks(prices)
-        return _clean_panel(prices) or cls.of_frame(as_prices(prices))
+        return cls(*typed) if (typed := typed_prices(prices)) else cls.of_frame(as_prices(prices))
 
     @classmethod
     def of_frame(cls, prices: pd.DataFrame) -> Self:
@@ -90,35 +87,6 @@ def tracks_of(prices: pd.DataFrame) -> list[Track]:
 def track_of(bars: Bars) -> Track:
     """The one series that `series_bars` gives."""
     return Track(bars.ids[0], instants(bars.stamps), bars.stamps.dtype, bars.close, bars.fields)
-
-
-def _clean_panel(frame: Any) -> Panel | None:
-    """The short way, for a frame that is already as the readers give it. None for anything else."""
-    if type(frame) is not pd.DataFrame:
-        return None
-    names = frame.columns.tolist()
-    if names[:3] != COLUMNS or names[3:] != [name for name in FIELDS if name in names] or not len(frame):
-        return None
-    # Making a Series of each column would take longer than all the rest of preparing one forecast.
-    arrays = getattr(frame, "_iter_column_arrays", lambda: (frame[name].values for name in names))
-    ids, stamps, *numbers = arrays()
-    if not (
-        isinstance(ids, pd.arrays.ArrowStringArray)
-        and stamps.dtype == _DATES
-        and all(column.dtype == np.float64 for column in numbers)
-    ):
-        return None
-    text = ids.__arrow_array__()
-    text = text.chunk(0) if text.num_chunks == 1 else text.combine_chunks()
-    if text.null_count or text.type != pa.large_string():
-        return None
-    stamps, (close, *fields) = np.ascontiguousarray(stamps), map(np.ascontiguousarray, numbers)
-    _, edges, letters = text.buffers()
-    edges = np.frombuffer(edges, np.int64, len(close) + 1, 8 * text.offset)
-    found = native().series_runs(edges, letters or b"", stamps.view(np.int64), close, thread_count())
-    if found is None or len(found[0]) > MAX_SERIES:
-        return None
-    return Panel(*found, stamps, _DATES, close, dict(zip(names[3:], fields, strict=True)))
 
 
 class WindowNews(NamedTuple):
@@ -261,9 +229,10 @@ class Windows(Sequence[History]):
     def copy(self) -> Self:
         """With columns of their own, which hold nothing but the windows' bars."""
         columns = [self.close, *self.fields.values()]
-        (close, *fields), offsets = native().gather_runs(columns, self.starts, self.ends, thread_count())
-        named = dict(zip(self.fields, fields, strict=True))
-        return replace(self, close=close, fields=named, starts=offsets[:-1].copy(), ends=offsets[1:])
+        block, offsets = native().gather_runs(columns, self.starts, self.ends, thread_count())
+        close, named = block[0], {name: block[at] for at, name in enumerate(self.fields, 1)}
+        rest = self.axes, self.axis_of, self.news, self.events
+        return type(self)(self.item_ids, close, named, offsets[:-1].copy(), offsets[1:], *rest)
 
     def rows_by_axis(self) -> list[np.ndarray]:
         """The windows that have each of `axes`."""

@@ -197,7 +197,7 @@ class Panel:
     def first_bar_from(self, start: Any) -> int:
         """A time with no zone is read on the clock of the stamps."""
         try:
-            origin = parse_origin(start, self.stamps)
+            origin = parse_origin(start, instants(self.stamps), getattr(self.stamps, "tz", None))
         except InputError as error:
             raise InputError(f"--start: {error}") from None
         if isinstance(origin, int):

@@ -7,20 +7,20 @@ Times are whole microseconds on the market's clock. docs/seasonality.md has the 
 """
 
 from collections.abc import Sequence
-from datetime import tzinfo
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from dualcast.data.calendar.axis import TimeAxis, session_stamps
 from dualcast.data.calendar.days import weekday
 from dualcast.data.calendar.markets import Market
 from dualcast.data.calendar.schedule import DAILY_EVIDENCE, evidence_in
-from dualcast.data.calendar.spacing import as_axis
+from dualcast.data.calendar.spacing import as_axis, bar_size
 from dualcast.data.event_columns import EventColumns
 from dualcast.data.panel import Windows
-from dualcast.data.stamps import DAY, instants, usual_gap
+from dualcast.data.stamps import DAY, instants
 from dualcast.forecaster import History, Holidays
 from dualcast.grammar import MAX_HORIZON
 from dualcast.ops.backends import native, thread_count
@@ -96,8 +96,8 @@ def _scales(
     sessions: dict[Market | None, _Sessions] = {}
     for number, axis in enumerate(windows.axes):
         bars = len(axis.recent) // 8
-        if axis.run and not windows.events:
-            (market, stop), known = axis.run, min(bars - 1, past)
+        if axis.run and axis.run.unbroken and not windows.events:
+            (market, stop, _), known = axis.run, min(bars - 1, past)
             own = sessions.get(market) or sessions.setdefault(market, _sessions(market, config))
             shared[number, past - known : past] = own.past[stop - 1 - known : stop - 1]
             shared[number, past:] = own.coming[stop - 1 : stop - 1 + horizon]
@@ -168,10 +168,18 @@ def _prior(axis: TimeAxis, count: int, config: SeasonalityConfig) -> _Prior:
     """For the axis' last `count` bars."""
     if axis.run:
         own, stop = _sessions(axis.run.market, config), axis.run.stop
-        parts = own.past[stop - count : stop - 1], own.coming[stop - 1 : stop - 1 + MAX_HORIZON]
-        return _Prior(own.ends[stop - count : stop + MAX_HORIZON], np.concatenate(parts), 1)
+        days = axis.stamps[-count:].view(np.int64)
+        at = np.arange(stop - count, stop) if axis.run.unbroken else own.ends[:stop].searchsorted(days + _DAY)
+        past = own.past[at[:-1]]
+        for halt in (at[1:] - at[:-1] > 1).nonzero()[0]:
+            past[halt] = np.sqrt(min(np.square(own.past[at[halt] : at[halt + 1]]).sum(), config.longest_halt))
+        ends = np.concatenate([days + _DAY, own.ends[stop : stop + MAX_HORIZON]])
+        return _Prior(ends, np.concatenate([past, own.coming[stop - 1 : stop - 1 + MAX_HORIZON]]), 1)
     schedule, stamps = axis.schedule, np.concatenate([axis.stamps[-count:], axis.future(MAX_HORIZON)])
-    wall = _wall(as_axis(stamps, axis.zone), schedule.zone) + schedule.lag // np.timedelta64(1, "us")
+    wall = stamps
+    if axis.zone and schedule.zone:
+        wall = instants(pd.DatetimeIndex(as_axis(stamps, schedule.zone)).tz_localize(None))
+    wall = wall.view(np.int64) + schedule.lag // np.timedelta64(1, "us")
     days, market = (wall // _DAY).view("M8[D]"), schedule.market
     if schedule.intraday:
         prior = _intraday(
@@ -189,12 +197,6 @@ def _unforeseen(scales: np.ndarray, days: np.ndarray, market: Market | None) -> 
         return scales
     ordinary = np.diff(days) == DAY
     return np.where(after, np.median(scales[ordinary]), scales) if ordinary.any() else scales
-
-
-def _wall(stamps: Any, zone: tzinfo | None) -> np.ndarray:
-    if stamps.tz and zone:
-        stamps = stamps.tz_convert(zone).tz_localize(None)
-    return instants(stamps).astype("M8[us]", copy=False).view(np.int64)
 
 
 def _days_spanned(
@@ -216,7 +218,7 @@ def _days_spanned(
 
 
 def _daily(days: np.ndarray, market: Market | None, holidays: Holidays, config: SeasonalityConfig) -> _Prior:
-    usual = max(int(usual_gap(days[-MAX_HORIZON:].view(np.int64))), 1)
+    usual = max(int(bar_size(days[-MAX_HORIZON:].view(np.int64))), 1)
     ends = (_last_days(days, usual) + DAY).view(np.int64) * _DAY
     weekdays = weekday(days[1:])
     every_day = len(set(weekdays[-14:])) == 7
@@ -255,8 +257,8 @@ def _intraday(
     config: SeasonalityConfig,
 ) -> _Prior:
     """Slots are the minutes of the day at which bars end, from the day's first on, and one for the night."""
-    bar = max(usual_gap(gaps[-MAX_HORIZON:].cumsum()), 1) / _MINUTE
-    spans, days = gaps / _MINUTE, ((ends - 1) // _DAY).astype("M8[D]")
+    bar = max(bar_size(gaps[-MAX_HORIZON:].cumsum()), 1) / _MINUTE
+    spans, days = gaps / _MINUTE, ((ends - 1) // _DAY).view("M8[D]")
     if erratic:
         return _Prior(ends, np.ones(len(gaps)), len(ends) / len(np.unique(days)))
     width, long = max(bar, 1), spans >= bar + config.shortest_night
@@ -288,7 +290,9 @@ def _intraday(
         rate[opens:] += np.diff(opening, prepend=0) / lengths[opens:]
         apart[[*(opens + np.arange(3)) % count, closes - 1, closes, last]] = True
         variance = (rate * lengths).cumsum()[slot[1:]] * bar / width + config.night * (rate * lengths).sum()
-    variance += (rate * lengths).sum() * (_days_spanned(days, market, holidays, config) - 1)
+    later = np.flatnonzero(np.diff(days.view(np.int64)))
+    spanned = _days_spanned(np.append(days[0], days[later + 1]), market, holidays, config)
+    variance[later] += (rate * lengths).sum() * (spanned - 1)
     traded = np.clip(spans - closed, bar / 2, config.longest_halt * 1440)
     variance = np.where(
         nights, variance, rate[of] * traded + config.lunch * np.clip(closed, 0, config.shortest_night)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from dualcast.data import Panel, Windows, joined_future, stamp_text
 from dualcast.data.as_of import moment_text
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
     from dualcast.results.risk import Risk
 
+_TEXT = pd.StringDtype("pyarrow", np.nan)
 _MOST_REVISIONS = 5
 _ROWS_AT_ONCE = 2**20
 
@@ -93,7 +95,20 @@ class Forecast:
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each series and step: item_id, timestamp, predictions (the median), and each quantile."""
-        return pd.DataFrame(self.columns() | {"item_id": pd.Index(self.item_ids).array.repeat(self.horizon)})
+        ids = pa.array(self.item_ids, pa.large_string()).take(np.arange(self.median.size) // self.horizon)
+        stamps, numbers = self._timestamps, np.empty((1 + len(self.levels), *self.median.shape))
+        numbers[0], numbers[1:] = self.median, self.quantiles.transpose(2, 0, 1)
+        blocks = [
+            (pd.arrays.ArrowStringArray(ids, dtype=_TEXT), np.array([0])),
+            (
+                stamps.array.copy() if getattr(stamps, "tz", None) else stamps.values.copy()[None],
+                np.array([1]),
+            ),
+            (numbers.reshape(len(numbers), -1), np.arange(2, 2 + len(numbers))),
+        ]
+        # The constructor's checks would take longer than the forecast.
+        rows = pd.RangeIndex.from_range(range(self.median.size))
+        return pd.api.internals.create_dataframe_from_blocks(blocks, rows, _header(*self.levels).view())
 
     def columns(self) -> dict[str, Any]:
         """Those of `to_frame` as arrays, without the cost of a frame."""
@@ -256,6 +271,11 @@ class Forecast:
 
     def __repr__(self) -> str:
         return self.summary(most=10)
+
+
+@lru_cache(maxsize=16)
+def _header(*levels: float) -> pd.Index:
+    return pd.Index(["item_id", "timestamp", "predictions", *(str(float(level)) for level in levels)])
 
 
 def _price(value: float, like: float | None = None) -> str:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dualcast.data.calendar.days import NO_FIT, Schedule, allowed_strays
+from dualcast.data.calendar.days import CONVINCING, NO_FIT, Schedule, allowed_strays
 from dualcast.data.calendar.markets import Market, candidates, market_named
 from dualcast.data.calendar.schedule import DAILY_EVIDENCE, Evidence, closed_days, future_of, infer
-from dualcast.data.calendar.spacing import as_axis, is_even
-from dualcast.data.stamps import instants, usual_gap
+from dualcast.data.calendar.spacing import MICROSECONDS_A_DAY, as_axis, bar_size, is_even, size_changes
+from dualcast.data.stamps import instants
 from dualcast.forecaster import Holidays
 from dualcast.grammar import MAX_HORIZON, MIN_PRICES
 
@@ -20,14 +20,16 @@ _SPAN = np.datetime64("1952-01-01"), np.datetime64("2048-12-31")
 
 
 class SessionRun(NamedTuple):
-    """Stamps that are consecutive sessions of a market, or with None weekdays. Most daily series' are.
+    """Stamps that are sessions of the market which is tried first, or with None weekdays. Most daily ones are.
 
-    All about them is then a slice of that market's own tables, and nothing has to be inferred.
+    All about them then comes from that market's own tables, and nothing has to be inferred.
     """
 
     market: Market | None
     stop: int
     """The place of the next session in `session_stamps`."""
+    unbroken: bool = True
+    """Whether no session is missing."""
 
 
 class TimeAxis(NamedTuple):
@@ -54,8 +56,10 @@ class TimeAxis(NamedTuple):
         hint: str | None,
         holidays: Holidays,
     ) -> "TimeAxis":
-        plain = not holidays and dtype == _DATES and whole.endswith(recent)
-        run = _session_run(whole, calendar, hint) if plain else None
+        run = _session_run(whole, calendar, hint) if dtype == _DATES and not holidays else None
+        if run and not whole.endswith(recent):
+            shared = np.isin(np.frombuffer(recent, np.int64), np.frombuffer(whole, np.int64)).all()
+            run = _broken(run) if shared and whole.endswith(recent[-8:]) else None
         return cls(recent, whole, dtype, calendar, hint, holidays, run)
 
     @classmethod
@@ -98,7 +102,7 @@ class TimeAxis(NamedTuple):
 
     def is_even(self, bars: int) -> bool:
         """Of the last so many."""
-        return self.run is not None or is_even(self.whole_stamps[-bars:])
+        return bool(self.run and self.run.unbroken) or is_even(self.whole_stamps[-bars:])
 
     def future(self, horizon: int) -> np.ndarray:
         """The coming stamps, as `instants` gives them."""
@@ -107,7 +111,7 @@ class TimeAxis(NamedTuple):
         if self.dated:
             return future_of(self._evidence, self.holidays, max(horizon, MAX_HORIZON))[0][:horizon]
         steps = self.whole_stamps
-        return steps[-1] + usual_gap(steps) * np.arange(1, horizon + 1)
+        return steps[-1] + bar_size(steps) * np.arange(1, horizon + 1)
 
     def notes(self, horizon: int) -> list[str]:
         """Any doubts about those."""
@@ -173,9 +177,32 @@ def _session_run(stamps: bytes, calendar: str | None, hint: str | None) -> Sessi
 
     seen = min(count, DAILY_EVIDENCE)
     if pointed_to or not stop_in(None, seen):
-        return SessionRun(market, stop) if (stop := stop_in(market, count)) else None
+        if stop := stop_in(market, count):
+            return SessionRun(market, stop)
+        return _with_halts(np.frombuffer(stamps, np.int64), market, pointed_to)
     # With no holiday to go by, the likeliest market is assumed unless it has one among these days.
     first, past = _session_ticks(market)[0].searchsorted([np.frombuffer(stamps, np.int64)[-seen], last + 1])
     if first and seen - (past - first) > allowed_strays(seen) and (stop := stop_in(None, count)):
         return SessionRun(None, stop)
     return None
+
+
+def _with_halts(stamps: np.ndarray, market: Market, pointed_to: bool) -> SessionRun | None:
+    ticks, recent = _session_ticks(market)[0], stamps[-DAILY_EVIDENCE:]
+    stop = int(ticks.searchsorted(stamps[-1])) + 1
+    span = ticks[max(stop - len(stamps) - len(recent) // 8, 0) : stop]
+    if stop >= len(ticks) - MAX_HORIZON or not np.array_equal(
+        span.take(span.searchsorted(stamps), mode="clip"), stamps
+    ):
+        return None
+    weekdays = np.diff(_session_ticks(None)[0].searchsorted([recent[0], recent[-1] + 1]))[0]
+    convinces = pointed_to or weekdays - (stop - ticks.searchsorted(recent[0])) >= CONVINCING
+    daily = 2 * np.count_nonzero(recent[1:] - recent[:-1] == MICROSECONDS_A_DAY) > len(recent)
+    steady = convinces and daily and not size_changes((recent - recent[0]) / MICROSECONDS_A_DAY)
+    return _broken(SessionRun(market, stop)) if steady else None
+
+
+def _broken(run: SessionRun) -> SessionRun | None:
+    """In a year whose holidays the calendar lacks, a missing day is no halt."""
+    year = session_stamps(run.market).item(run.stop - 1).year
+    return run._replace(unbroken=False) if run.market and run.market.knows(year) else None

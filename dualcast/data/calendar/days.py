@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data.calendar.markets import Market, candidates
+from dualcast.data.calendar.spacing import bar_size
 from dualcast.data.stamps import DAY, usual_gap
 
 NO_FIT = (
@@ -19,7 +20,7 @@ NO_FIT = (
 _EVE = np.timedelta64(11, "h")
 """In UTC, the earliest that any market's next day begins."""
 _NEW_YORK, _ROLLOVER = ZoneInfo("America/New_York"), np.timedelta64(17, "h")
-_CONVINCING = 6
+CONVINCING = 6
 """Holidays kept in common, beyond which no other market is tried."""
 
 
@@ -109,7 +110,7 @@ def market_of_days(clues: Clues) -> tuple[Market | None, Callable[[], bool]]:
     fits = []
     for market, pointed_to in clues.markets():
         fit = fit_days(market, clues.days(market))
-        if fit and (fit.holidays >= _CONVINCING or (pointed_to and market.name != "24/7")):
+        if fit and (fit.holidays >= CONVINCING or (pointed_to and market.name != "24/7")):
             return market, lambda: True
         if fit and not fit.missing:
             return market, lambda: not never_rests and _fits_no_other(market, clues)  # noqa: B023
@@ -174,7 +175,7 @@ Days = Callable[[np.datetime64, np.datetime64], np.ndarray]
 
 def daily_schedule(clues: Clues) -> Schedule:
     days = clues.days()
-    gap = int(usual_gap(days) // DAY) if len(days) > 1 else 1
+    gap = int(bar_size(days) // DAY) if len(days) > 1 else 1
     if gap >= 27 or gap % 7 == 0:
         return _periodic_schedule(clues, gap)
     week = usual_week(days)

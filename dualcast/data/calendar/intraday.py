@@ -23,12 +23,13 @@ Grid = Callable[[np.ndarray], np.ndarray]
 def intraday_schedule(clues: Clues, bar: np.timedelta64) -> Schedule:
     """A market's regular hours if the stamps fill them, and otherwise the stamps' own times of day."""
     whole, words = clues, _in_words(bar)
-    erratic = (np.diff(clues.moments) % bar != _NO_TIME).mean() > 0.4 or bar < np.timedelta64(1, "s")
+    gaps, size = np.diff(clues.moments.view(np.int64)), bar.astype("m8[us]").view(np.int64)
+    erratic = np.count_nonzero(gaps[gaps != size] % size) > 0.4 * len(gaps) or bar < np.timedelta64(1, "s")
     if not erratic and _ends_live(clues, bar):
         clues = replace(clues, moments=clues.moments[:-1])
     wall, last = clues.wall(), clues.moments[-1]
     all_day = len(np.unique(_distinct(_time_of_day(wall)) // _HOUR)) * _HOUR + bar > 22 * _HOUR
-    unbroken = bool((np.diff(clues.moments) == bar).all())
+    unbroken = bool((gaps[: len(wall) - 1] == size).all())
     rests = not unbroken and clues.hint != "24/7" and _rests(clues, bar, bool(all_day))
 
     if not erratic and (clues.named or not (all_day or clues.hint == "24/7")):
@@ -102,7 +103,7 @@ def _on_market(
     sessions = market.sessions(days[0] - 7 * DAY, days[-1] + 7 * DAY)
     for stamping in _STAMPINGS if inside or clues.named else ():
         grid = _grid(market, bar, stamping, sessions)
-        spanned = grid[(grid >= wall[0]) & (grid <= wall[-1])]
+        spanned = grid[grid.searchsorted(wall[0]) : grid.searchsorted(wall[-1], "right")]
         filled = np.isin(_distinct(_time_of_day(spanned)), times)
         fills = len(filled) and filled[0] and filled[-1] and filled.mean() >= 0.9
         possible = fills or (clues.named and len(days) < 3)
@@ -177,13 +178,16 @@ def _following(
 
 
 def _time_of_day(wall: np.ndarray) -> np.ndarray:
-    return (wall.view(np.int64) % MICROSECONDS_A_DAY).view("m8[us]")
+    ticks = wall.view(np.int64)  # NumPy divides by a constant far faster than it takes a remainder.
+    return (ticks - ticks // MICROSECONDS_A_DAY * MICROSECONDS_A_DAY).view("m8[us]")
 
 
 def _distinct(values: np.ndarray) -> np.ndarray:
     """NumPy sorts and compares times far more slowly than their integers."""
     ticks = np.sort(values.view(np.int64))
-    return ticks[np.diff(ticks, prepend=ticks[:1] - 1) > 0].view(values.dtype)
+    first = np.ones(len(ticks), bool)
+    first[1:] = ticks[1:] > ticks[:-1]
+    return ticks[first].view(values.dtype)
 
 
 def _usual_times(wall: np.ndarray) -> np.ndarray:

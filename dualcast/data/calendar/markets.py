@@ -6,8 +6,7 @@ That library takes up to seconds to work out a calendar, so its answers are kept
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import tzinfo
+from datetime import date, tzinfo
 from functools import cache, lru_cache
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -39,14 +38,13 @@ _BY_SUFFIX = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in
 _COIN = re.compile(r"CRYPTO|^(BTC|ETH)|USD[TC]$|-USD$")
 _COMPLETE_BEFORE = 2025
 """Every version of exchange-calendars that is admitted has all the holidays before this year."""
-_FIRST_YEAR, _FIRST_DAY, _CENTURY_DAYS = 1950, -7305, 36525
+_FIRST_YEAR, _FIRST_DAY, _CENTURY_DAYS = 1950, date(1950, 1, 1).toordinal(), 36525
 """Calendars are worked out a century at a time, which takes the library no longer than a year."""
 _SLACK = 30  # Days by which centuries drift from that length.
 _NO_BREAK = np.iinfo(np.int16).min
 
 
-@dataclass(frozen=True)
-class Market:
+class Market(NamedTuple):
     """Days are datetime64[D]. Beyond the years that its calendar knows, it keeps its usual week and hours."""
 
     name: str
@@ -95,7 +93,7 @@ class Market:
 
     def _table(self, column: str, first: np.datetime64, last: np.datetime64) -> np.ndarray:
         """Of every session in the centuries that hold these days, and so perhaps one more."""
-        start, stop = (day.astype("M8[D]").view(np.int64).item() - _FIRST_DAY for day in (first, last))
+        start, stop = (np.datetime64(day, "D").item().toordinal() - _FIRST_DAY for day in (first, last))
         centuries = range((start - _SLACK) // _CENTURY_DAYS, (stop + _SLACK) // _CENTURY_DAYS + 1)
         parts = [_century(self.name, number)[column] for number in centuries or [0]]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)

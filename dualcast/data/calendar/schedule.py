@@ -11,8 +11,8 @@ import pandas as pd
 from dualcast.data.calendar.days import NO_FIT, Clues, Schedule, daily_schedule
 from dualcast.data.calendar.intraday import intraday_schedule
 from dualcast.data.calendar.markets import Market, hinted_market, market_named
-from dualcast.data.calendar.spacing import as_axis, in_days, size_changes
-from dualcast.data.stamps import DAY, instants, usual_gap
+from dualcast.data.calendar.spacing import as_axis, bar_size, in_days, size_changes
+from dualcast.data.stamps import DAY, instants
 from dualcast.errors import InputError
 from dualcast.forecaster import History, Holidays
 
@@ -120,7 +120,7 @@ def infer(evidence: Evidence) -> Schedule:
     clues = Clues(values, evidence.zone, named, evidence.hint)
     if len(values) < 2:
         return Schedule("unknown", lambda n, _: values[-1] + DAY * np.arange(1, n + 1), UTC, note=NO_FIT)
-    gap = usual_gap(values)
+    gap = bar_size(values)
     if gap.astype(np.int64) < _MOST_OF_A_DAY:
         return replace(intraday_schedule(clues, gap), intraday=True)
     return daily_schedule(clues)

@@ -5,6 +5,8 @@ from datetime import tzinfo
 import numpy as np
 import pandas as pd
 
+from dualcast.data.stamps import usual_gap
+
 MICROSECONDS_A_DAY = 86_400_000_000
 LONGEST_CLOSURE = 14.0
 """Days. No market's holidays last longer."""
@@ -19,6 +21,18 @@ def as_axis(stamps: np.ndarray, zone: tzinfo | None) -> pd.Index:
     if zone is None:
         return pd.DatetimeIndex(stamps, copy=False)
     return pd.DatetimeIndex(stamps.view(np.int64), dtype=pd.DatetimeTZDtype("us", zone), copy=False)
+
+
+def bar_size(values: np.ndarray) -> Any:
+    """`usual_gap`, at once where most neighbours are as close as any."""
+    ticks = values.view(np.int64)
+    gaps = ticks[1:] - ticks[:-1]
+    at = gaps.argmin()
+    return (
+        values[at + 1] - values[at]
+        if 2 * np.count_nonzero(gaps == gaps[at]) >= len(gaps)
+        else usual_gap(values)
+    )
 
 
 def in_days(stamps: np.ndarray) -> np.ndarray:
