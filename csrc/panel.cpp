@@ -48,13 +48,15 @@ void for_each_run(const int64_t* bounds, int64_t runs, int threads, F fn) {
 }
 
 // The first row of each sorted run that is not below its target.
-Indices search_runs(const Indices& values, const Indices& starts, const Indices& ends, const Indices& targets) {
+Indices search_runs(const Indices& values, const Indices& starts, const Indices& ends,
+                    const Indices& targets) {
   check_runs(starts, ends, values.size());
   if (targets.size() != starts.size()) throw py::value_error("each run needs a target");
   Indices found(starts.size());
   const int64_t* column = values.data();
   for (int64_t run = 0; run < starts.size(); ++run) {
-    const int64_t* first = std::lower_bound(column + starts.data()[run], column + ends.data()[run], targets.data()[run]);
+    const int64_t* first =
+        std::lower_bound(column + starts.data()[run], column + ends.data()[run], targets.data()[run]);
     found.mutable_data()[run] = first - column;
   }
   return found;
@@ -107,14 +109,17 @@ std::pair<Indices, std::vector<int64_t>> group_runs(const Indices& values, const
   return {groups, leaders};
 }
 
-// The runs of a column of Arrow's large strings: their texts and offsets. Nothing if a text is empty or recurs.
+// The runs of a column of Arrow's large strings: their texts and offsets. Nothing if a text is empty or
+// recurs.
 std::optional<std::pair<std::vector<std::string_view>, Indices>> text_runs(const Indices& text_offsets,
                                                                            const py::buffer& text) {
   const py::buffer_info bytes = text.request();
   const int64_t rows = text_offsets.size() - 1, *edges = text_offsets.data();
   if (rows < 0 || edges[rows] > bytes.size) throw py::value_error("the offsets lie outside the text");
   const char* letters = static_cast<const char*>(bytes.ptr);
-  const auto id = [&](int64_t row) { return std::string_view(letters + edges[row], edges[row + 1] - edges[row]); };
+  const auto id = [&](int64_t row) {
+    return std::string_view(letters + edges[row], edges[row + 1] - edges[row]);
+  };
 
   std::vector<int64_t> bounds{0};
   std::vector<std::string_view> ids;
@@ -138,26 +143,28 @@ std::optional<std::pair<std::vector<std::string_view>, Indices>> text_runs(const
   return std::pair(ids, Indices(bounds.size(), bounds.data()));
 }
 
-// Whether all lie from `least` up and are finite, or else are NaN where that is `allowed`. Signs of differences
-// of their bits decide most columns, since comparisons would keep the loop off the vector units.
+// Whether all lie from `least` up and are finite, or else are NaN where that is `allowed`. Signs of
+// differences of their bits decide most columns, since comparisons would keep the loop off the vector units.
 bool within(const double* values, int64_t count, double least, bool allowed) {
   const auto bits = [](double value) {
     uint64_t word;
     return std::memcpy(&word, &value, 8), word;
   };
   uint64_t outside = 0;
-  for (int64_t at = 0; at < count; ++at) outside |= (bits(values[at]) - bits(least)) | (bits(DBL_MAX) - bits(values[at]));
+  for (int64_t at = 0; at < count; ++at)
+    outside |= (bits(values[at]) - bits(least)) | (bits(DBL_MAX) - bits(values[at]));
   const auto fits = [&](double value) { return (least <= value && value <= DBL_MAX) || value != value; };
   return !(outside >> 63) || (allowed && std::all_of(values, values + count, fits));
 }
 
-// Whether a reader would leave these series as they are: stamps that rise, with no stray date at either end and
-// no live row after weeks or months, and numbers that are possible.
+// Whether a reader would leave these series as they are: stamps that rise, with no stray date at either end
+// and no live row after weeks or months, and numbers that are possible.
 bool runs_are_sound(const Indices& offsets, const Indices& stamps, const Doubles& close,
                     const std::vector<Doubles>& ranges, const std::optional<Doubles>& volume, int threads) {
   const int64_t runs = offsets.size() - 1, *bounds = offsets.data(), rows = stamps.size();
   bool fits = runs > 0 && !bounds[0] && bounds[runs] == rows && close.size() == rows &&
-              (!volume || volume->size() == rows) && std::adjacent_find(bounds, bounds + runs + 1, std::greater_equal()) == bounds + runs + 1;
+              (!volume || volume->size() == rows) &&
+              std::adjacent_find(bounds, bounds + runs + 1, std::greater_equal()) == bounds + runs + 1;
   for (const Doubles& column : ranges) fits &= column.size() == rows;
   if (!fits) throw py::value_error("the columns differ in length");
   std::vector<char> sound(runs);
@@ -167,7 +174,8 @@ bool runs_are_sound(const Indices& offsets, const Indices& stamps, const Doubles
     uint64_t falls = 0;
     for (int64_t at = 1; at < count; ++at) falls |= gap(at) - 1;
     bool good = !(falls >> 63) && kEarliest < ticks[0] && ticks[0] <= ticks[count - 1];
-    good &= count < 4 || (std::max(gap(1), gap(count - 1)) < 300 * kDay && std::min(gap(count - 2), gap(count - 3)) < 6 * kDay);
+    good &= count < 4 || (std::max(gap(1), gap(count - 1)) < 300 * kDay &&
+                          std::min(gap(count - 2), gap(count - 3)) < 6 * kDay);
     good &= within(close.data() + first, count, DBL_MIN, false);
     for (const Doubles& column : ranges) good &= within(column.data() + first, count, DBL_MIN, true);
     sound[run] = good && (!volume || within(volume->data() + first, count, 0, true));

@@ -38,7 +38,8 @@ struct Config {
   Values aftermath_days, aftermath_shares;
 
   explicit Config(py::handle from) {
-    FIELD(clip), FIELD(trust_smooth), FIELD(trust_slot), FIELD(trust_edge), FIELD(evident), FIELD(fewest_bars);
+    FIELD(clip), FIELD(trust_smooth), FIELD(trust_slot), FIELD(trust_edge), FIELD(evident),
+        FIELD(fewest_bars);
     FIELD(earnings), FIELD(other_event), FIELD(trust_event), FIELD(event_clip), FIELD(recent_days);
     FIELD(long_days), FIELD(anchor), FIELD(reversion_days), FIELD(aftermath_days), FIELD(aftermath_shares);
   }
@@ -66,7 +67,8 @@ struct Prior {
         kernel(column<double>(from, "kernel")) {
     FIELD(per_day), FIELD(cycle), FIELD(opens), FIELD(closes);
     const auto outside = [&](int64_t slot) { return slot < 0 || slot >= static_cast<int64_t>(apart.size()); };
-    if (ends.size() != scales.size() + 1 || (!slots.empty() && (slots.size() != scales.size() || cycle < 1)) ||
+    if (ends.size() != scales.size() + 1 ||
+        (!slots.empty() && (slots.size() != scales.size() || cycle < 1)) ||
         std::any_of(slots.begin(), slots.end(), outside)) {
       throw py::value_error("the prior's arrays do not fit together");
     }
@@ -77,10 +79,13 @@ struct Prior {
 struct Events {
   Array<int64_t> dates, timings, kinds, earnings, offsets;
 
-  explicit Events(py::handle from) { FIELD(dates), FIELD(timings), FIELD(kinds), FIELD(earnings), FIELD(offsets); }
+  explicit Events(py::handle from) {
+    FIELD(dates), FIELD(timings), FIELD(kinds), FIELD(earnings), FIELD(offsets);
+  }
 };
 
-// The returns that one series' events fall on. An event has one span of them, or two if its timing is unknown.
+// The returns that one series' events fall on. An event has one span of them, or two if its timing is
+// unknown.
 struct Hits {
   struct Span {
     int64_t event, first, stop;
@@ -99,8 +104,11 @@ Hits place(const Events& events, int64_t window, const Prior& prior) {
   for (int64_t row = events.offsets.data()[window]; row < events.offsets.data()[window + 1]; ++row) {
     if (dates[row] >= ends.front() - kDay && dates[row] < ends.back()) hits.rows.push_back(row);
   }
-  std::stable_sort(hits.rows.begin(), hits.rows.end(), [&](int64_t a, int64_t b) { return dates[a] < dates[b]; });
-  const auto after = [&](int64_t time) { return std::upper_bound(ends.begin(), ends.end(), time) - ends.begin(); };
+  std::stable_sort(hits.rows.begin(), hits.rows.end(),
+                   [&](int64_t a, int64_t b) { return dates[a] < dates[b]; });
+  const auto after = [&](int64_t time) {
+    return std::upper_bound(ends.begin(), ends.end(), time) - ends.begin();
+  };
   for (size_t event = 0; event < hits.rows.size(); ++event) {
     const int64_t midnight = dates[hits.rows[event]], timing = events.timings.data()[hits.rows[event]];
     const bool during = timing == kDuring;
@@ -118,7 +126,8 @@ Hits place(const Events& events, int64_t window, const Prior& prior) {
         length = std::max<int64_t>(after(stop) + !during - first, 1);
         in_full = stop > ends.back() ? std::max<double>(length, prior.per_day) : length;
       }
-      hits.spans.push_back({int64_t(event), first - 1, std::min(first + length, bars) - 1, weight, weight / in_full});
+      hits.spans.push_back(
+          {int64_t(event), first - 1, std::min(first + length, bars) - 1, weight, weight / in_full});
     }
   }
   return hits;
@@ -164,9 +173,11 @@ void add_profile(Values& scales, const Values& moves, const Prior& prior, const 
     seen[slot[at]] += counts;
   }
   for (int pass = 0; pass < 2; ++pass) {  // A crash raises the mean that it is first clipped to.
-    for (int64_t s = 0; s < slots; ++s) limits[s] = c.clip * (total[s] + c.trust_edge) / (seen[s] + c.trust_edge);
+    for (int64_t s = 0; s < slots; ++s)
+      limits[s] = c.clip * (total[s] + c.trust_edge) / (seen[s] + c.trust_edge);
     std::fill(total.begin(), total.end(), 0);
-    for (int64_t at = 0; at < count; ++at) total[slot[at]] += sizes[at] = std::min(sizes[at], limits[slot[at]]);
+    for (int64_t at = 0; at < count; ++at)
+      total[slot[at]] += sizes[at] = std::min(sizes[at], limits[slot[at]]);
   }
   const double whole = std::accumulate(total.begin(), total.end(), 0.0);
   if (!(whole > 0)) return;
@@ -184,7 +195,8 @@ void add_profile(Values& scales, const Values& moves, const Prior& prior, const 
     const double near = near_total / near_seen, difference = total[s] * unit - seen[s] * near;
     const double excess = std::max(std::abs(difference) - c.evident * near * std::sqrt(seen[s]), 0.0);
     const double shrunk = std::abs(difference) / (seen[s] + (prior.apart[s] ? c.trust_edge : c.trust_slot));
-    own[s] = near + std::copysign(std::max(shrunk, seen[s] < c.fewest_bars ? 0 : excess / seen[s]), difference);
+    own[s] =
+        near + std::copysign(std::max(shrunk, seen[s] < c.fewest_bars ? 0 : excess / seen[s]), difference);
     weights += seen[s] * own[s], squares += seen[s] * own[s] * own[s];
   }
   // Weighted by size, so that slots in which nothing trades leave the others near 1.
@@ -215,7 +227,8 @@ Values event_variances(const Values& scales, const Values& moves, double per_day
     double size = c.other_event;
     if (events.earnings.data()[hits.rows[e]]) {
       const double calm = recent > 0 ? std::clamp(mean_move(c.long_days) / recent, 1. / 3, 3.) : 1;
-      size = c.earnings * std::pow(calm, c.anchor * std::exp((known - event.start) / (c.reversion_days * per_day)));
+      size = c.earnings *
+             std::pow(calm, c.anchor * std::exp((known - event.start) / (c.reversion_days * per_day)));
     }
     event.prior = std::max(size * size - 1, 0.0) * unit;
 
@@ -225,11 +238,11 @@ Values event_variances(const Values& scales, const Values& moves, double per_day
       for (int64_t at = span->first; at < span->stop; ++at) {
         const double usual = scales[at] * scales[at];
         expected += span->share * std::sqrt(usual + span->share * event.prior);
-        event.ordinary += span->share * usual, shares += span->share;
+        event.ordinary += span->share * usual, shares += span->share * span->share;
         if (over &= at < count) moved += span->share * moves[at];
       }
     }
-    event.ordinary /= std::max(shares, 1e-12);
+    event.ordinary /= std::max(shares, 1e-12);  // Now the variance of all its bars together.
     event.seen = over && known >= c.fewest_bars && recent * expected > 0;
     event.size = event.seen ? moved / (recent * expected) : 0;
   }
@@ -241,7 +254,8 @@ Values event_variances(const Values& scales, const Values& moves, double per_day
   std::stable_sort(order.begin(), order.end(), [&](int64_t a, int64_t b) { return kind(a) < kind(b); });
   Values variances(number), starts, seen, raw, clipped;
   for (int64_t at = 0; at < number; ++at) {
-    if (at == 0 || kind(order[at]) != kind(order[at - 1])) starts.clear(), seen = raw = clipped = {c.trust_event};
+    if (at == 0 || kind(order[at]) != kind(order[at - 1]))
+      starts.clear(), seen = raw = clipped = {c.trust_event};
     const Event& event = all[order[at]];
     starts.push_back(std::max<double>(event.start, starts.empty() ? 0 : starts.back()));
     // Two rows for one announcement must not learn from each other.
@@ -264,7 +278,8 @@ void add_events(Values& scales, int64_t from, const Values& moves, double per_da
   const Values excess = event_variances(scales, moves, per_day, events, hits, day * at_once, c);
   for (int64_t at = from; at < count; ++at) scales[at] *= scales[at];
   for (const Hits::Span& span : hits.spans) {
-    for (int64_t at = std::max(span.first, from); at < span.stop; ++at) scales[at] += span.share * excess[span.event];
+    for (int64_t at = std::max(span.first, from); at < span.stop; ++at)
+      scales[at] += span.share * excess[span.event];
     const int64_t next = span.first + 1;
     const auto spent = [&](int64_t at) { return c.aftermath((clock[at] - clock[next]) / day + 1 / per_day); };
     for (int64_t at = std::max(next, from); at < std::min(next + lasts, count); ++at) {
@@ -278,13 +293,15 @@ void add_events(Values& scales, int64_t from, const Values& moves, double per_da
 // returns, and whether an event falls on each of those returns.
 std::pair<Array<double>, Array<bool>> seasonal_scales(const Array<double>& close, const Array<int64_t>& ends,
                                                       const Array<int64_t>& rows, py::handle given_prior,
-                                                      py::handle given_events, py::handle config, int64_t count,
-                                                      int64_t past, int64_t horizon, int threads) {
+                                                      py::handle given_events, py::handle config,
+                                                      int64_t count, int64_t past, int64_t horizon,
+                                                      int threads) {
   const Prior prior(given_prior);
   const Events events(given_events);
   const Config c(config);
   bool fits = count > 0 && past >= 0 && horizon >= 0 && count + horizon <= int64_t(prior.scales.size()) &&
-              events.offsets.size() == ends.size() + 1 && events.offsets.data()[ends.size()] <= events.dates.size();
+              events.offsets.size() == ends.size() + 1 &&
+              events.offsets.data()[ends.size()] <= events.dates.size();
   for (int64_t at = 0; fits && at < rows.size(); ++at) {
     const int64_t row = rows.data()[at];
     fits = 0 <= row && row < ends.size() && count < ends.data()[row] && ends.data()[row] <= close.size();
@@ -306,7 +323,8 @@ std::pair<Array<double>, Array<bool>> seasonal_scales(const Array<double>& close
       if (!hits.spans.empty()) add_events(scales, from, moves, prior.per_day, events, hits, c);
     }
     std::fill_n(all_scales + at * width, from + shift, 1);
-    std::copy(scales.begin() + from, scales.begin() + count + horizon, all_scales + at * width + from + shift);
+    std::copy(scales.begin() + from, scales.begin() + count + horizon,
+              all_scales + at * width + from + shift);
     std::fill_n(all_falls + at * width, width, false);
     for (const Hits::Span& span : hits.spans) {
       for (int64_t hit = std::max(span.first, from); hit < std::min(span.stop, count + horizon); ++hit) {

@@ -290,3 +290,17 @@ def test_a_closure_that_came_without_notice_is_not_foreseen(calendar, origin):
         "a", np.resize([1.0, 1.01], len(days)), pd.DatetimeIndex(days).as_unit("us"), calendar=calendar
     )
     assert scales_of([history], 16, 1)[1][0, 0] == 1
+
+
+@pytest.mark.parametrize(
+    ("minutes", "expected"),
+    [
+        (None, [2.286665562, 2.363956586, 1.21914582, 1.019803903, 1.0]),
+        (30, [6.728734732, 2.008778152, 1.470143861, 6.849002176, 1.571193214]),
+    ],
+)
+def test_saved_models_keep_the_factors_that_they_were_trained_with(spring, minutes, expected):
+    dates = spring[[15, 25, 35, 45]].append(pd.DatetimeIndex(["2024-04-10"]))
+    events = events_on(dates, ["during", "unknown", "after_close", "before_open", "unknown"])
+    history = series(bars_on(spring, minutes) if minutes else spring, events=events)
+    np.testing.assert_allclose(coming(history, 16)[[0, 1, 2, 13, 15]], expected, rtol=1e-8)

@@ -240,7 +240,7 @@ def test_bad_settings_are_named(options, message):
 
 @pytest.mark.parametrize(
     ("answer", "message"),
-    [(np.ones((1, 64)), "shape"), (np.full((1, 64, 9), np.nan), "NaN.*'S000' at 2020"), ("up", "array")],
+    [(np.ones((1, 64)), "shape"), (np.full((1, 64, 15), np.nan), "NaN.*'S000' at 2020"), ("up", "array")],
 )
 def test_a_bad_forecast_is_blamed_on_its_model(answer, message):
     with pytest.raises(InputError, match=f"spy.*{message}"):

@@ -20,7 +20,7 @@ _SPAN = np.datetime64("1952-01-01"), np.datetime64("2048-12-31")
 
 
 class SessionRun(NamedTuple):
-    """Stamps that are sessions of the market which is tried first, or with None weekdays. Most daily ones are.
+    """Stamps that are sessions of the market which is tried first, or with None weekdays, as most daily are.
 
     All about them then comes from that market's own tables, and nothing has to be inferred.
     """

@@ -1,6 +1,7 @@
 """How far apart a series' bars lie, and where that changes. Stamps are steps or datetime64[us]."""
 
 from datetime import tzinfo
+from typing import Any
 
 import numpy as np
 import pandas as pd
