@@ -83,14 +83,17 @@ class _Pairs:
         shared = np.bincount(columns, sizes) > 1
         # What a series shares with no other goes to a last column, which is dropped.
         columns = np.where(shared, shared.cumsum() - 1, shared.sum())[columns]
-        now, before = np.full((2, len(rows), shared.sum() + 1), np.nan, np.float32)
+        now, before = np.empty((2, len(rows), shared.sum() + 1), np.float32)
         ages, markets = np.zeros(now.shape[1]), np.zeros(len(rows), np.intp)
         codes = list(dict.fromkeys(timing.market for timing in cohort.timings))
         places = np.split(columns, np.cumsum(list(map(len, spans)))[:-1])
         for timing, place in zip(cohort.timings[::-1], places[::-1], strict=True):
             at = rows.searchsorted(timing.rows)
-            own = shocks[at, -len(place) :]
-            now[at[:, None], place], before[at[:, None], place[1:]] = own, own[:, :-1]
+            # Columns that the series lack, and the bar before their first, take a column of NaN.
+            own = np.full((len(at), 1 + len(place)), np.nan, np.float32)
+            own[:, 1:], source = shocks[at, -len(place) :], np.zeros(now.shape[1], np.intp)
+            source[place] = np.arange(1, len(place) + 1)
+            now[at], before[at] = own.take(source, axis=1), own.take(source - 1, axis=1, mode="clip")
             ages[place], markets[at] = np.arange(len(place))[::-1], codes.index(timing.market)
 
         self._known = ~np.isnan(now[:, :-1])

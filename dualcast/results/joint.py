@@ -5,14 +5,14 @@ Random numbers are used step by step here, so a shorter forecast's paths are the
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from itertools import count
+from itertools import count, islice
 from operator import call
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -36,6 +36,7 @@ _FEW = 32
 """Up to so many series, their own shocks are drawn as factors are, and so freed of chance correlations."""
 _AT_ONCE = 2**17
 """Values that are worked on together, so that they stay in the cache."""
+_MOST_KEPT = 2**22  # Random numbers: 16 MB.
 _MEASURED = 256  # The paths from which the size of a step is taken.
 _LARGEST_LOG_PRICE = 700.0
 
@@ -112,13 +113,13 @@ class Joint:
             if self.source.heeds_events:
                 events[:] = own_event_factors(self.histories, sizes.shape[1])
             for number, (cohort, dependence) in enumerate(zip(self.cohorts, dependences, strict=True)):
-                rows, random = cohort.rows, np.random.default_rng([self.seed, number])
-                if dependence is None or values.shape[-1] == 1:
-                    values[rows] = values[rows][..., random.permutation(values.shape[-1])]
+                rows, seed, paths = cohort.rows, (self.seed, number), values.shape[-1]
+                if dependence is None or paths == 1:
+                    values[rows] = values[rows][..., np.random.default_rng(seed).permutation(paths)]
                     continue
-                market = _Market(dependence, self.source.persistence[rows], values.shape[-1], random)
-                for step in range(sizes.shape[1]):
-                    advance = market.step(sizes[rows, step], events[rows, step])
+                market = _Market(dependence, self.source.persistence[rows], paths)
+                for step, draw in enumerate(market.draws(seed, sizes.shape[1])):
+                    advance = market.step(draw, sizes[rows, step], events[rows, step])
                     target = values[:, wanted.searchsorted(step)] if step in wanted else None
                     each(partial(_follow, advance, target, rows), market.blocks)
         return values
@@ -152,10 +153,8 @@ class Joint:
 class _Market:
     """Simulated returns of one cohort. Only their ranks are used."""
 
-    def __init__(
-        self, dependence: Dependence, persistence: np.ndarray, paths: int, random: np.random.Generator
-    ) -> None:
-        self._paths, self._random, self._twins = paths, random, dependence.twins
+    def __init__(self, dependence: Dependence, persistence: np.ndarray, paths: int) -> None:
+        self._paths, self._twins = paths, dependence.twins
         loadings, series = dependence.loadings, len(persistence)
         self._links, self._parents = dependence.links, dependence.parents
         self._persistence = persistence.astype(np.float32)[:, None]
@@ -171,22 +170,23 @@ class _Market:
         hours, groups = np.unique(dependence.earliness, return_inverse=True)
         # Each closing hour has factors of its own, in columns of its own.
         self._loadings = np.hstack([loadings * (groups == at)[:, None] for at in range(len(hours))])
-        self._factors = _factor_shocks(loadings.shape[1], hours, paths, random)
+        self._shape = series, loadings.shape[1], tuple(hours.tolist()), paths
+
+    def draws(self, seed: tuple[int, int], steps: int) -> Iterable["_Draw"]:
+        """They depend on no price, so a book that is asked about again, as in a backtest, reuses them."""
+        small = steps * (self._loadings.shape[1] * self._paths + _POOL * len(self._totals)) <= _MOST_KEPT
+        return (_kept_draws if small else _draws)(seed, steps, *self._shape)
 
     @property
     def blocks(self) -> list[slice]:
         return blocks_of(self._totals)
 
-    def step(self, sizes: np.ndarray, events: np.ndarray) -> Callable[[slice], np.ndarray]:
-        """Draw one step. The result moves a block of series on, and gives their sums [series, path]."""
-        factors, scale = next(self._factors)
-        series = len(sizes)
-        pool = self._random.standard_normal(_POOL * series + self._paths, np.float32)
-        windows = sliding_window_view(pool, self._paths)
-        places, spare = self._random.choice(_POOL * series, (2, series), replace=False)
+    def step(self, draw: "_Draw", sizes: np.ndarray, events: np.ndarray) -> Callable[[slice], np.ndarray]:
+        """Begin one step. The result moves a block of series on, and gives their sums [series, path]."""
+        factors, scale, windows, places, spare = draw
         # What an event adds is the series' own news, and leaves its share of the market's as it was.
         ordinary, rows = sizes / events, np.flatnonzero(events > 1)
-        common = np.matmul(ordinary[:, None] * self._loadings, factors, out=self._common)
+        common = np.matmul((ordinary[:, None] * self._loadings).astype(np.float32), factors, out=self._common)
         added = np.sqrt(sizes**2 - ordinary**2)[rows, None]
         common[rows] += added * windows[spare[self._twins[rows]]] * scale
         linked = {} if self._own_size is None else self._linked(lambda row: windows[places[row]])
@@ -216,17 +216,44 @@ class _Market:
         return shocks
 
 
+class _Draw(NamedTuple):
+    """One step's random numbers."""
+
+    factors: np.ndarray
+    scale: np.ndarray
+    windows: np.ndarray
+    """[place, path], of one pool. Each series takes its own shock at `places`, and its event's at `spare`."""
+    places: np.ndarray
+    spare: np.ndarray
+
+
+def _draws(
+    seed: tuple[int, int], steps: int, series: int, factors: int, hours: tuple[float, ...], paths: int
+) -> Iterator[_Draw]:
+    random = np.random.default_rng(seed)
+    for shocks in islice(_factor_shocks(factors, np.array(hours), paths, random), steps):
+        windows = sliding_window_view(random.standard_normal(_POOL * series + paths, np.float32), paths)
+        yield _Draw(*shocks, windows, *random.choice(_POOL * series, (2, series), replace=False))
+
+
+@lru_cache(maxsize=2)
+def _kept_draws(*settings: Any) -> list[_Draw]:
+    return list(_draws(*settings))
+
+
 def _factor_shocks(
     factors: int, hours: np.ndarray, paths: int, random: np.random.Generator
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each step, the factors' shocks at each closing hour [hour * factor, path], and the scale [path]."""
-    variance, total, late = np.ones(paths), np.zeros((0, paths)), np.zeros((len(hours), factors, paths))
+    variance, total = np.ones(paths), np.zeros((0, paths), np.float32)
+    late = np.zeros((len(hours), factors, paths), np.float32)
     for step in count(0 if hours.any() else 1):
         # The largest factor takes evenly spread values, and the scale is drawn given those.
         leading = random.permutation(_student_quantiles(_DEGREES, paths))
         mixing = (_DEGREES + leading**2) / random.chisquare(_DEGREES + 1, paths)
         scale = np.sqrt(variance * mixing / np.mean(variance * mixing))
-        shocks = random.standard_normal((factors, paths), np.float32) * scale
+        shocks = random.standard_normal((factors, paths), np.float32)
+        shocks *= scale.astype(np.float32)
         shocks[0] = leading * np.sqrt(variance / np.mean(variance * mixing))
         shocks = _balanced(shocks, total)
         energy = (shocks[0] ** 2 * (1 - _LEVERAGE * np.sign(shocks[0])) + scale**2) / 2
@@ -243,7 +270,7 @@ def _factor_shocks(
             seen -= late
         if step:
             total = total + shocks if len(total) else shocks
-            yield seen.reshape(-1, paths).astype(np.float32), scale.astype(np.float32)
+            yield seen.reshape(-1, paths).astype(np.float32, copy=False), scale.astype(np.float32)
 
 
 def _balanced(shocks: np.ndarray, others: np.ndarray) -> np.ndarray:
