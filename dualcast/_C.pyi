@@ -9,6 +9,36 @@ class BesideTorch:
     def __enter__(self) -> None: ...
     def __exit__(self, *failure: object) -> None: ...
 
+def search_runs(values: _Indices, starts: _Indices, ends: _Indices, targets: _Indices, /) -> _Indices: ...
+def gather_runs(
+    columns: list[_Doubles], starts: _Indices, ends: _Indices, threads: int, /
+) -> tuple[_Doubles, _Indices]: ...
+def group_runs(
+    values: _Indices, starts: _Indices, ends: _Indices, labels: list[int], /
+) -> tuple[_Indices, list[int]]: ...
+def text_runs(offsets: _Indices, text: object, /) -> tuple[list[str], _Indices] | None: ...
+def runs_are_sound(
+    offsets: _Indices,
+    stamps: _Indices,
+    close: _Doubles,
+    ranges: list[_Doubles],
+    volume: _Doubles | None,
+    threads: int,
+    /,
+) -> bool: ...
+def seasonal_scales(
+    close: _Doubles,
+    ends: _Indices,
+    rows: _Indices,
+    prior: object,
+    events: object,
+    config: object,
+    count: int,
+    past: int,
+    horizon: int,
+    threads: int,
+    /,
+) -> tuple[_Doubles, NDArray[np.bool_]]: ...
 def isa() -> str: ...
 def supported_isas() -> list[str]: ...
 def set_isa(name: str, /) -> None: ...

@@ -1,5 +1,6 @@
 """VaR, ES, scenarios and the commands and charts that show them."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from dualcast import DualCast
 from dualcast.cli import main
+from dualcast.data import market_named
 from dualcast.errors import InputError
 from tests.test_joint import long, on_sessions, one_factor, prices_of, two_markets
 
@@ -184,3 +186,22 @@ def test_saved_paths(run, model, monkeypatch):
         saved.query("path == 7")[columns].to_numpy().tolist()
         == forecast.to_frame()[columns].to_numpy().tolist()
     )
+
+
+def test_a_note_on_the_calendars_end_reaches_the_forecast_and_the_command(run, model):
+    year = next(year for year in range(2027, 2040) if not market_named("XSHG").knows(year))
+    days = market_named("XSHG").sessions(
+        np.datetime64(f"{year - 1}-06-01"), np.datetime64(f"{year - 1}-12-30")
+    )
+    PRICES["A"][: len(days)].set_axis(days).rename_axis("date").rename("600519.SH").to_csv("shanghai.csv")
+    (note,) = model.forecast("shanghai.csv", 10).notes
+    assert f"XSHG lacks holidays of {year}" in note and note in run("risk shanghai.csv")[2]
+
+
+def test_a_forecast_keeps_its_own_copy_of_no_more_than_it_needs(model):
+    close = 100 * np.exp(one_factor(40_000, 2, 0.5).cumsum(0).T.copy() / 100)
+    expected, forecast = (model.forecast(own, 4) for own in (close.copy(), close))
+    close[:] = 1
+    weights = {"0": 0.5, "1": 0.5}
+    assert forecast.risk(weights).equals(expected.risk(weights))
+    assert len(pickle.dumps((forecast.histories, forecast.earlier))) < close.nbytes / 2

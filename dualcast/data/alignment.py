@@ -86,7 +86,9 @@ def lengthened(windows: Windows, earlier: Panel | None) -> Windows:
     stops = earlier.offsets[1:]
     starts = np.maximum(earlier.offsets[:-1], unsound[unsound.searchsorted(stops) - 1] + 1)
     numbers: dict[tuple[bytes, int], int] = {}
-    axes, axis_of, closes, counts = [], [], [], windows.ends - windows.starts + (stops - 1 - starts).clip(0)
+    axes: list[TimeAxis] = []
+    closes: list[np.ndarray] = []
+    axis_of, counts = [], windows.ends - windows.starts + (stops - 1 - starts).clip(0)
     for row, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
         own, before = (
             windows.close[windows.starts[row] : windows.ends[row]],

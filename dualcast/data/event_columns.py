@@ -38,7 +38,8 @@ class EventColumns(NamedTuple):
         for row, (source, axis) in enumerate(zip(windows.events, windows.axis_of.tolist(), strict=True)):
             if source is None:
                 continue
-            own, frame = None, source
+            own = None
+            frame: Any = source
             if isinstance(source, EventIndex):
                 own = source.rows(windows.item_ids[row], lasts[axis])
                 frame = source.of(windows.item_ids[row], lasts[axis]) if own is None else source.frame

@@ -120,16 +120,17 @@ class WindowBuilder:
         hints = list(map(hinted_market, ids))
         axis_of, leaders = native().group_runs(panel.ticks, firsts, ends, list(map(hash, hints)))
         axes, uneven = [], []
+        ticks = panel.ticks
         for row in leaders:
             end = ends.item(row)
-            whole = panel.stamps[firsts.item(row) : end].tobytes()
+            whole = ticks[firsts.item(row) : end].tobytes()
             recent = whole[8 * (starts.item(row) - end) :]
             axes.append(TimeAxis.of(recent, whole, panel.dtype, self.calendar, hints[row], self.holidays))
             uneven.append(not axes[-1].is_even(end - looked_at.item(row)))
         events = None if self.events is None else [self.events] * len(ids)
         windows = Windows(ids, panel.close, panel.fields, starts, ends, axes, axis_of, None, events)
 
-        doubted = []
+        doubted: list[int] = []
         if not self._mended:
             screened = doubtful(panel.close, panel.fields, looked_at, ends)
             doubted = (

@@ -110,7 +110,7 @@ class Windows(Sequence[History]):
     """As in a `Panel`. They are NaN throughout a window that has none."""
     starts: np.ndarray
     ends: np.ndarray
-    axes: Sequence[TimeAxis]
+    axes: list[TimeAxis]
     axis_of: np.ndarray
     """Each window's place in `axes`."""
     news: Sequence[WindowNews] | None = None
@@ -216,15 +216,17 @@ class Windows(Sequence[History]):
     def take(self, rows: Sequence[int] | np.ndarray) -> Self:
         """Those windows, of the same columns."""
         at = np.asarray(rows, np.int64)
-        listed = at.tolist()
-        ids, news, events = (
-            own and list(map(own.__getitem__, listed)) for own in (self.item_ids, self.news, self.events)
+
+        def some(values: Sequence[Any] | None) -> list[Any]:
+            return list(map(values.__getitem__, at.tolist())) if values else []
+
+        used, axis_of = np.unique(self.axis_of[at], return_inverse=True)
+        bars = self.close, self.fields, self.starts[at], self.ends[at]
+        axes, known = (
+            [self.axes[number] for number in used],
+            (some(self.news) or None, some(self.events) or None),
         )
-        used, axis_of = (
-            np.unique(self.axis_of[at], return_inverse=True) if self.axes[1:] else (at[:1] * 0, at * 0)
-        )
-        axes, bars = [self.axes[number] for number in used], (self.starts[at], self.ends[at])
-        return type(self)(ids, self.close, self.fields, *bars, axes, axis_of, news or None, events or None)
+        return type(self)(some(self.item_ids), *bars, axes, axis_of, *known)
 
     def copy(self) -> Self:
         """With columns of their own, which hold nothing but the windows' bars."""
@@ -256,7 +258,9 @@ def future_notes(histories: Sequence[History], horizon: int) -> list[str]:
 
 
 def _joined(columns: Sequence[np.ndarray], dtype: Any = None) -> np.ndarray:
-    return np.ascontiguousarray(columns[0] if len(columns) == 1 else np.concatenate(columns or [[]]), dtype)
+    return np.ascontiguousarray(
+        columns[0] if len(columns) == 1 else np.concatenate(columns or [np.empty(0)]), dtype
+    )
 
 
 def _joined_columns(parts: Sequence[Track | Windows]) -> tuple[np.ndarray, dict[str, np.ndarray]]:

@@ -225,7 +225,7 @@ def _checked(name: str, answer: Any, histories: Sequence[History], horizon: int,
     if forecast.shape != expected:
         raise InputError(f"{name} returned shape {forecast.shape}, not (series, step, quantile) = {expected}")
     if not (finite := np.isfinite(forecast).all(axis=(1, 2))).all():
-        history = histories[finite.argmin()]
+        history = histories[int(finite.argmin())]
         raise InputError(
             f"{name} forecast NaN or infinity for {history.item_id!r} at {history.timestamps[-1]}"
         )

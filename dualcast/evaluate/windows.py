@@ -265,7 +265,8 @@ def _first_busy(open_series: np.ndarray, period: int) -> np.ndarray:
 def sound_windows(windows: Windows, contexts: set[int], settings: Settings) -> Windows:
     """Those in which every model has a history. What a target holds is named, and never leaves one out."""
     _name_faults(windows, min(max(contexts), ENOUGH))
-    builder, reasons = WindowBuilder(jumps=settings.jumps), {}
+    builder = WindowBuilder(jumps=settings.jumps)
+    reasons: dict[int, str] = {}
     for context in sorted(contexts):
         least = min(context, settings.min_history)
         for rows in np.split(
@@ -283,8 +284,8 @@ def sound_windows(windows: Windows, contexts: set[int], settings: Settings) -> W
     if not windows.scored[kept].any():
         raise InputError(f"no window has a sound history. {example}")
     log.warning("%d of %d windows are left out for their history. %s", len(reasons), len(windows), example)
-    rows = {name: getattr(windows, name)[kept] for name in ("series", "position", "origin", "traded")}
-    return replace(windows, refused=len(reasons), **rows)
+    columns = {name: getattr(windows, name)[kept] for name in ("series", "position", "origin", "traded")}
+    return replace(windows, refused=len(reasons), **columns)
 
 
 def _name_faults(windows: Windows, context: int) -> None:

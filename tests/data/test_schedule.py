@@ -65,7 +65,7 @@ def test_days_follow_the_market(sessions, name, last, expected):
 
 
 def test_the_first_market_that_fits_ends_the_search(sessions):
-    markets._century.cache_clear(), axis.session_stamps.cache_clear(), axis._session_ticks.cache_clear()
+    markets._century.cache_clear(), axis.session_stamps.cache_clear(), axis._sessions.cache_clear()
     following(sessions("XNYS", "2023-01-03", "2023-06-01"), 5)
     assert markets._century.cache_info().currsize == 1
 

@@ -285,7 +285,9 @@ def test_in_training_no_later_return_changes_an_events_size(days, at, timing):
 
 @pytest.mark.parametrize(("calendar", "origin"), [("XNYS", "2001-09-10"), ("XHKG", "2023-09-07")])
 def test_a_closure_that_came_without_notice_is_not_foreseen(calendar, origin):
-    days = market_named(calendar).sessions(np.datetime64(origin) - 200, np.datetime64(origin))
+    days = market_named(calendar).sessions(
+        np.datetime64(origin) - np.timedelta64(200, "D"), np.datetime64(origin)
+    )
     history = History(
         "a", np.resize([1.0, 1.01], len(days)), pd.DatetimeIndex(days).as_unit("us"), calendar=calendar
     )

@@ -348,3 +348,9 @@ def test_long_work_leaves_the_fast_lane_before_it_runs(
     assert [deliveries(revising, own, lane=lane)[0] for lane in lanes[:-1]] == lanes[1:]
     assert runs == []
     assert deliveries(revising, own, lane=lanes[-1])[0].status == 200
+
+
+def test_a_note_on_the_calendar_reaches_the_answer_on_risk(mini, bars):
+    prices = bars("A", stamps=pd.bdate_range("2039-01-03", periods=60))
+    notes = ask(mini, call(prices, "risk", calendar="XSHG"))["notes"]
+    assert any("XSHG lacks holidays of 2039" in note for note in notes)

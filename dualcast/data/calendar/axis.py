@@ -1,5 +1,7 @@
 """A time axis: some stamps up to an origin, and all that follows from them. Equal windows share one."""
 
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from datetime import tzinfo
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,7 +18,7 @@ from dualcast.forecaster import Holidays
 from dualcast.grammar import MAX_HORIZON, MIN_PRICES
 
 _DATES = np.dtype("M8[us]")
-_SPAN = np.datetime64("1952-01-01"), np.datetime64("2048-12-31")
+_YEARS = range(1952, 2049)
 
 
 class SessionRun(NamedTuple):
@@ -59,7 +61,7 @@ class TimeAxis(NamedTuple):
         run = _session_run(whole, calendar, hint) if dtype == _DATES and not holidays else None
         if run and not whole.endswith(recent):
             shared = np.isin(np.frombuffer(recent, np.int64), np.frombuffer(whole, np.int64)).all()
-            run = _broken(run) if shared and whole.endswith(recent[-8:]) else None
+            run = _with_halts(run) if shared and whole.endswith(recent[-8:]) else None
         return cls(recent, whole, dtype, calendar, hint, holidays, run)
 
     @classmethod
@@ -89,7 +91,7 @@ class TimeAxis(NamedTuple):
         return np.frombuffer(self.whole, self.dtype.base)
 
     @property
-    def index(self) -> pd.Index:  # type: ignore[override]
+    def index(self) -> pd.Index:
         return as_axis(self.stamps, self.zone)
 
     @property
@@ -115,11 +117,13 @@ class TimeAxis(NamedTuple):
 
     def notes(self, horizon: int) -> list[str]:
         """Any doubts about those."""
-        if not self.dated:
-            return []
         if self.run:
-            market, wall = self.run.market, self.future(horizon)
-            note = None if market else NO_FIT
+            market, note = self.run.market, None if self.run.market else NO_FIT
+            if self.run.stop + horizon <= _sessions(market).known:
+                return [note] if note else []
+            wall = self.future(horizon)
+        elif not self.dated:
+            return []
         else:
             market, note = (schedule := self.schedule).market, schedule.note
             wall = future_of(self._evidence, self.holidays, max(horizon, MAX_HORIZON))[1]
@@ -141,7 +145,8 @@ class TimeAxis(NamedTuple):
 @cache
 def session_stamps(market: Market | None) -> np.ndarray:
     """A market's sessions, or every weekday, since any closure so long that the checks would look at it."""
-    days = market.sessions(*_SPAN) if market else np.arange(*_SPAN)[np.is_busday(np.arange(*_SPAN))]
+    days = np.arange(str(_YEARS.start), str(_YEARS.stop), dtype="M8[D]")
+    days = market.sessions(days[0], days[-1]) if market else days[np.is_busday(days)]
     stamps = days.astype(_DATES)
     while len(stamps) > MAX_HORIZON and not is_even(stamps):
         stamps = stamps[MAX_HORIZON:]
@@ -155,54 +160,66 @@ def _first_market(calendar: str | None, hint: str | None) -> tuple[Market | None
     return (market_named(calendar), True) if calendar else next(candidates(hint, None), (None, False))
 
 
+class _Sessions(NamedTuple):
+    """`session_stamps`, in the forms that are quickest to search and to compare."""
+
+    ticks: Sequence[int]
+    packed: bytes
+    known: int
+    """How many come before the first year whose holidays the calendar lacks."""
+
+    def stop_of(self, stamps: bytes, last: int) -> int:
+        """The place after stamps that are consecutive sessions, or else 0."""
+        stop = bisect_right(self.ticks, last)
+        return (
+            stop if stop < len(self.ticks) - MAX_HORIZON and self.packed.endswith(stamps, 0, 8 * stop) else 0
+        )
+
+
 @cache
-def _session_ticks(market: Market | None) -> tuple[np.ndarray, bytes]:
-    return session_stamps(market).view(np.int64), session_stamps(market).tobytes()
+def _sessions(market: Market | None) -> _Sessions:
+    stamps = session_stamps(market)
+    lacking = next((year for year in _YEARS if market and not market.knows(year)), _YEARS.stop)
+    packed, known = stamps.tobytes(), int(stamps.searchsorted(np.datetime64(str(lacking))))
+    return _Sessions(memoryview(packed).cast("q"), packed, known)
+
+
+def _weekdays(first: int, last: int) -> int:
+    """From one midnight to another, inclusive. Day 4 was a Monday."""
+    start, stop = divmod(first // MICROSECONDS_A_DAY - 4, 7), divmod(last // MICROSECONDS_A_DAY - 3, 7)
+    return 5 * (stop[0] - start[0]) + min(stop[1], 5) - min(start[1], 5)
 
 
 def _session_run(stamps: bytes, calendar: str | None, hint: str | None) -> SessionRun | None:
     """None unless `daily_schedule` is sure to agree."""
-    count, last = len(stamps) // 8, int.from_bytes(stamps[-8:], "little", signed=True)
-    if count < MIN_PRICES or (last | int.from_bytes(stamps[-16:-8], "little", signed=True)) % 2**13:
-        return None  # Every midnight is a multiple of that, and few other times are.
+    ticks = memoryview(stamps).cast("q")
+    if len(ticks) < MIN_PRICES or ticks[-1] % MICROSECONDS_A_DAY or ticks[-2] % MICROSECONDS_A_DAY:
+        return None
     market, pointed_to = _first_market(calendar, hint)
     if market is None or market.name == "24/7":
         return None
-
-    def stop_in(market: Market | None, recent: int) -> int:
-        ticks, sessions = _session_ticks(market)
-        stop = int(ticks.searchsorted(last)) + 1
-        fits = recent <= stop < len(ticks) - MAX_HORIZON
-        return stop if fits and sessions.endswith(stamps[-8 * recent :], 0, 8 * stop) else 0
-
-    seen = min(count, DAILY_EVIDENCE)
-    if pointed_to or not stop_in(None, seen):
-        if stop := stop_in(market, count):
-            return SessionRun(market, stop)
-        return _with_halts(np.frombuffer(stamps, np.int64), market, pointed_to)
-    # With no holiday to go by, the likeliest market is assumed unless it has one among these days.
-    first, past = _session_ticks(market)[0].searchsorted([np.frombuffer(stamps, np.int64)[-seen], last + 1])
-    if first and seen - (past - first) > allowed_strays(seen) and (stop := stop_in(None, count)):
-        return SessionRun(None, stop)
-    return None
-
-
-def _with_halts(stamps: np.ndarray, market: Market, pointed_to: bool) -> SessionRun | None:
-    ticks, recent = _session_ticks(market)[0], stamps[-DAILY_EVIDENCE:]
-    stop = int(ticks.searchsorted(stamps[-1])) + 1
-    span = ticks[max(stop - len(stamps) - len(recent) // 8, 0) : stop]
-    if stop >= len(ticks) - MAX_HORIZON or not np.array_equal(
-        span.take(span.searchsorted(stamps), mode="clip"), stamps
-    ):
+    sessions, seen = _sessions(market), min(len(ticks), DAILY_EVIDENCE)
+    weekdays = _weekdays(ticks[-seen], ticks[-1])
+    if (pointed_to or weekdays > seen) and (stop := sessions.stop_of(stamps, ticks[-1])):
+        return SessionRun(market, stop)
+    start, stop = bisect_left(sessions.ticks, ticks[-seen]), bisect_right(sessions.ticks, ticks[-1])
+    holidays = weekdays - (stop - start)
+    if not pointed_to and weekdays == seen:
+        # With no holiday to go by, the likeliest market is assumed unless it has one among these days.
+        stop = _sessions(None).stop_of(stamps, ticks[-1]) if start and holidays > allowed_strays(seen) else 0
+        return SessionRun(None, stop) if stop else None
+    if not (pointed_to or holidays >= CONVINCING) or not 0 < stop < len(sessions.ticks) - MAX_HORIZON:
         return None
-    weekdays = np.diff(_session_ticks(None)[0].searchsorted([recent[0], recent[-1] + 1]))[0]
-    convinces = pointed_to or weekdays - (stop - ticks.searchsorted(recent[0])) >= CONVINCING
-    daily = 2 * np.count_nonzero(recent[1:] - recent[:-1] == MICROSECONDS_A_DAY) > len(recent)
-    steady = convinces and daily and not size_changes((recent - recent[0]) / MICROSECONDS_A_DAY)
-    return _broken(SessionRun(market, stop)) if steady else None
+    own, listed = np.frombuffer(stamps, np.int64), np.frombuffer(sessions.packed, np.int64)
+    listed, days = (
+        listed[bisect_left(sessions.ticks, ticks[0], hi=stop - 1) : stop],
+        own[-seen:] / MICROSECONDS_A_DAY,
+    )
+    daily = 2 * np.count_nonzero(days[1:] - days[:-1] == 1) > seen
+    fits = daily and (listed.take(listed.searchsorted(own), mode="clip") == own).all()
+    return _with_halts(SessionRun(market, stop)) if fits and not size_changes(days) else None
 
 
-def _broken(run: SessionRun) -> SessionRun | None:
+def _with_halts(run: SessionRun) -> SessionRun | None:
     """In a year whose holidays the calendar lacks, a missing day is no halt."""
-    year = session_stamps(run.market).item(run.stop - 1).year
-    return run._replace(unbroken=False) if run.market and run.market.knows(year) else None
+    return SessionRun(*run[:2], False) if run.market and run.stop <= _sessions(run.market).known else None

@@ -93,7 +93,7 @@ class Market(NamedTuple):
 
     def _table(self, column: str, first: np.datetime64, last: np.datetime64) -> np.ndarray:
         """Of every session in the centuries that hold these days, and so perhaps one more."""
-        start, stop = (np.datetime64(day, "D").item().toordinal() - _FIRST_DAY for day in (first, last))
+        start, stop = (day.astype("M8[D]").item().toordinal() - _FIRST_DAY for day in (first, last))
         centuries = range((start - _SLACK) // _CENTURY_DAYS, (stop + _SLACK) // _CENTURY_DAYS + 1)
         parts = [_century(self.name, number)[column] for number in centuries or [0]]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -206,6 +206,8 @@ def _library_directory() -> dict[str, Any]:
 
 def _library_century(name: str, year: int) -> dict[str, Any]:
     kind, days = _calendars()[name], np.arange(f"{year:04}", f"{year + 100:04}", dtype="M8[D]")
+    earliest: Any
+    latest: Any
     earliest, latest = (
         np.datetime64(bound or edge, "D")
         for bound, edge in ((kind.bound_min(), "1700-01-01"), (kind.bound_max(), "2249-12-31"))
