@@ -1,6 +1,6 @@
 """The scheduled events of some windows as flat columns, for native code."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd

@@ -4,9 +4,8 @@ Each step gives None wherever a reader might do more, and the data then takes th
 """
 
 import re
-from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,19 +25,11 @@ _PLAIN_IDS = re.compile(r"(?:[\w^][\w.=/-]{0,30}(?<!\.)(?:\n|\Z))+", re.ASCII)
 _UNNAMED = "series"
 _DATES = np.dtype("M8[us]")
 
-
-class TypedPrices(NamedTuple):
-    """The fields of a `Panel`."""
-
-    ids: list[str]
-    offsets: np.ndarray
-    stamps: np.ndarray
-    dtype: Any
-    close: np.ndarray
-    fields: Mapping[str, np.ndarray]
+_Columns = tuple[list[str], np.ndarray, np.ndarray, Any, np.ndarray, dict[str, np.ndarray]]
+"""The fields of a `Panel`."""
 
 
-def typed_prices(data: Any) -> TypedPrices | None:
+def typed_prices(data: Any) -> _Columns | None:
     if type(data) is np.ndarray:
         return _of_array(data)
     if (columns := _columns(data)) is None or not 0 < len(columns["close"]) <= MAX_ROWS:
@@ -61,19 +52,21 @@ def typed_prices(data: Any) -> TypedPrices | None:
             whole, offsets[order], offsets[order + 1], thread_count()
         )
         ids, stamps, numbers = sorted(ids), stamps.view(_DATES), dict(zip(numbers, whole, strict=True))
-    return _if_sound(TypedPrices(ids, offsets, stamps, dtype, numbers.pop("close"), numbers))
+    return _if_sound((ids, offsets, stamps, dtype, numbers.pop("close"), numbers))
 
 
-def _if_sound(prices: TypedPrices) -> TypedPrices | None:
-    ranges = [column for name, column in prices.fields.items() if name != "volume"]
-    columns = prices.stamps.view(np.int64), prices.close, ranges, prices.fields.get("volume")
-    sound = len(prices.ids) <= MAX_SERIES and native().runs_are_sound(
-        prices.offsets, *columns, thread_count()
+def _if_sound(prices: _Columns) -> _Columns | None:
+    ids, offsets, stamps, _, close, fields = prices
+    ranges = [column for name, column in fields.items() if name != "volume"]
+    columns = stamps.view(np.int64), close, ranges, fields.get("volume")
+    return (
+        prices
+        if len(ids) <= MAX_SERIES and native().runs_are_sound(offsets, *columns, thread_count())
+        else None
     )
-    return prices if sound else None
 
 
-def _of_array(data: np.ndarray) -> TypedPrices | None:
+def _of_array(data: np.ndarray) -> _Columns | None:
     if (
         data.dtype.kind not in "iuf"
         or data.ndim not in (1, 2)
@@ -86,7 +79,7 @@ def _of_array(data: np.ndarray) -> TypedPrices | None:
         [str(number).zfill(len(str(count - 1))) for number in range(count)] if data.ndim == 2 else [_UNNAMED]
     )
     steps, close = np.tile(np.arange(bars), count), np.ascontiguousarray(data, np.float64).ravel()
-    return _if_sound(TypedPrices(ids, np.arange(count + 1) * bars, steps, steps.dtype, close, {}))
+    return _if_sound((ids, np.arange(count + 1) * bars, steps, steps.dtype, close, {}))
 
 
 def _columns(data: Any) -> dict[str, Any] | None:
