@@ -78,7 +78,7 @@ def trained(corpus: Corpus, depth: int | None) -> DualCast:
 
 
 def scores(model: DualCast, corpus: Corpus) -> dict[str, dict[str, float]]:
-    """By set. Nats are of the model's own tokens, after its own whitening."""
+    """By set. Nats are of the model's own tokens, once standardised."""
     results, usual = {}, corpus.sampling
     for name in SETS:
         corpus.sampling = model.config.sampling

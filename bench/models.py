@@ -16,12 +16,13 @@ from bench import chat
 from bench.harness import Settings
 from dualcast import DualCast
 from dualcast.config import SlowConfig
+from dualcast.data import Windows
 from dualcast.decode.graphs import Graphs
 from dualcast.forecaster import History
 from dualcast.model.adapter import Adapter, Blend
 from dualcast.model.backbone import without_text_head
 from dualcast.model.checkpoint import Checkpoint, Trained
-from dualcast.model.patchwise import vocabulary_class
+from dualcast.model.one_pass import vocabulary_class
 from dualcast.model.weights import Frozen
 from dualcast.paper.prompt import Chat
 from dualcast.train.estimate import QWEN3_8B
@@ -89,7 +90,7 @@ def load(
     vocabulary = vocabulary_class(config.vocabulary)(config.vocabulary, mini.vocabulary.features, width, 0.02)
     vocabulary.requires_grad_(False)
     if by_patch:
-        vocabulary.points.copy_(mini.tokenizer.summary_codebook)
+        vocabulary.adopt(mini.tokenizer, np.random.default_rng(0).integers(1024, size=(20_000, 4)))
     else:
         vocabulary.head.normal_(std=0.0 if held_acceptance else 1.0)
     model = DualCast(replace(mini, config=config, vocabulary=vocabulary, adapters=adapters), backbone)
@@ -97,7 +98,7 @@ def load(
         model.writer.chat = Chat(chat.small_tokenizer())
     if held_acceptance and not by_patch:
         # The heads are now uniform. A draft that wastes a share of its mass on one token loses that share.
-        draft = model.sampler.decoder.draft
+        draft = model.runtime.decoder.draft
         draft *= ACCEPTANCE
         draft[:, 0] += 1 - ACCEPTANCE
     return model
@@ -120,7 +121,8 @@ def by_token(settings: Settings, precision: str = "auto", *, held_acceptance: bo
 
 def tokens_of(model: DualCast, closes: Sequence[np.ndarray]) -> list[torch.Tensor]:
     each = [History("", close, pd.RangeIndex(len(close))) for close in closes]
-    return list(map(torch.from_numpy, model.sampler.read(each, HORIZON).tokens))
+    past = model.runtime.read(Windows.of(each), HORIZON)
+    return list(map(torch.from_numpy, past.standardised.tokens(model.checkpoint.tokenizer.encode)))
 
 
 def histories(count: int, length: int) -> np.ndarray:

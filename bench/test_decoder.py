@@ -78,7 +78,7 @@ class TestGreedy:
         timed = model if contender == OURS else full
 
         def decode(history):
-            return timed.sampler.decoder.generate([history], PATCHES, None).tokens[0, 0]
+            return timed.runtime.decoder.generate([history], PATCHES, None).tokens[0, 0]
 
         decode = with_generate(reference) if contender == "transformers generate" else decode
         history, tokens = bench.time(
@@ -121,7 +121,7 @@ class TestSampling:
 
         def draw(history, speculate):
             uniforms = trajectory_uniforms(0, history.numpy(), trajectories, PATCHES)[None]
-            return model.sampler.decoder.generate([history], PATCHES, uniforms, speculate)
+            return model.runtime.decoder.generate([history], PATCHES, uniforms, speculate)
 
         drawn = [draw(history, contender == OURS) for history in histories]
         passes, queue = np.mean([d.passes for d in drawn]), cycle(histories)

@@ -11,16 +11,6 @@ namespace {
 constexpr int64_t kMostRows = 144;  // More would push a layer's activations out of the L2 cache.
 constexpr int64_t kRowsPerTask = 4;
 
-const DecoderLoops& decoder_loops() {
-#ifdef DUALCAST_X86
-  if (active_isa() == Isa::avx512) return kAvx512Decoder;
-  if (active_isa() == Isa::avx2) return kAvx2Decoder;
-#elif defined(DUALCAST_ARM)
-  if (active_isa() == Isa::neon) return kNeonDecoder;
-#endif
-  return kPortableDecoder;
-}
-
 float widen(float value) { return value; }
 
 float widen(Bfloat16 value) {
@@ -141,6 +131,16 @@ class Pass {
 };
 
 }  // namespace
+
+const DecoderLoops& decoder_loops() {
+#ifdef DUALCAST_X86
+  if (active_isa() == Isa::avx512) return kAvx512Decoder;
+  if (active_isa() == Isa::avx2) return kAvx2Decoder;
+#elif defined(DUALCAST_ARM)
+  if (active_isa() == Isa::neon) return kNeonDecoder;
+#endif
+  return kPortableDecoder;
+}
 
 void run_layers(const Layer* layers, int64_t depth, const Geometry& g, const Row* rows, int64_t count,
                 Cache cache, const float* embeddings, const std::vector<int64_t>& wanted, float* out,

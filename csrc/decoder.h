@@ -76,6 +76,7 @@ struct DecoderLoops {
 constexpr int64_t kMostHeads = 3;  // Query heads that share one reading of the cache.
 
 extern const DecoderLoops kPortableDecoder, kAvx2Decoder, kAvx512Decoder, kNeonDecoder;
+const DecoderLoops& decoder_loops();
 
 // Takes embeddings [count, width] through the layers, and gives out [wanted.size(), width] for the rows
 // numbered in `wanted`, in rising order. The caches of the layers follow one another.

@@ -129,6 +129,7 @@ void bind_decoder(py::module_& m);
 void bind_paths(py::module_& m);
 void bind_panel(py::module_& m);
 void bind_seasonality(py::module_& m);
+void bind_forecast(py::module_& m);
 
 namespace codec {
 void bind(py::module_& m);
@@ -154,4 +155,5 @@ PYBIND11_MODULE(_C, m) {
   bind_paths(m);
   bind_panel(m);
   bind_seasonality(m);
+  bind_forecast(m);
 }

@@ -8,59 +8,29 @@
 namespace dualcast::paths {
 namespace {
 
-// As in dualcast/ops/paths.py.
-constexpr float kMemory = 0.6f, kDriftAxis = 0.4f, kNegligible = 1e-7f;
-
-const Loops& loops() {
-#ifdef DUALCAST_X86
-  if (active_isa() == Isa::avx512) return kAvx512;
-  if (active_isa() == Isa::avx2) return kAvx2;
-#endif
-  return kPortable;
-}
-
-// Room for `count` values from the start of a cache line. Each thread keeps its own between calls.
-template <typename T>
-class Buffer {
- public:
-  T* hold(int64_t count) {
-    lines_.resize(std::max<size_t>(lines_.size(), ceil_div(count * sizeof(T), sizeof(Line))));
-    return reinterpret_cast<T*>(lines_.data());
-  }
-
- private:
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  std::vector<Line> lines_;
-};
+constexpr float kNegligible = 1e-7f;
 
 // One series' paths, a patch at a time.
 class Walk {
  public:
-  Walk(const Alphabet& alphabet, const Echo& echo, const Start& start, int64_t paths)
-      : padded(ceil_div(paths, kColumns) * kColumns), alphabet_(alphabet), echo_(echo), start_(start) {
+  Walk(const DecodingTables& tables, const VolatilityFilter& filter, const Start& start, int64_t paths)
+      : padded(ceil_div(paths, kColumns) * kColumns), tables_(tables), filter_(filter), start_(start) {
     thread_local Buffer<Walkers> walkers;
     thread_local Buffer<float> scratch;
     thread_local Buffer<uint16_t> patch_tokens;
     walkers_ = walkers.hold(padded / kColumns);
-    tile_ = scratch.hold((kPatch + alphabet.latent + 1 + alphabet.hidden) * kColumns);
+    tile_ = scratch.hold((kPatch + tables.latent + 1 + tables.hidden) * kColumns);
     tokens = patch_tokens.hold(kTypes * padded);
     std::fill_n(tokens, kTypes * padded, 0);
-    for (Walkers* w = walkers_; w < walkers_ + padded / kColumns; ++w) {
-      std::fill_n(w->total, kColumns, 0.f);
-      std::fill_n(w->deviation, kColumns, start.deviation);
-      std::fill_n(w->fast, kColumns, start.fast);
-      std::fill_n(w->slow, kColumns, start.slow);
-    }
+    for (Walkers* w = walkers_; w < walkers_ + padded / kColumns; ++w) w->begin(start);
   }
 
-  // Spells `tokens`, and calls take(first, tile [kPatch, kColumns]) for the paths from each `first` on.
+  // Decodes `tokens`, and calls take(first, tile [kPatch, kColumns]) for the paths from each `first` on.
   template <typename F>
   void step(const float* scales, F take) {
     for (int64_t first = 0; first < padded; first += kColumns) {
-      loops().spell(alphabet_, echo_, start_, scales, tokens + first, padded, walkers_[first / kColumns],
-                    tile_ + kPatch * kColumns, tile_);
+      loops().decode(tables_, filter_, start_, scales, tokens + first, padded, walkers_[first / kColumns],
+                     tile_ + kPatch * kColumns, tile_);
       take(first, tile_);
     }
   }
@@ -69,8 +39,8 @@ class Walk {
   uint16_t* tokens;  // [kTypes, padded]
 
  private:
-  const Alphabet& alphabet_;
-  const Echo& echo_;
+  const DecodingTables& tables_;
+  const VolatilityFilter& filter_;
   const Start& start_;
   Walkers* walkers_;
   float* tile_;
@@ -79,8 +49,8 @@ class Walk {
 // One series' draws, a patch at a time.
 class Lottery {
  public:
-  Lottery(const Alphabet& alphabet, const Distributions& own, int64_t count)
-      : a_(alphabet), own_(own), count_(count), trail_(2 * own.sources) {
+  Lottery(const DecodingTables& tables, const Distributions& own, int64_t count)
+      : a_(tables), own_(own), count_(count), trail_(2 * own.sources) {
     thread_local Buffer<int32_t> integers;
     thread_local Buffer<float> floats;
     offsets_ = integers.hold(2 * count + std::max(own.sources, own.classes) * a_.codes);
@@ -100,10 +70,12 @@ class Lottery {
       places_[i] = a_.points[2 * tokens[i]];
       places_[count_ + i] = a_.points[2 * tokens[i] + 1];
     }
-    for (int64_t i = 0; i < count_; ++i) likeness_[i] = kMemory * likeness_[i] + kDriftAxis * places_[i];
-    for (int64_t i = count_; i < 2 * count_; ++i) likeness_[i] = kMemory * likeness_[i] + places_[i];
+    for (int64_t i = 0; i < count_; ++i)
+      likeness_[i] = a_.memory * likeness_[i] + a_.drift_likeness * places_[i];
+    for (int64_t i = count_; i < 2 * count_; ++i) likeness_[i] = a_.memory * likeness_[i] + places_[i];
     for (int64_t i = 0; i < 2 * own_.sources; ++i) {
-      trail_[i] = kMemory * trail_[i] + (i % 2 ? 1 : kDriftAxis) * own_.nodes[2 * patch * own_.sources + i];
+      trail_[i] =
+          a_.memory * trail_[i] + (i % 2 ? 1 : a_.drift_likeness) * own_.nodes[2 * patch * own_.sources + i];
     }
     loops().nearest(places_, count_, own_.centres + 2 * patch * own_.classes, own_.classes, codes, offsets_);
     pick(1, own_.coarse + patch * own_.classes * codes, own_.classes, uniforms, tokens);
@@ -122,7 +94,7 @@ class Lottery {
     for (int64_t i = 0; i < count_; ++i) tokens[type * count_ + i] = order[ranks_[i]];
   }
 
-  const Alphabet& a_;
+  const DecodingTables& a_;
   const Distributions& own_;
   const int64_t count_;
   std::vector<float> trail_;
@@ -131,8 +103,8 @@ class Lottery {
 };
 
 // The first return at the middle of each of `count` equal strata, summed over the tokens and not drawn.
-void first_returns(const Alphabet& a, const Distributions& own, const Echo& echo, const Start& start,
-                   float scale, int64_t count, float* out) {
+void first_returns(const DecodingTables& a, const Distributions& own, const VolatilityFilter& filter,
+                   const Start& start, float scale, int64_t count, float* out) {
   const int64_t padded = ceil_div(a.codes, kColumns) * kColumns;
   std::vector<float> shares(own.classes * kShapeBins), places(2 * padded);
   std::vector<int32_t> classes(padded);
@@ -146,7 +118,7 @@ void first_returns(const Alphabet& a, const Distributions& own, const Echo& echo
   }
   loops().nearest(places.data(), padded, own.centres, own.classes, kShapeBins, classes.data());
   const float width = 2 * mean_volatility;
-  const float factor = std::sqrt(1 - echo.share + echo.share * start.fast / start.slow);
+  const float factor = std::sqrt(1 - filter.share + filter.share * start.fast / start.slow);
   float bins[kReturnBins] = {};
   for (int64_t k = 0; k < a.codes; ++k) {
     if (own.summaries[k] < kNegligible) continue;
@@ -187,26 +159,34 @@ void summarise(const float* values, int64_t gap, const Request& request, double*
 
 }  // namespace
 
-void draw(const Alphabet& alphabet, const Distributions& all, const Echo& echo, const Start* starts,
-          const float* scales, const Request& request, const Drawn& drawn, int threads) {
+const Loops& loops() {
+#ifdef DUALCAST_X86
+  if (active_isa() == Isa::avx512) return kAvx512;
+  if (active_isa() == Isa::avx2) return kAvx2;
+#endif
+  return kPortable;
+}
+
+void draw(const DecodingTables& tables, const Distributions& all, const VolatilityFilter& filter,
+          const Start* starts, const float* scales, const Request& request, const Drawn& drawn, int threads) {
   const int64_t patches = request.patches, paths = request.paths, lanes = loops().lanes;
   int64_t sorted = kColumns;
   while (sorted < paths) sorted *= 2;
   parallel_for(request.series, threads, [&](int64_t s) {
     const int64_t sources = s * patches * all.sources, classes = s * patches * all.classes;
-    const Distributions own{all.summaries + sources * alphabet.codes,
+    const Distributions own{all.summaries + sources * tables.codes,
                             all.nodes + 2 * sources,
-                            all.coarse + classes * alphabet.codes,
+                            all.coarse + classes * tables.codes,
                             all.centres + 2 * classes,
-                            all.fine + 2 * s * patches * alphabet.codes,
+                            all.fine + 2 * s * patches * tables.codes,
                             all.sources,
                             all.classes};
     const float* own_scales = scales + s * patches * kPatch;
     thread_local Buffer<float> buffer;
     float *values = buffer.hold(sorted * kPatch), *first_step = drawn.first + s * paths;
-    first_returns(alphabet, own, echo, starts[s], own_scales[0], paths, first_step);
-    Walk walk(alphabet, echo, starts[s], paths);
-    Lottery lottery(alphabet, own, walk.padded);
+    first_returns(tables, own, filter, starts[s], own_scales[0], paths, first_step);
+    Walk walk(tables, filter, starts[s], paths);
+    Lottery lottery(tables, own, walk.padded);
     for (int64_t patch = 0; patch < patches; ++patch) {
       lottery.draw(patch, request.uniforms + patch * kTypes * walk.padded, walk.tokens);
       for (int64_t type = 0; type < kTypes; ++type) {
@@ -214,11 +194,8 @@ void draw(const Alphabet& alphabet, const Distributions& all, const Echo& echo, 
                     drawn.tokens + ((s * patches + patch) * kTypes + type) * paths);
       }
       walk.step(own_scales + patch * kPatch,
-                [&](int64_t first, const float* tile) { loops().file(tile, first, sorted, values); });
-      for (int64_t t = 0; t < kPatch; t += lanes) {
-        std::fill(values + t * sorted + paths * lanes, values + (t + lanes) * sorted, INFINITY);
-      }
-      loops().sort(values, sorted);
+                [&](int64_t first, const float* tile) { loops().file(tile, kPatch, first, sorted, values); });
+      loops().sort(values, kPatch, paths, sorted);
       for (int64_t t = 0, step = patch * kPatch; t < kPatch && step < request.steps; ++t, ++step) {
         const int64_t at = s * request.steps + step;
         summarise(step ? values + (t - t % lanes) * sorted + t % lanes : first_step, step ? lanes : 1,
@@ -228,11 +205,11 @@ void draw(const Alphabet& alphabet, const Distributions& all, const Echo& echo, 
   });
 }
 
-void spell(const Alphabet& alphabet, const Echo& echo, const Start* starts, const float* scales,
-           const uint16_t* tokens, int64_t series, int64_t patches, int64_t paths, float* returns,
-           int threads) {
+void decode(const DecodingTables& tables, const VolatilityFilter& filter, const Start* starts,
+            const float* scales, const uint16_t* tokens, int64_t series, int64_t patches, int64_t paths,
+            float* returns, int threads) {
   parallel_for(series, threads, [&](int64_t s) {
-    Walk walk(alphabet, echo, starts[s], paths);
+    Walk walk(tables, filter, starts[s], paths);
     for (int64_t at = s * patches; at < (s + 1) * patches; ++at) {
       for (int64_t type = 0; type < kTypes; ++type) {
         std::copy_n(tokens + (at * kTypes + type) * paths, paths, walk.tokens + type * walk.padded);

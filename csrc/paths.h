@@ -7,27 +7,30 @@
 #include <cstdint>
 #include <cstring>
 #include <utility>
+#include <vector>
 
 #include "isa.h"
+#include "parallel.h"
 
 namespace dualcast::paths {
 
 constexpr int64_t kPatch = 16, kTypes = 4;
-constexpr int64_t kColumns = 64;  // Paths spelled together, and outputs of a product computed together.
+constexpr int64_t kColumns = 64;  // Paths decoded together, and outputs of a product computed together.
 constexpr int64_t kShapeBins = 32, kReturnBins = 1024;
 constexpr float kWhole = 1 << 30;
 constexpr float kShapeRange = 4;  // No bar of a shape exceeds sqrt(15).
 
-struct Alphabet {
+struct DecodingTables {
   const float *regimes, *points;          // [codes, 2]
   const float* codebooks;                 // [3, codes, latent], with latent a multiple of kPatch
   const float *up, *down;                 // [hidden, latent + 1], [kPatch, latent + 1 + hidden]
   const int32_t* order;                   // [kTypes, codes]
   const float *first_bars, *first_lifts;  // [codes, kColumns], [2, codes]
   int64_t codes, latent, hidden;
+  float memory, drift_likeness;
 };
 
-struct Echo {
+struct VolatilityFilter {
   float share, fast_rate, slow_rate, leverage;
 };
 
@@ -47,6 +50,29 @@ struct Distributions {
 // The state of kColumns paths between two patches.
 struct alignas(64) Walkers {
   float total[kColumns], deviation[kColumns], fast[kColumns], slow[kColumns];
+
+  void begin(const Start& start) {
+    std::fill_n(total, kColumns, 0.f);
+    std::fill_n(deviation, kColumns, start.deviation);
+    std::fill_n(fast, kColumns, start.fast);
+    std::fill_n(slow, kColumns, start.slow);
+  }
+};
+
+// Room for `count` values from the start of a cache line. Each thread keeps its own between calls.
+template <typename T>
+class Buffer {
+ public:
+  T* hold(int64_t count) {
+    lines_.resize(std::max<size_t>(lines_.size(), ceil_div(count * sizeof(T), sizeof(Line))));
+    return reinterpret_cast<T*>(lines_.data());
+  }
+
+ private:
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  std::vector<Line> lines_;
 };
 
 struct Loops {
@@ -63,18 +89,20 @@ struct Loops {
   void (*search)(const int32_t* cumulative, int32_t codes, const int32_t* offsets, const float* uniforms,
                  int64_t count, int32_t* ranks);
   // One patch of kColumns paths from tokens [kTypes, stride]. `out` is [kPatch, kColumns].
-  void (*spell)(const Alphabet& alphabet, const Echo& echo, const Start& start, const float* scales,
-                const uint16_t* tokens, int64_t stride, Walkers& walkers, float* scratch, float* out);
-  // Files such a tile as the paths from `first` on, among `count` in the order that `sort` takes.
-  void (*file)(const float* tile, int64_t first, int64_t count, float* values);
-  // Sorts each step of values [kPatch / lanes, count, lanes] over the paths. `count` is a power of two.
-  void (*sort)(float* values, int64_t count);
+  void (*decode)(const DecodingTables& tables, const VolatilityFilter& filter, const Start& start,
+                 const float* scales, const uint16_t* tokens, int64_t stride, Walkers& walkers,
+                 float* scratch, float* out);
+  // Files the first `steps` of such a tile as the paths from `first` on, in the order that `sort` takes.
+  void (*file)(const float* tile, int64_t steps, int64_t first, int64_t room, float* values);
+  // Sorts `steps` steps of values [kPatch / lanes, room, lanes] over `count` paths. `room` is a power of two.
+  void (*sort)(float* values, int64_t steps, int64_t count, int64_t room);
   // Adds to bins [kReturnBins] a summary token's first returns, whose shapes have shares [kShapeBins].
   void (*scatter)(float drift, float volatility, float width, float weight, const float* shares, float* bins);
   int64_t lanes;
 };
 
 extern const Loops kPortable, kAvx2, kAvx512;
+const Loops& loops();
 
 struct Request {
   const float* uniforms;  // [patch, kTypes, padded], where `padded` is `paths` rounded up to kColumns
@@ -90,13 +118,13 @@ struct Drawn {
 };
 
 // `scales` is [series, patches * kPatch].
-void draw(const Alphabet& alphabet, const Distributions& distributions, const Echo& echo, const Start* starts,
-          const float* scales, const Request& request, const Drawn& drawn, int threads);
+void draw(const DecodingTables& tables, const Distributions& distributions, const VolatilityFilter& filter,
+          const Start* starts, const float* scales, const Request& request, const Drawn& drawn, int threads);
 
 // tokens [series, patches, kTypes, paths] -> returns [series, patches * kPatch, paths]
-void spell(const Alphabet& alphabet, const Echo& echo, const Start* starts, const float* scales,
-           const uint16_t* tokens, int64_t series, int64_t patches, int64_t paths, float* returns,
-           int threads);
+void decode(const DecodingTables& tables, const VolatilityFilter& filter, const Start* starts,
+            const float* scales, const uint16_t* tokens, int64_t series, int64_t patches, int64_t paths,
+            float* returns, int threads);
 
 // As Loops::product. Outputs from `rectified` on are made non-negative, and then `softmax` may normalise.
 void project(const float* inputs, int64_t rows, int64_t inner, const float* weight, const float* bias,

@@ -1,4 +1,4 @@
-#include "paths.h"
+#include "forecast.h"
 
 #ifdef DUALCAST_X86
 namespace dualcast::paths {
@@ -11,13 +11,21 @@ DUALCAST_BEGIN_TARGET(DUALCAST_AVX512)
 inline Ints gather(const int32_t* table, Ints at) {
   return reinterpret_cast<Ints>(_mm512_i32gather_epi32(reinterpret_cast<__m512i>(at), table, 4));
 }
+inline int rungs_below(const int16_t* ladder, int16_t mark) {
+  return __builtin_popcount(_mm512_cmple_epi16_mask(_mm512_load_si512(ladder), _mm512_set1_epi16(mark)));
+}
 
 #include "paths_loops.h"
+// These build on it.
+#include "features_loops.h"
+#include "forecast_loops.h"
 
 DUALCAST_END_TARGET
 }  // namespace
 
 const Loops kAvx512 = kLoops;
+const FeatureLoops kAvx512Features = kFeatureLoops;
+const ForecastLoops kAvx512Forecast = kForecastLoops;
 
 }  // namespace dualcast::paths
 #endif

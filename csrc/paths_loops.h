@@ -167,7 +167,8 @@ inline void transpose(Floats (&rows)[kLanes]) {
 }
 
 // Shapes [kPatch, kColumns] of zero mean, before they are scaled to unit variance.
-inline void decode(const Alphabet& a, const uint16_t* tokens, int64_t stride, float* inputs, float* shapes) {
+inline void decode_shapes(const DecodingTables& a, const uint16_t* tokens, int64_t stride, float* inputs,
+                          float* shapes) {
   for (int64_t first = 0; first < kColumns; first += kLanes) {
     for (int64_t d = 0; d < a.latent; d += kLanes) {
       Floats rows[kLanes];
@@ -193,13 +194,28 @@ inline void decode(const Alphabet& a, const uint16_t* tokens, int64_t stride, fl
   product(a.down, kPatch, a.latent + 1 + a.hidden, inputs, nullptr, kColumns, shapes);
 }
 
-void spell(const Alphabet& alphabet, const Echo& echo_, const Start& start_, const float* scales,
-           const uint16_t* tokens, int64_t stride, Walkers& w, float* scratch, float* out) {
-  decode(alphabet, tokens, stride, scratch, out);
+// Takes the paths from `i` on through one bar, whose tokens give `value`. The filter's factor is at most
+// `most`.
+inline void advance(const VolatilityFilter& filter, const Start& start, float scale, Floats value,
+                    Floats most, Walkers& w, int64_t i) {
+  const Floats fast = load(w.fast + i), slow = load(w.slow + i), mixed = slow + filter.share * (fast - slow);
+  const Floats shock = value * lesser(mixed * inverse_root(mixed * slow), most), energy = shock * shock;
+  const Floats weight = shock < 0 ? splat(1 + filter.leverage) : splat(1 - filter.leverage);
+  store(w.fast + i, kLanes, fast + filter.fast_rate * (weight * energy - fast));
+  store(w.slow + i, kLanes, slow + filter.slow_rate * (energy - slow));
+  const Floats deviation = start.persistence * load(w.deviation + i) + scale * shock;
+  store(w.deviation + i, kLanes, deviation);
+  store(w.total + i, kLanes, load(w.total + i) + (start.drift + deviation));
+}
+
+void decode(const DecodingTables& tables, const VolatilityFilter& filter_, const Start& start_,
+            const float* scales, const uint16_t* tokens, int64_t stride, Walkers& w, float* scratch,
+            float* out) {
+  decode_shapes(tables, tokens, stride, scratch, out);
   alignas(64) float drift[kColumns], size[kColumns], most[kColumns];
   for (int64_t i = 0; i < kColumns; ++i) {
-    drift[i] = alphabet.regimes[2 * tokens[i]];
-    size[i] = alphabet.regimes[2 * tokens[i] + 1];
+    drift[i] = tables.regimes[2 * tokens[i]];
+    size[i] = tables.regimes[2 * tokens[i] + 1];
   }
   for (int64_t i = 0; i < kColumns; i += kLanes) {
     const Floats power = fmadd(load(size + i), load(size + i), load(drift + i) * load(drift + i));
@@ -209,36 +225,26 @@ void spell(const Alphabet& alphabet, const Echo& echo_, const Start& start_, con
       squares = fmadd(load(out + t * kColumns + i), load(out + t * kColumns + i), squares);
     store(size + i, kLanes, load(size + i) * inverse_root(squares / kPatch + 1e-8f));
   }
-  const Echo echo = echo_;  // Copies, which the stores below cannot alias.
+  const VolatilityFilter filter = filter_;  // Copies, which the stores below cannot alias.
   const Start start = start_;
   for (int64_t t = 0; t < kPatch; ++t) {
     const float scale = scales[t];
     for (int64_t i = 0; i < kColumns; i += kLanes) {
-      const Floats fast = load(w.fast + i), slow = load(w.slow + i);
-      const Floats spelled = fmadd(load(size + i), load(out + t * kColumns + i), load(drift + i));
-      const Floats mixed = slow + echo.share * (fast - slow);
-      const Floats factor = lesser(mixed * inverse_root(mixed * slow), load(most + i));
-      const Floats shock = spelled * factor, energy = shock * shock;
-      const Floats weight = shock < 0 ? splat(1 + echo.leverage) : splat(1 - echo.leverage);
-      store(w.fast + i, kLanes, fast + echo.fast_rate * (weight * energy - fast));
-      store(w.slow + i, kLanes, slow + echo.slow_rate * (energy - slow));
-      const Floats deviation = start.persistence * load(w.deviation + i) + scale * shock;
-      const Floats total = load(w.total + i) + (start.drift + deviation);
-      store(w.deviation + i, kLanes, deviation);
-      store(w.total + i, kLanes, total);
-      store(out + t * kColumns + i, kLanes, total);
+      const Floats value = fmadd(load(size + i), load(out + t * kColumns + i), load(drift + i));
+      advance(filter, start, scale, value, load(most + i), w, i);
+      store(out + t * kColumns + i, kLanes, load(w.total + i));
     }
   }
 }
 
-void file(const float* tile, int64_t first, int64_t count, float* values) {
-  for (int64_t t = 0; t < kPatch; t += kLanes) {
+void file(const float* tile, int64_t steps, int64_t first, int64_t room, float* values) {
+  for (int64_t t = 0; t < steps; t += kLanes) {
     for (int64_t i = 0; i < kColumns; i += kLanes) {
       Floats rows[kLanes];
 #pragma GCC unroll 16
       for (int r = 0; r < kLanes; ++r) rows[r] = load(tile + (t + r) * kColumns + i);
       transpose(rows);
-      std::memcpy(values + t * count + (first + i) * kLanes, rows, sizeof rows);
+      std::memcpy(values + t * room + (first + i) * kLanes, rows, sizeof rows);
     }
   }
 }
@@ -297,8 +303,11 @@ void sort_run(float* values, int64_t count) {
   pass<kInRegisters, kUp>(values, count, 1);
 }
 
-void sort(float* values, int64_t count) {
-  for (int64_t t = 0; t < kPatch; t += kLanes) sort_run<true>(values + t * count, count);
+void sort(float* values, int64_t steps, int64_t count, int64_t room) {
+  for (int64_t t = 0; t < steps; t += kLanes) {
+    std::fill(values + t * room + count * kLanes, values + (t + kLanes) * room, INFINITY);
+    sort_run<true>(values + t * room, room);
+  }
 }
 
 void scatter(float drift, float volatility, float width, float weight, const float* shares, float* bins) {
@@ -311,4 +320,4 @@ void scatter(float drift, float volatility, float width, float weight, const flo
   for (int32_t bin = 0; bin < kShapeBins; ++bin) bins[at[bin]] += weight * shares[bin];
 }
 
-constexpr Loops kLoops = {product, nearest, accumulate, search, spell, file, sort, scatter, kLanes};
+constexpr Loops kLoops = {product, nearest, accumulate, search, decode, file, sort, scatter, kLanes};

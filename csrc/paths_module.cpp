@@ -15,26 +15,27 @@ namespace {
 template <typename T>
 using Array = py::array_t<T, py::array::c_style>;
 using Floats = Array<float>;
-using Tables = std::tuple<Floats, Floats, Floats, Floats, Floats, Array<int32_t>, Floats, Floats>;
+using TableArrays =
+    std::tuple<Floats, Floats, Floats, Floats, Floats, Array<int32_t>, Floats, Floats, std::array<float, 2>>;
 using Dynamics = std::tuple<Floats, Floats, std::array<float, 4>>;
 
-paths::Alphabet view(const Tables& tables) {
-  const auto& [regimes, points, codebooks, up, down, order, first_bars, first_lifts] = tables;
-  return {regimes.data(),     points.data(),      codebooks.data(),  up.data(),
-          down.data(),        order.data(),       first_bars.data(), first_lifts.data(),
-          codebooks.shape(1), codebooks.shape(2), up.shape(0)};
+paths::DecodingTables view(const TableArrays& tables) {
+  const auto& [regimes, points, codebooks, up, down, order, first_bars, first_lifts, likeness] = tables;
+  return {regimes.data(), points.data(),     codebooks.data(),   up.data(),          down.data(),
+          order.data(),   first_bars.data(), first_lifts.data(), codebooks.shape(1), codebooks.shape(2),
+          up.shape(0),    likeness[0],       likeness[1]};
 }
 
-paths::Echo echo_of(const Dynamics& dynamics) {
-  const auto& echo = std::get<2>(dynamics);
-  return {echo[0], echo[1], echo[2], echo[3]};
+paths::VolatilityFilter filter_of(const Dynamics& dynamics) {
+  const auto& filter = std::get<2>(dynamics);
+  return {filter[0], filter[1], filter[2], filter[3]};
 }
 
 const paths::Start* starts_of(const Dynamics& dynamics) {
   return reinterpret_cast<const paths::Start*>(std::get<1>(dynamics).data());
 }
 
-py::tuple draw(const Tables& tables, const std::array<Floats, 5>& given, const Dynamics& dynamics,
+py::tuple draw(const TableArrays& tables, const std::array<Floats, 5>& given, const Dynamics& dynamics,
                const Floats& uniforms, int64_t count, int64_t steps, const Array<double>& levels,
                int threads) {
   const auto& [summaries, nodes, coarse, centres, fine] = given;
@@ -49,20 +50,21 @@ py::tuple draw(const Tables& tables, const std::array<Floats, 5>& given, const D
     paths::draw(view(tables),
                 {summaries.data(), nodes.data(), coarse.data(), centres.data(), fine.data(),
                  summaries.shape(2), coarse.shape(2)},
-                echo_of(dynamics), starts_of(dynamics), std::get<0>(dynamics).data(),
+                filter_of(dynamics), starts_of(dynamics), std::get<0>(dynamics).data(),
                 {uniforms.data(), levels.data(), series, patches, steps, count, level_count}, drawn, threads);
   }
   return py::make_tuple(tokens, first, quantiles, rise);
 }
 
-Floats spell(const Tables& tables, const Array<uint16_t>& tokens, const Dynamics& dynamics, int threads) {
+Floats decode(const TableArrays& tables, const Array<uint16_t>& tokens, const Dynamics& dynamics,
+              int threads) {
   const int64_t series = tokens.shape(0), patches = tokens.shape(1), count = tokens.shape(3);
   Floats returns({series, patches * paths::kPatch, count});
   float* data = returns.mutable_data();
   {
     const py::gil_scoped_release released;
-    paths::spell(view(tables), echo_of(dynamics), starts_of(dynamics), std::get<0>(dynamics).data(),
-                 tokens.data(), series, patches, count, data, threads);
+    paths::decode(view(tables), filter_of(dynamics), starts_of(dynamics), std::get<0>(dynamics).data(),
+                  tokens.data(), series, patches, count, data, threads);
   }
   return returns;
 }
@@ -88,7 +90,7 @@ Floats project(const Floats& inputs, const Floats& weight, const Floats& bias, i
 
 void bind_paths(py::module_& m) {
   m.def("draw_paths", &draw);
-  m.def("spell_paths", &spell);
+  m.def("decode_paths", &decode);
   m.def("project", &project);
 }
 

@@ -1,4 +1,4 @@
-#include "paths.h"
+#include "forecast.h"
 
 namespace dualcast::paths {
 namespace {
@@ -9,11 +9,22 @@ namespace {
 inline Ints gather(const int32_t* table, Ints at) {
   return Ints{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
 }
+inline int rungs_below(const int16_t* ladder, int16_t mark) {
+  int16_t count = 0;
+#pragma GCC unroll 1
+  for (int i = 0; i < 32; ++i) count += ladder[i] <= mark;
+  return count;
+}
 
 #include "paths_loops.h"
+// These build on it.
+#include "features_loops.h"
+#include "forecast_loops.h"
 
 }  // namespace
 
 const Loops kPortable = kLoops;
+const FeatureLoops kPortableFeatures = kFeatureLoops;
+const ForecastLoops kPortableForecast = kForecastLoops;
 
 }  // namespace dualcast::paths

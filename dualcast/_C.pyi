@@ -127,7 +127,7 @@ def int8_product(
     rows: _Floats, projection: tuple[NDArray[np.int8], _Floats, NDArray[np.int32]], threads: int, /
 ) -> _Floats: ...
 def draw_paths(
-    alphabet: tuple[np.ndarray, ...],
+    tables: tuple[np.ndarray, ...],
     distributions: tuple[_Floats, ...],
     dynamics: tuple[_Floats, _Floats, tuple[float, ...]],
     uniforms: _Floats,
@@ -137,8 +137,8 @@ def draw_paths(
     threads: int,
     /,
 ) -> tuple[NDArray[np.uint16], _Floats, _Doubles, _Doubles]: ...
-def spell_paths(
-    alphabet: tuple[np.ndarray, ...],
+def decode_paths(
+    tables: tuple[np.ndarray, ...],
     tokens: NDArray[np.uint16],
     dynamics: tuple[_Floats, _Floats, tuple[float, ...]],
     threads: int,
@@ -154,3 +154,13 @@ def project(
     threads: int,
     /,
 ) -> _Floats: ...
+def are_prices(close: np.ndarray, ends: np.ndarray, counts: np.ndarray, /) -> bool: ...
+def window_bars(
+    settings: np.ndarray, columns: tuple[np.ndarray | None, ...], ends: np.ndarray, counts: np.ndarray, most: int, /
+) -> np.ndarray: ...
+def standardise(
+    settings: np.ndarray, bars: np.ndarray, counts: np.ndarray, to_forecast: bool, threads: int, /
+) -> tuple[np.ndarray, ...]: ...
+def patch_features(settings: np.ndarray, bars: _Floats, means: _Floats, /) -> _Floats: ...
+def simulate_paths(tables: tuple[object, ...], readouts: _Floats, /, *rest: object) -> tuple[np.ndarray, ...]: ...
+def forecast_windows(settings: np.ndarray, /, *rest: object) -> tuple[np.ndarray, ...]: ...

@@ -10,8 +10,11 @@ import pydantic
 import pydantic.dataclasses
 
 from dualcast.forecaster import Provenance
+from dualcast.grammar import PATCH
+from dualcast.seasonality_config import SeasonalityConfig
 from dualcast.validated import Count, NonNegative, Positive, Range, Share, Validated, Whole
 
+Fraction = Annotated[float, pydantic.Field(ge=0, lt=1)]
 MAY_CHANGE = {"may_change": True}
 """The metadata of a field that may change when a run resumes. `canonical` leaves it out."""
 
@@ -81,36 +84,73 @@ class VocabularyConfig(Validated):
     """The share kept, after training, of the summary head's preference for a rise over the same fall."""
     position: Literal["token", "patch"] = "token"
     """What takes one position in the backbone."""
+    one_pass: bool = False
+    """A head for each coming patch reads the last state, in place of trajectories through the backbone."""
 
     def __post_init__(self) -> None:
+        if self.one_pass and self.position != "patch":
+            raise ValueError("one_pass needs a position for each patch")
         if self.position == "patch" and (self.free_rows or not self.head_rank):
             raise ValueError("a position for each patch needs a head_rank, and no free_rows")
+
+
+class TrendConfig(Validated):
+    half_life: Positive = 48.0
+    """Of the mean that gives the drift, in bars. A cash fund's yield changes over months."""
+    drift_evidence: Range = (3.5, 5.5)
+    """The standard errors from which it counts at all, and in full. A stock's best years stay below 3.5."""
+    persistence_evidence: Range = (2.5, 4.5)
+    most_persistence: Fraction = 0.9
+    fewest_bars: Count = 64
+    highest_yield: NonNegative = 0.005
+    """Fewer bars prove only a drift as small as this: a new listing's run of limit moves soon ends."""
+
+
+class BarConfig(Validated):
+    rounding: Positive = 1.001
+    """By this factor a close or an open may lie outside its bar."""
+    enclosing_share: Share = 0.9
+    """If fewer of a window's bars enclose their closes, its ranges are on another basis."""
+    widest_range: Positive = 100.0
+    """A range's variance is cut to this many times that of the recent closes."""
+    volume_bars: Count = 64
+    """The memory of the level that a volume is measured against."""
+    still: Annotated[tuple[float, ...], pydantic.Field(min_length=PATCH, max_length=PATCH)] | None = None
+    """What a model reads in place of a patch's unchanged closes, if it was not trained on any."""
 
 
 class SamplingConfig(Validated):
     context_patches: Count = 6
     trajectories: Count = 8
-    """Continuations that go through the backbone."""
+    """Continuations that go through the backbone, unless the model needs only one pass."""
     paths: Count = 1024
-    """Price paths behind the quantiles, drawn from the trajectories' distributions."""
+    """Price paths behind the quantiles."""
     volatility_range: Range = (0.008, 0.03)
     """A history whose volatility per bar lies outside is scaled to the nearer end, and the forecast back."""
     rhythm: bool = False
     """Give each bar a scale from its time of day, the time since the bar before, and scheduled events."""
     follows_trends: bool = False
     """Follow a drift or a persistence that the history makes plain."""
-    echo_share: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
+    echo_share: Fraction = 0.0
     """The share of a bar's variance that follows the latest shocks."""
     echo_half_lives: Range = (4.0, 40.0)
     """In bars: of those shocks, and of the level that they are measured against."""
-    leverage: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
-    """How much more a fall echoes than the average shock, and a rise less."""
+    leverage: Fraction = 0.0
+    """How much more a fall counts in the volatility filter than the average shock, and a rise less."""
     range_share: Share = 0.0
-    """How far a bar's range takes the place of its return in the echo, where it is known."""
+    """How far a bar's range takes the place of its return in the filter, where it is known."""
     ceiling_ratio: Positive = 1.25
     ceiling_margin: Positive = 0.06
     """A path's volatility never passes the root sum of squares of this and that ratio times the volatility at
     the origin, in the units of `volatility_range`."""
+    memory: Fraction = 0.6
+    """In one pass, the correlation of a path's volatilities in neighbouring patches. With trajectories, the
+    weight of a patch in a path's likeness to them, relative to the patch after it."""
+    drift_likeness: NonNegative = 0.4
+    """The weight of drift in that likeness, beside volatility, which says more about the next patch."""
+    trends: TrendConfig = field(default_factory=TrendConfig)
+    bars: BarConfig = field(default_factory=BarConfig)
+    seasonality: SeasonalityConfig = field(default_factory=SeasonalityConfig)
 
 
 class ReaderConfig(Validated):

@@ -84,6 +84,35 @@ def missing_keys(part: str, version: int, saved: Mapping[str, Any], parsed: Any)
             yield from (f"{key}.{name}" for name in missing_keys(key, version, saved[key], inner))
 
 
+# Before format 4, training showed a model hardly a patch that mostly stands still. Such bars were read as
+# these quiet ones, in units of the recent volatility.
+_QUIET_BARS = (
+    -0.2,
+    0.52,
+    0.08,
+    -0.4,
+    -0.04,
+    0.32,
+    -0.76,
+    0.16,
+    0.4,
+    -0.08,
+    -0.32,
+    0.76,
+    0.04,
+    -0.52,
+    -0.16,
+    0.2,
+)
+
+
+def upgraded(part: str, version: int, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A part's saved settings, with those that its release kept in its code."""
+    if part == "model" and version < 4 and saved["vocabulary"].get("position") == "patch":
+        return {**saved, "sampling": {**saved["sampling"], "bars": {"still": _QUIET_BARS}}}
+    return saved
+
+
 RUN_HINT_0_1 = ". dualcast 0.1 began it: what was the recipe mini is now mini-0.1"
 
 
@@ -95,7 +124,7 @@ def run_settings_in_0_1(
         digest = hashlib.sha256(repr_in_0_1(start.config, "model").encode())
         digest.update(serialise(start.tokenizer.state_dict()) + serialise(start.vocabulary.state_dict()))
         for trained in start.adapters.values():
-            digest.update(repr_in_0_1(trained.blend, "blend").encode() + serialise(trained.tensors()))
+            digest.update(repr_in_0_1(trained.blend, "blend").encode() + serialise(trained.adapter.arrays()))
         start = digest.hexdigest()
     is_moe = hasattr(recipe, "moe")
     run = repr_in_0_1(recipe, "moe_recipe") if is_moe else f"({repr_in_0_1(recipe, 'recipe')}, {start!r})"

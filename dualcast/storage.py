@@ -4,25 +4,36 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 from safetensors import SafetensorError
-from safetensors.torch import load, save
-from torch import Tensor, nn
+from safetensors.numpy import load, save
 
 from dualcast.errors import CheckpointError
 from dualcast.files import atomic_files, latest
-from dualcast.migrations import missing_keys
+from dualcast.migrations import missing_keys, upgraded
+
+if TYPE_CHECKING:
+    from torch import nn
 from dualcast.validated import parse
 
 FORMAT_VERSION = 4
 
 Config = TypeVar("Config")
-Module = TypeVar("Module", bound=nn.Module)
+Module = TypeVar("Module", bound="nn.Module")
 
 
-def serialise(tensors: Mapping[str, Tensor]) -> bytes:
-    return save({key: value.detach().cpu().contiguous() for key, value in tensors.items()})
+def arrays_of(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """From tensors on any device, or from arrays."""
+    return {
+        key: np.asarray(value if isinstance(value, np.ndarray) else value.numpy(force=True), order="C")
+        for key, value in tensors.items()
+    }
+
+
+def serialise(tensors: Mapping[str, Any]) -> bytes:
+    return save(arrays_of(tensors))
 
 
 def _checksum(config: Mapping[str, Any]) -> str:
@@ -30,7 +41,7 @@ def _checksum(config: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
 
 
-def save_part(folder: Path, name: str, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def save_part(folder: Path, name: str, config: Mapping[str, Any], tensors: Mapping[str, Any]) -> None:
     data = serialise(tensors)
     header = {
         "format_version": FORMAT_VERSION,
@@ -43,7 +54,7 @@ def save_part(folder: Path, name: str, config: Mapping[str, Any], tensors: Mappi
         (scratch / f"{name}.safetensors").write_bytes(data)
 
 
-def load_part(folder: Path, name: str, kind: type[Config]) -> tuple[Config, dict[str, Tensor]]:
+def load_part(folder: Path, name: str, kind: type[Config]) -> tuple[Config, dict[str, np.ndarray]]:
     folder = folder.expanduser()
     try:
         header = json.loads(latest(folder, f"{name}.json").read_bytes())
@@ -62,16 +73,20 @@ def load_part(folder: Path, name: str, kind: type[Config]) -> tuple[Config, dict
                 raise CheckpointError(f"{folder} is damaged: {name}.json lacks {', '.join(missing)}")
         elif _checksum(saved) != header["config_sha256"]:
             raise CheckpointError(f"{folder} is damaged: the settings in {name}.json were changed")
-        return config, load(data)
+        return config if version == FORMAT_VERSION else parse(kind, upgraded(name, version, saved)), load(
+            data
+        )
     except OSError as error:
         raise CheckpointError(f"cannot read the saved {name} {error.filename}: {error.strerror}") from error
     except (ValueError, KeyError, TypeError, SafetensorError) as error:
         raise CheckpointError(f"{folder} is damaged: {name}.json is not valid ({error})") from error
 
 
-def fill(module: Module, tensors: Mapping[str, Tensor], folder: Path, *, assign: bool = False) -> Module:
+def fill(module: Module, tensors: Mapping[str, Any], folder: Path, *, assign: bool = False) -> Module:
+    import torch
+
     try:
-        module.load_state_dict(tensors, assign=assign)
+        module.load_state_dict({key: torch.as_tensor(value) for key, value in tensors.items()}, assign=assign)
     except RuntimeError as error:
         raise CheckpointError(f"{folder} is damaged: its tensors do not fit its settings") from error
     return module

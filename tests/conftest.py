@@ -37,6 +37,22 @@ def bfloat16(monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
 
 
+@pytest.fixture
+def select_isa():
+    from dualcast import _C as native
+
+    before = native.isa()
+    yield native.set_isa
+    native.set_isa(before)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 def tiny_config(architecture="qwen3", **changes):
     from transformers import AutoConfig
 
@@ -178,12 +194,10 @@ def tiny_checkpoint(tmp_path_factory, tiny_recipe, walks):
 
 @pytest.fixture(scope="session")
 def patch_recipe(tiny_recipe):
-    """As dualcast-mini is: an exit layer, a position for each patch, and whitening."""
+    """An exit layer, a position for each patch, and standardised returns."""
     text = tiny_recipe.read_text().replace("embedding_scale = 10.0", 'position = "patch"')
-    whitening = "rhythm = true, follows_trends = true, echo_share = 0.3, leverage = 0.3, range_share = 0.5"
-    text = text.replace("paths = 256", f"paths = 256, {whitening}").replace(
-        "rank = 4", "rank = 4\ntilt = true"
-    )
+    filters = "rhythm = true, follows_trends = true, echo_share = 0.3, leverage = 0.3, range_share = 0.5"
+    text = text.replace("paths = 256", f"paths = 256, {filters}").replace("rank = 4", "rank = 4\ntilt = true")
     path = tiny_recipe.with_name("patch.toml")
     path.write_text(text.replace('name = "tiny"', 'name = "tiny"\nexit_layer = 1'))
     return path
@@ -196,6 +210,20 @@ def patch_checkpoint(tmp_path_factory, patch_recipe, walks):
 
     folder = tmp_path_factory.mktemp("patch")
     train(load_recipe(str(patch_recipe)), {"walks": walks}, folder, progress=False)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def one_pass_checkpoint(tmp_path_factory, patch_recipe, walks):
+    """As dualcast-mini is."""
+    from dualcast.train.recipe import load_recipe
+    from dualcast.train.run import train
+
+    folder, path = tmp_path_factory.mktemp("one-pass"), patch_recipe.with_name("one-pass.toml")
+    path.write_text(
+        patch_recipe.read_text().replace('"patch"', '"patch", one_pass = true') + "[data]\nstale = 0.2"
+    )
+    train(load_recipe(str(path)), {"walks": walks}, folder, progress=False)
     return folder
 
 

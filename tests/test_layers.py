@@ -34,6 +34,7 @@ LAYERS = [
     {"features"},
     {"model"},
     {"decode"},
+    {"runtime"},
     {"news", "moe"},
     {"paper"},
     {"results"},

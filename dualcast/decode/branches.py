@@ -13,11 +13,12 @@ from torch import Tensor
 from dualcast.decode.graphs import CHEAP_TOKENS, Step, padded
 from dualcast.decode.runners import Runner
 from dualcast.distributed import ForkSafeLock
+from dualcast.features.standardise import Past
 from dualcast.model.vocabulary import Vocabulary, rectify
-from dualcast.model.whitening import Past
 from dualcast.ops import head_sample
 from dualcast.ops.decoder import SEGMENT, project
-from dualcast.ops.paths import Array, Distributions
+from dualcast.ops.dynamics import Array
+from dualcast.ops.paths import Distributions
 
 UNIFORM_BITS = 24  # Exact in float32.
 _READ_AT_ONCE = 2048
@@ -178,7 +179,7 @@ class Decoder(ABC):
             pending = self.runner.graphs(
                 (name, key, patches), lambda *given: step(distributions(), *given), *arrays
             )
-            return [result[: len(past.lengths)] for result in pending()]
+            return [result[: len(past.counts)] for result in pending()]
 
     @abstractmethod
     def greedy(self, past: Past, patches: int) -> np.ndarray:

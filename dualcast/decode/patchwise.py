@@ -19,10 +19,12 @@ from torch import Tensor
 
 from dualcast.decode.branches import Branches, Decoder, Prompts, over_trajectories
 from dualcast.decode.runners import Runner
+from dualcast.features.standardise import PATCH_FEATURES, Past
 from dualcast.grammar import MAX_HORIZON, PATCH, TOKENS_PER_PATCH
-from dualcast.model.patchwise import TRAITS, PatchVocabulary, describe, given_summary, summary_traits
-from dualcast.model.whitening import Past
-from dualcast.ops.paths import MEMORY, Array, Dense, Distributions
+from dualcast.model.patchwise import PatchEmbedding, PatchVocabulary, given_summary, summary_features
+from dualcast.ops.dense import Dense
+from dualcast.ops.dynamics import Array
+from dualcast.ops.paths import Distributions
 
 _CENTRES = np.array(
     [(drift, surprise) for drift in (-1.2, 0, 1.2) for surprise in (-0.5, 0.4, 1.5)], np.float32
@@ -31,18 +33,34 @@ _CENTRES = np.array(
 _ROOM = MAX_HORIZON // PATCH
 
 
+class PatchReader:
+    """Takes histories through the backbone, with a position for each patch."""
+
+    @torch.no_grad()
+    def __init__(self, runner: Runner, vocabulary: PatchEmbedding) -> None:
+        self._runner, self._width, (first, second) = runner, int(vocabulary.width), vocabulary.entry()
+        self.series_at_once = 1 if runner.series_at_once == 1 else 4 * runner.series_at_once
+        self.embed = partial(_embed, Dense(*first, rectified=PATCH_FEATURES), Dense(*second))
+
+    def read(self, past: Past, trajectories: int) -> Branches:
+        patches = past.standardised
+        real = np.arange(1 + patches.values.shape[1]) <= patches.lengths[:, None]
+        features = np.zeros((*real.shape, PATCH_FEATURES), np.float32)
+        features[:, 1:] = patches.features()
+        prompts = Prompts(features[real], self.embed, self._width)
+        return Branches(self._runner, prompts, 1 + patches.lengths, trajectories, _ROOM)
+
+
 class PatchDecoder(Decoder):
     @torch.no_grad()
-    def __init__(self, runner: Runner, vocabulary: PatchVocabulary, trajectories: int) -> None:
+    def __init__(self, runner: Runner, vocabulary: PatchVocabulary, trajectories: int, memory: float) -> None:
         assert vocabulary.readout is not None
         super().__init__(runner)
-        device, self._width = vocabulary.unit.device, int(vocabulary.width)
+        device, self._reader = vocabulary.unit.device, PatchReader(runner, vocabulary)
         self._xp: Any = np if device.type == "cpu" else torch
         self._empty = partial(self._xp.empty, **{} if self._xp is np else {"device": device})
         self._zero = _array(torch.zeros((), device=device))
-        self.series_at_once = 1 if runner.series_at_once == 1 else 4 * runner.series_at_once
-        first, second = vocabulary.entry()
-        self._embed = partial(_embed, Dense(*first, rectified=TRAITS), Dense(*second))
+        self.series_at_once, self._embed = self._reader.series_at_once, self._reader.embed
         weight, bias = vocabulary.readout.folded()
         self._linear = weight.shape[1] // 4
         self._summary_readout = Dense(weight[0], bias[0], rectified=self._linear)
@@ -56,26 +74,19 @@ class PatchDecoder(Decoder):
         offsets = self._summary_into_shapes(_array(given.to(device))).reshape(len(given), 3, -1)
         self._given_centres, self._given_usual = offsets[:-1, 0], offsets[-1, 1:]
         self._centres, self._nodes = (
-            _array(torch.from_numpy(own).to(device)) for own in (_CENTRES, _nodes(trajectories))
+            _array(torch.from_numpy(own).to(device)) for own in (_CENTRES, _nodes(trajectories, memory))
         )
 
     def greedy(self, past: Past, patches: int) -> np.ndarray:
         with self._lock:
-            branches = self._read(past, 1)
+            branches = self._reader.read(past, 1)
             step = partial(self._likeliest, branches, patches)
             (tokens,) = self.runner.graphs(("greedy", branches.key, patches), step)()
-        return tokens.transpose(2, 0, 1)[: len(past.lengths)]
+        return tokens.transpose(2, 0, 1)[: len(past.counts)]
 
     def _begin(self, past: Past, patches: int, seed: int) -> tuple[Hashable, Callable[[], Distributions]]:
-        branches = self._read(past, self._nodes.shape[1])
+        branches = self._reader.read(past, self._nodes.shape[1])
         return branches.key, partial(self._continue, branches, patches)
-
-    def _read(self, past: Past, count: int) -> Branches:
-        real = np.arange(1 + past.whitened.values.shape[1]) <= past.lengths[:, None]
-        traits = np.zeros((*real.shape, TRAITS), np.float32)
-        traits[:, 1:] = describe(past.whitened)
-        prompts = Prompts(traits[real], self._embed, self._width)
-        return Branches(self.runner, prompts, 1 + past.lengths, count, _ROOM)
 
     def _continue(self, branches: Branches, patches: int) -> Distributions:
         xp, states = self._xp, _array(branches.states)[:, None]
@@ -94,8 +105,8 @@ class PatchDecoder(Decoder):
             centres[:, patch, :, 1] += over_trajectories(means)[:, 1:]
             mean_states.append(over_trajectories(states))
             if patch + 1 < patches:
-                traits = summary_traits(nodes[:, patch]).reshape(-1, 1, TRAITS)
-                states = _array(branches.run(self._embed(traits), patch)).reshape(series, count, -1)
+                features = summary_features(nodes[:, patch]).reshape(-1, 1, PATCH_FEATURES)
+                states = _array(branches.run(self._embed(features), patch)).reshape(series, count, -1)
         before = self._shape_readout(xp.stack(mean_states, 1)).reshape(series, patches, 3, -1)
         coarse = self._heads[1](self._rectified(before[:, :, :1] + self._given_centres))
         # Earlier shape tokens' features have a mean of zero, so leaving them out averages over them.
@@ -124,7 +135,7 @@ class PatchDecoder(Decoder):
             second[:] = self._heads[2](inputs[:, 1] + into[0, first]).argmax(-1)
             third[:] = self._heads[3](inputs[:, 2] + into[1, first] + into[2, second]).argmax(-1)
             if patch + 1 < patches:
-                states = _array(branches.run(self._embed(summary_traits(points[:, None])), patch))[:, 0]
+                states = _array(branches.run(self._embed(summary_features(points[:, None])), patch))[:, 0]
         return [torch.as_tensor(tokens)]
 
     def _rectified(self, values: Array) -> Array:
@@ -132,8 +143,8 @@ class PatchDecoder(Decoder):
         return values
 
 
-def _embed(first: Dense, second: Dense, traits: Array) -> Tensor:
-    embeddings = second(first(traits if isinstance(traits, np.ndarray) else _array(traits)))
+def _embed(first: Dense, second: Dense, features: Array) -> Tensor:
+    embeddings = second(first(features if isinstance(features, np.ndarray) else _array(features)))
     return torch.from_numpy(embeddings) if isinstance(embeddings, np.ndarray) else embeddings
 
 
@@ -141,7 +152,7 @@ def _array(values: Tensor) -> Array:
     return values.float() if values.is_cuda else values.float().numpy()
 
 
-def _nodes(count: int) -> np.ndarray:
+def _nodes(count: int, memory: float) -> np.ndarray:
     """[patch, trajectory, 2]: each one's drift and log variance, in standard deviations from their means.
 
     Trajectories come in pairs of a fall and a rise, each pair at its own level of volatility. Each keeps to
@@ -153,5 +164,5 @@ def _nodes(count: int) -> np.ndarray:
     sides = np.stack(
         [np.resize([-0.8, 0.8], count) * (count > 1), (-levels * np.diff(edges)).repeat(2)[:count]], 1
     )
-    apart = np.sqrt(np.cumsum(MEMORY ** (2 * np.arange(_ROOM))))
-    return ((apart - MEMORY * np.r_[0, apart[:-1]])[:, None, None] * sides).astype(np.float32)
+    apart = np.sqrt(np.cumsum(memory ** (2 * np.arange(_ROOM))))
+    return ((apart - memory * np.r_[0, apart[:-1]])[:, None, None] * sides).astype(np.float32)

@@ -29,11 +29,12 @@ from dualcast.decode.branches import (
 )
 from dualcast.decode.graphs import padded
 from dualcast.decode.runners import Runner
+from dualcast.features.standardise import Past
 from dualcast.grammar import TOKENS_PER_PATCH as TYPES
 from dualcast.model.vocabulary import Vocabulary
-from dualcast.model.whitening import Past
 from dualcast.ops.backends import beside_torch
 from dualcast.ops.paths import Distributions
+from dualcast.tokenizer import Tokenizer
 
 _BLOCK = 4
 PICK, ACCEPT, REPLACE = range(3)
@@ -90,12 +91,13 @@ class _Work(NamedTuple):
 
 class TokenDecoder(Decoder):
     def __init__(
-        self, runner: Runner, vocabulary: Vocabulary, start: Tensor, points: Tensor, count: int
+        self, runner: Runner, vocabulary: Vocabulary, start: Tensor, tokenizer: Tokenizer, count: int
     ) -> None:
-        """`points` is the summary codebook, and `count` the number of trajectories."""
+        """`count` is the number of trajectories."""
         super().__init__(runner)
         self.series_at_once, self._graphs = runner.series_at_once, runner.graphs
-        self._points, self._count = points.to(start.device), count
+        self._points, self._count = tokenizer.summary_codebook.to(start.device), count
+        self._encode = tokenizer.encode
         with torch.no_grad():
             table = torch.cat([vocabulary.embeddings().flatten(0, 1), start[None]])
         self._embed, self._embeddings = (
@@ -109,8 +111,8 @@ class TokenDecoder(Decoder):
 
     def greedy(self, past: Past, patches: int) -> np.ndarray:
         with self._lock:
-            work, _ = self._decode(past.tokens, patches, None, False)
-            return work.tokens[: len(past.tokens)].cpu().numpy()
+            work, _ = self._decode(past.standardised.tokens(self._encode), patches, None, False)
+            return work.tokens[: len(past.standardised.tokens(self._encode))].cpu().numpy()
 
     def generate(
         self, histories: Sequence[Tensor], patches: int, uniforms: Tensor | None, speculate: bool = True
@@ -130,8 +132,13 @@ class TokenDecoder(Decoder):
         return Trajectories(tokens, probabilities, passes, kept)
 
     def _begin(self, past: Past, patches: int, seed: int) -> tuple[Hashable, Callable[[], Distributions]]:
-        uniforms = torch.stack([trajectory_uniforms(seed, own, self._count, patches) for own in past.tokens])
-        work, _ = self._decode(past.tokens, patches, uniforms, True)
+        uniforms = torch.stack(
+            [
+                trajectory_uniforms(seed, own, self._count, patches)
+                for own in past.standardised.tokens(self._encode)
+            ]
+        )
+        work, _ = self._decode(past.standardised.tokens(self._encode), patches, uniforms, True)
 
         def distributions() -> Distributions:
             tokens, shares = (

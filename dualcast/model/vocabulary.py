@@ -6,6 +6,7 @@ learned maps of what each token means, as numbers.
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -15,9 +16,15 @@ from dualcast.grammar import PATCH, SHAPE_LEVELS
 from dualcast.grammar import TOKENS_PER_PATCH as TYPES
 from dualcast.ops import head_loss
 from dualcast.ops.codec import renormalise
+from dualcast.storage import arrays_of
 from dualcast.tokenizer import Tokenizer
 
 FEATURES = 2 * PATCH + 8
+
+
+def token_shapes(tokenizer: Tokenizer) -> Tensor:
+    """[level, code, PATCH]: the shape that each token stands for alone."""
+    return renormalise(tokenizer.codec.decoder(tokenizer.codec.codebooks))
 
 
 def token_features(tokenizer: Tokenizer) -> Tensor:
@@ -26,10 +33,15 @@ def token_features(tokenizer: Tokenizer) -> Tensor:
     The first features are the codeword itself. The others are functions of it that bear on risk, which a
     short training run would not find by itself.
     """
-    codec = tokenizer.codec
-    shapes = [renormalise(codec.decoder(codebook)) for codebook in codec.codebooks]
+    shapes = token_shapes(tokenizer)
     features = torch.stack([_regime_features(tokenizer.summary_codebook), *map(_shape_features, shapes)])
     return _standardise(features, dim=1)
+
+
+def log_frequencies(tokens: np.ndarray, codes: int) -> Tensor:
+    """The unigram model of tokens [N, type], as log probabilities [type, code]."""
+    counts = np.stack([np.bincount(column, minlength=codes) for column in tokens.T]) + 0.5
+    return torch.from_numpy(np.log(counts / counts.sum(1, keepdims=True))).float()
 
 
 def opposite_regimes(features: Tensor) -> Tensor:
@@ -64,7 +76,7 @@ def _regime_features(points: Tensor) -> Tensor:
 
 def _shape_features(shapes: Tensor) -> Tensor:
     energy = shapes.square() + 0.2
-    traits = [
+    moments = [
         (shapes[:, 1:] * shapes[:, :-1]).mean(1),
         (shapes[:, 2:] * shapes[:, :-2]).mean(1),
         shapes.cumsum(1).square().mean(1).add(0.1).log(),
@@ -74,11 +86,10 @@ def _shape_features(shapes: Tensor) -> Tensor:
         energy[:, -4:].mean(1).log(),
         energy[:, -8:].mean(1).log(),
     ]
-    return torch.cat([shapes, energy.log(), torch.stack(traits, 1)], 1)
+    return torch.cat([shapes, energy.log(), torch.stack(moments, 1)], 1)
 
 
 _MAP_WIDTH = 32
-_BOTTLENECK = 32
 
 
 class Affine(NamedTuple):
@@ -96,14 +107,15 @@ class RowMap(nn.Module):
 
     def __init__(self, width: int, emphasis: Tensor, by_type: bool) -> None:
         super().__init__()
-        self.shared = nn.Parameter(torch.randn(TYPES, 1, width)) if by_type else 0.0
-        self.direct = nn.Parameter(torch.randn(TYPES, FEATURES, width) * emphasis[..., None] * FEATURES**0.5)
-        self.up = nn.Parameter(torch.randn(TYPES, FEATURES, _MAP_WIDTH))
-        self.down = nn.Parameter(torch.zeros(TYPES, _MAP_WIDTH, width))
+        types = len(emphasis)
+        self.shared = nn.Parameter(torch.randn(types, 1, width)) if by_type else 0.0
+        self.direct = nn.Parameter(torch.randn(types, FEATURES, width) * emphasis[..., None] * FEATURES**0.5)
+        self.up = nn.Parameter(torch.randn(types, FEATURES, _MAP_WIDTH))
+        self.down = nn.Parameter(torch.zeros(types, _MAP_WIDTH, width))
 
     def forward(self, features: Tensor) -> Tensor:
         # Dividing by the fan-in here, not in the starting values, lets one learning rate suit every weight.
-        features = features / FEATURES**0.5
+        features = features[: len(self.direct)] / FEATURES**0.5
         return self.shared + features @ self.direct + F.silu(features @ self.up) @ self.down / _MAP_WIDTH
 
 
@@ -117,17 +129,18 @@ class Readout(nn.Module):
     mean: Tensor
     whitening: Tensor
 
-    def __init__(self, width: int, rank: int) -> None:
+    def __init__(self, width: int, rank: int, types: int = TYPES, bottleneck: int = 32) -> None:
         super().__init__()
-        self.narrow = nn.Parameter(0.1 * torch.randn(TYPES, _BOTTLENECK, width))
-        self.widen = nn.Parameter(torch.randn(TYPES, rank, _BOTTLENECK))
-        self.offset = nn.Parameter(torch.zeros(TYPES, rank))
-        self.register_buffer("mean", torch.zeros(TYPES, width))
-        self.register_buffer("whitening", torch.ones(TYPES, width))
+        self.narrow = nn.Parameter(0.1 * torch.randn(types, bottleneck, width))
+        if rank:  # Otherwise the heads begin at the bottleneck.
+            self.widen = nn.Parameter(torch.randn(types, rank, bottleneck))
+            self.offset = nn.Parameter(torch.zeros(types, rank))
+        self.register_buffer("mean", torch.zeros(types, width))
+        self.register_buffer("whitening", torch.ones(types, width))
 
     @torch.no_grad()
     def calibrate(self, states: Tensor) -> None:
-        """Standardise the input by a sample of states [N, type, width]."""
+        """Standardise the input by a sample of states [N, type or 1, width]."""
         self.mean.copy_(states.mean(0))
         spread = states.std(0)
         self.whitening.copy_(1 / (spread + 0.1 * spread.mean(-1, keepdim=True) + 1e-6))
@@ -157,6 +170,8 @@ class Vocabulary(nn.Module):
 
     positions = TYPES
     """For each patch."""
+    leads = 1
+    """The coming patches whose tokens one state gives."""
     features: Tensor
     log_frequency: Tensor
     unit: Tensor
@@ -170,22 +185,36 @@ class Vocabulary(nn.Module):
         self.register_buffer("log_frequency", torch.zeros(features.shape[:2]))
         self.register_buffer("unit", torch.tensor(embedding_size * config.embedding_scale))
         self.register_buffer("width", torch.tensor(width))
-        self.readout = Readout(width, config.head_rank) if config.head_rank else None
+        self.readout = self._new_readout(width) if config.head_rank else None
         embedding = self._new_embedding(features, width)
-        head = RowMap(config.head_rank or width, torch.full((TYPES, FEATURES), 0.02), by_type=False)
+        head = self._new_head(config.head_rank or width)
         self.embedding: Any = embedding
         self.head: RowMap | nn.Parameter = head
         if config.free_rows:
             del self.embedding, self.head
             self.embedding, self.head = (nn.Parameter(rows(features).detach()) for rows in (embedding, head))
 
+    def _new_readout(self, width: int) -> Readout:
+        return Readout(width, self.config.head_rank)
+
+    def _new_head(self, width: int) -> RowMap:
+        return RowMap(width, torch.full((TYPES, FEATURES), 0.02), by_type=False)
+
+    def adopt(self, tokenizer: Tokenizer, tokens: np.ndarray) -> None:
+        """Keep what it needs of its tokenizer, and of a sample of training patches' tokens [N, type]."""
+        self.log_frequency.copy_(log_frequencies(tokens, tokenizer.config.codes))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """As they are saved."""
+        return arrays_of(self.state_dict())
+
     def _new_embedding(self, features: Tensor, width: int) -> nn.Module:
         return RowMap(width, starting_emphasis(), by_type=True)
 
-    def embed(self, tokens: Tensor, traits: Tensor, start: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, described: Tensor, start: Tensor) -> Tensor:
         """The backbone's inputs [window, 1 + patch * positions, width], the first of which is `start`.
 
-        `tokens` is [window, patch, type], padded with ops.IGNORE, and `traits` describes the same patches.
+        `tokens` is [window, patch, type], padded with ops.IGNORE, and `described` holds their features.
         """
         rows = self.embeddings()
         offsets = torch.arange(TYPES, device=tokens.device) * rows.shape[1]
@@ -213,7 +242,8 @@ class Vocabulary(nn.Module):
         return self.readout(states) if self.readout else states
 
     def nats(self, states: Tensor, tokens: Tensor) -> Tensor:
-        """Cross entropy of tokens [..., type] under the restricted softmax, from [..., positions, width]."""
+        """Cross entropy [..., type] of tokens [..., 1, type], from states [..., positions, width]."""
+        tokens = tokens.squeeze(-2)
         inputs = self.head_inputs(states.flatten(0, -3), tokens.flatten(0, -2))
         types = torch.arange(TYPES, device=tokens.device).repeat(len(inputs))
         return head_loss(inputs.flatten(0, 1), *self.heads(), types, tokens.flatten()).view(tokens.shape)

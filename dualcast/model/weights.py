@@ -134,6 +134,10 @@ class Frozen:
         rest = {"final_norm": widened(self._array("norm")), "cos": cos, "sin": sin, **self._attention}
         return Int8Layers(**{name: packed(name) for name in _PARTS}, **rest)
 
+    def keys_and_values(self) -> np.ndarray:
+        """The first layer's projections to them, [output, width] in float32."""
+        return np.vstack([widened(self._array(path)) for path in self._paths("qkv", 0)[1:]])
+
     def embeddings(self, ids: np.ndarray) -> np.ndarray:
         """Text tokens [...] to the float32 embeddings [..., width] of a plain backbone."""
         return widened(self._files[_TABLE][ids] if self._files else array_of(self._table[ids]))

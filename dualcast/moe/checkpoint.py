@@ -86,15 +86,15 @@ class MoeCheckpoint:
         folder = locate_kind(source, "TextMoE")
         config, tensors = storage.load_part(folder, PART, MoeConfig)
         try:
-            calibration = Calibration(*(tensors.pop(key).numpy() for key in _CALIBRATION))
+            calibration = Calibration(*(tensors.pop(key) for key in _CALIBRATION))
         except (KeyError, ValueError) as error:
             raise CheckpointError(f"{folder} is damaged: {PART}.safetensors lacks its calibration") from error
-        if parameter_counts(config)[0] != sum(tensor.numel() for tensor in tensors.values()):
+        if parameter_counts(config)[0] != sum(values.size for values in tensors.values()):
             raise CheckpointError(f"{folder} is damaged: its tensors do not fit its settings")
         with torch.device("meta"):
             network = Network(config)
         # `to_empty` would import sympy, which takes longer than all the rest.
-        weights = {name: tensor.to(device, torch.float32, copy=True) for name, tensor in tensors.items()}
+        weights = {name: torch.tensor(own, device=device).float() for name, own in tensors.items()}
         storage.fill(network, weights, folder, assign=True).requires_grad_(False)
         card = latest(folder, CARD)
         return cls(network, calibration, card.read_text("utf-8", "replace") if card.exists() else "")

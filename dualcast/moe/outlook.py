@@ -13,7 +13,7 @@ from dualcast.display import terminal_table, terminal_text
 from dualcast.moe.checkpoint import Calibration, MoeCheckpoint
 from dualcast.moe.network import Network
 from dualcast.moe.rollout import MoeWindow, roll_out, stack
-from dualcast.ops.paths import sorted_quantiles
+from dualcast.ops.dynamics import sorted_quantiles
 
 ITEM_COLUMNS = [
     "item_id",

@@ -96,7 +96,7 @@ class Scorer:
         text = text_nats(text_states, *self._text, words)
         tokens = torch.from_numpy(np.stack([reply.tokens for reply in flat])).long().to(device)
         if tilt is None:
-            return Nats(text, language.vocabulary.nats(states.view(*tokens.shape, -1), tokens))
+            return Nats(text, language.vocabulary.nats(states.view(*tokens.shape, -1), tokens[..., None, :]))
         anchors = torch.stack([q.anchor for q, group in zip(questions, replies, strict=True) for _ in group])
         logits = tilt(states, anchors.to(device).float(), language.points)
         return Nats(text, -logits.log_softmax(-1).take_along_dim(tokens[..., None], -1)[..., 0])

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
-import torch
 
 from dualcast.config import canonical
 from dualcast.data import Panel, Prepared, Windows, future_notes, histories_at, nothing_to_forecast
@@ -21,12 +20,15 @@ from dualcast.data.calendar.days import is_guess
 from dualcast.errors import InputError
 from dualcast.forecaster import History, Provenance, check_levels
 from dualcast.grammar import DECILES, MAX_PATHS, MIN_PATHS, PRECISIONS
-from dualcast.model.backbone import pick_device
 from dualcast.model.checkpoint import locate_kind, save_model
 from dualcast.results.forecast import Forecast
 from dualcast.results.joint import Joint, PathSource
 from dualcast.results.revision import Revision
 
+if TYPE_CHECKING:
+    import torch
+
+Device: TypeAlias = "str | torch.device | None"
 logger = logging.getLogger("dualcast")
 _EDGES_AND_MEDIAN = 0.1, 0.9, 0.5
 
@@ -120,7 +122,7 @@ class Pipeline(ABC):
         cls,
         source: str | os.PathLike[str] | None = None,
         *,
-        device: str | torch.device | None = None,
+        device: Device = None,
         precision: str = "auto",
         backbone: str | os.PathLike[str] | None = None,
     ) -> Self:
@@ -132,7 +134,7 @@ class Pipeline(ABC):
         `backbone` is another folder or Hub id that holds the same weights as the one the model names.
         """
         check_choice("precision", precision, *PRECISIONS)
-        return cls._load(locate_kind(source, cls.kind), pick_device(device), precision, backbone)
+        return cls._load(locate_kind(source, cls.kind), device, precision, backbone)
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the trained parts to a new or empty folder, or with `overwrite` to any folder."""
@@ -248,7 +250,7 @@ class Pipeline(ABC):
     @classmethod
     @abstractmethod
     def _load(
-        cls, folder: Path, device: torch.device, precision: str, backbone: str | os.PathLike[str] | None
+        cls, folder: Path, device: Device, precision: str, backbone: str | os.PathLike[str] | None
     ) -> Self: ...
 
     @abstractmethod

@@ -8,37 +8,36 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
-import torch
 
 from dualcast.config import ModelConfig
-from dualcast.data import no_news, recent_items
-from dualcast.decode.sampler import Paths, Sample, Sampler
+from dualcast.data import Windows, no_news, recent_items
 from dualcast.display import progress_bar, terminal_text
 from dualcast.errors import CheckpointError, InputError
 from dualcast.features import seasonality
 from dualcast.forecaster import DELAYED, REMOVED, SHUFFLED, History, check_levels, paths_for
 from dualcast.grammar import DECILES, MAX_PATHS, PATCH, REVISED_STEPS
-from dualcast.model.backbone import forecast_dtype
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.model.move import Move
 from dualcast.model.weights import Frozen
 from dualcast.news.reader import ReaderPath
 from dualcast.news.slow_path import FastForecast, FastTokens, Revised, SlowPath
 from dualcast.news.text import TextTokenizer
+from dualcast.ops.backends import needs_torch
 from dualcast.ops.decoder_int8 import gains_from_int8
-from dualcast.ops.paths import sorted_quantiles
-from dualcast.pipeline.base import Configured, Outcome, Pipeline, Request, check_choice
+from dualcast.ops.dynamics import sorted_quantiles
+from dualcast.pipeline.base import Configured, Device, Outcome, Pipeline, Request, check_choice
 from dualcast.results.joint import prices_from
 from dualcast.results.revision import Revision
+from dualcast.runtime.base import Paths, Runtime, Sample
+from dualcast.runtime.cpu import CpuRuntime, runs_natively
 
 if TYPE_CHECKING:
     from dualcast.paper.reviser import WriterPath
 
 _METHOD = 4
 """Raise it when one checkpoint and seed come to give other forecasts, so that stored ones are made again."""
-_SPELLED_AT_ONCE = 2**18
+_MADE_AT_ONCE = 2**18
 _MOST_PATH_STEPS = 2**32
-"""Their tokens take 2 GB."""
 _MEDIAN = len(DECILES) // 2
 
 
@@ -58,21 +57,28 @@ class DualCast(Pipeline):
 
     def __init__(self, checkpoint: Checkpoint, backbone: Frozen, *, int8: bool = False) -> None:
         self.checkpoint, self.config, self.backbone = checkpoint, checkpoint.config, backbone
-        config, start = checkpoint.config, backbone.start
-        if len(start) != checkpoint.vocabulary.width:
+        config, width = checkpoint.config, int(checkpoint.arrays("vocabulary")["width"])
+        if backbone.width != width:
             raise CheckpointError(
-                f"{config.name} was trained on a backbone of width {checkpoint.vocabulary.width}, and "
-                f"{config.backbone} has width {len(start)}"
+                f"{config.name} was trained on a backbone of width {width}, and {config.backbone} has width "
+                f"{backbone.width}"
             )
         self.precision = "int8" if int8 else f"{backbone.bits}bit" if backbone.bits else "full"
-        self.sampler = Sampler(checkpoint, backbone, int8)
+        self.runtime = _runtime(checkpoint, backbone, int8)
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint, device: torch.device, precision: str = "auto") -> Self:
-        config = checkpoint.config
+    def from_checkpoint(cls, checkpoint: Checkpoint, device: Device = None, precision: str = "auto") -> Self:
+        """A model that the native call covers stays on the CPU unless it is told otherwise."""
+        config, native = checkpoint.config, runs_natively(checkpoint.config)
         bits = {"auto": config.bits, "4bit": 4, "8bit": 8}.get(precision)
-        int8 = config.int8 and gains_from_int8(device) if precision == "auto" else precision == "int8"
-        dtype = None if int8 else forecast_dtype(device)
+        int8, dtype = config.int8 if precision == "auto" else precision == "int8", None
+        device = device or ("cpu" if native and not bits else None)
+        if not (native and int8 and str(device) == "cpu"):
+            with needs_torch(f"{terminal_text(config.name)}, with this device and precision,"):
+                from dualcast.model.backbone import forecast_dtype, pick_device
+            device = pick_device(device)
+            int8 = int8 and (precision == "int8" or gains_from_int8(device))
+            dtype = None if int8 else forecast_dtype(device)
         backbone = Frozen.open(replace(config, bits=bits), device, dtype)
         if config.adapters:
             TextTokenizer.fetch(config)
@@ -80,12 +86,9 @@ class DualCast(Pipeline):
 
     @classmethod
     def _load(
-        cls, folder: Path, device: torch.device, precision: str, backbone: str | os.PathLike[str] | None
+        cls, folder: Path, device: Device, precision: str, backbone: str | os.PathLike[str] | None
     ) -> Self:
-        checkpoint = Checkpoint.load(folder)
-        if backbone is not None:
-            checkpoint = replace(checkpoint, config=checkpoint.config.on(backbone))
-        return cls.from_checkpoint(checkpoint, device, precision)
+        return cls.from_checkpoint(Checkpoint.load(folder, backbone), device, precision)
 
     @property
     def slow(self) -> SlowPath:
@@ -98,52 +101,52 @@ class DualCast(Pipeline):
     @cached_property
     def writer(self) -> "WriterPath":
         """Any model has one, since the baseline `prompted` asks the bare backbone through it."""
-        from dualcast.paper.reviser import WriterPath
+        with needs_torch("a slow path that writes"):
+            from dualcast.paper.reviser import WriterPath
 
         return WriterPath(self.checkpoint, self.backbone, self.precision == "int8")
 
     @property
     def context(self) -> int:
         sampling = self.config.sampling
-        return max(sampling.context_patches * PATCH + 1, seasonality.CONTEXT * sampling.rhythm)
+        return max(sampling.context_patches * PATCH + 1, sampling.seasonality.context * sampling.rhythm)
 
     def context_on(self, stamps: np.ndarray, with_events: bool) -> int:
         """The prices that it reads of bars like these, which for daily ones is less than `context`."""
         sampling = self.config.sampling
-        scale = seasonality.prices_read(stamps, with_events) * sampling.rhythm
+        scale = seasonality.prices_read(stamps, with_events, sampling.seasonality) * sampling.rhythm
         return max(sampling.context_patches * PATCH + 1, scale)
 
     @cached_property
     def identity(self) -> str:
-        return f"{self.checkpoint.digest()} {self.sampler.decoder.runner.name} {self.precision} {_METHOD}"
+        return f"{self.checkpoint.digest()} {self.runtime.name} {self.precision} {_METHOD}"
 
     def run(
-        self, histories: Sequence[History], horizon: int, levels: np.ndarray, request: Request, progress: bool
+        self, histories: Windows, horizon: int, levels: np.ndarray, request: Request, progress: bool
     ) -> Outcome:
+        count, last, runtime = len(histories), histories.last_close, self.runtime
         if not request.greedy:
-            self._check_paths(request.paths or self.sampler.paths, levels, len(histories) * horizon)
-        count, last = len(histories), np.array([history.close[-1] for history in histories], np.float64)
+            self._check_paths(request.paths or runtime.paths, levels, count * horizon)
         quantiles, rise = np.empty((count, horizon, len(levels))), np.empty(count)
         paths, revisions = PricePaths([], {}, self.config.sampling.rhythm), {}
-        wanted = np.array([self.wants_revision(history, request) for history in histories], bool)
+        wanted = self._wanted(histories, request)
 
         with progress_bar("forecast", count, "series", progress) as advance:
-            for rows in _in_batches(np.flatnonzero(~wanted), self.sampler.batch(horizon)):
-                past = self.sampler.read([histories[row] for row in rows], horizon)
+            for rows in _in_batches((~wanted).nonzero()[0], runtime.batch(horizon)):
+                past = runtime.read(histories if len(rows) == count else histories.take(rows), horizon)
                 sample = (
-                    self.sampler.greedy(past, horizon, levels)
+                    runtime.greedy(past, horizon).sample(horizon, levels)
                     if request.greedy
-                    else self.sampler.sample(past, horizon, levels, request.seed, request.paths, shares=False)
+                    else runtime.sample(past, horizon, levels, request.seed, request.paths or runtime.paths)
                 )
                 quantiles[rows], rise[rows] = prices_from(last[rows], sample.quantiles), sample.rise[:, -1]
                 paths.parts.append((rows, sample.paths))
                 advance(len(rows))
 
             for rows in self._slow_batches(wanted):
-                own = [histories[row] for row in rows]
-                fast = self.start(own, horizon, levels, request)
+                fast = self.start(own := histories.take(rows), horizon, levels, request)
                 paths.parts.append((rows, fast.forecast.paths))
-                results = self._revise(own, fast, horizon, levels, request)
+                results = self._revise(list(own), fast, horizon, levels, request)
                 for row, result in zip(rows.tolist(), results, strict=True):
                     quantiles[row], rise[row] = prices_from(last[row], result.quantiles), result.rise
                     revisions[result.revision.item_id] = result.revision
@@ -151,8 +154,17 @@ class DualCast(Pipeline):
                         paths.moves[row] = result.move
                 advance(len(rows))
 
-        notes = self._unused_news(histories, request) if request.mode == "auto" and not revisions else []
-        return Outcome(quantiles, rise, paths, revisions, notes)
+        unused = request.mode == "auto" and not revisions and histories.has_news.any()
+        return Outcome(
+            quantiles, rise, paths, revisions, [self._unused_news(histories, request)] if unused else []
+        )
+
+    def _wanted(self, windows: Windows, request: Request) -> np.ndarray:
+        """Which go down the slow path. Only one with news is made into a `History` to ask."""
+        wanted = np.full(len(windows), request.mode == "slow")
+        for row in windows.has_news.nonzero()[0] if request.mode == "auto" else ():
+            wanted[row] = self.wants_revision(windows[row], request)
+        return wanted
 
     def wants_revision(self, history: History, request: Request) -> bool:
         if not self.config.adapters or request.mode != "auto":
@@ -163,20 +175,19 @@ class DualCast(Pipeline):
         self, histories: Sequence[History], horizon: int, levels: np.ndarray, request: Request
     ) -> Start:
         """One fast forecast serves both the slow path and the result."""
-        sampler, steps, levels = self.sampler, max(horizon, REVISED_STEPS), np.array([*DECILES, *levels])
-        past, needs_tokens = sampler.read(histories, steps), self.slow.needs_tokens
-        sample = sampler.sample(past, steps, levels, request.seed, request.paths, shares=needs_tokens)
-        greedy = sampler.greedy(past, steps, levels) if request.greedy or self.config.slow.greedy else None
-        shown = greedy if greedy and request.greedy else sample
-        view = FastForecast(
-            sample.quantiles, shown.quantiles[..., _MEDIAN], *past.dynamics.expected(REVISED_STEPS)
-        )
-        if needs_tokens:
-            shares, path = (
-                list(map(sample.shares, range(len(histories)))),
-                greedy and greedy.paths.tokens[..., 0],
+        runtime, steps, levels = self.runtime, max(horizon, REVISED_STEPS), np.array([*DECILES, *levels])
+        past, needs_tokens = runtime.read(Windows.of(histories), steps), self.slow.needs_tokens
+        paths = request.paths or runtime.paths
+        sample = runtime.sample(past, steps, levels, request.seed, paths, shares=needs_tokens)
+        greedy = runtime.greedy(past, steps) if request.greedy or self.config.slow.greedy else None
+        shown = greedy.sample(steps, levels) if greedy and request.greedy else sample
+        expected = sample.paths.dynamics.expected(REVISED_STEPS)
+        view = FastForecast(sample.quantiles, shown.quantiles[..., _MEDIAN], *expected)
+        if needs_tokens and sample.shares:
+            tokens = past.standardised.tokens(self.checkpoint.tokenizer.encode)
+            view = view._replace(
+                tokens=FastTokens(tokens, sample.shares(), greedy.tokens if greedy else None)
             )
-            view = view._replace(tokens=FastTokens(list(past.tokens), shares, path))
         return Start(shown, view)
 
     def _slow_batches(self, wanted: np.ndarray) -> Iterator[np.ndarray]:
@@ -218,7 +229,7 @@ class DualCast(Pipeline):
             )
             level = levels[np.abs(levels - 0.5).argmax()]
             raise InputError(f"{paths:,} paths cannot resolve the level {level:g}; {remedy}")
-        if paths > self.sampler.paths and paths * steps > _MOST_PATH_STEPS:
+        if paths > self.runtime.paths and paths * steps > _MOST_PATH_STEPS:
             raise InputError(
                 f"series times steps times paths may be at most {_MOST_PATH_STEPS:,}; ask for fewer"
             )
@@ -226,17 +237,25 @@ class DualCast(Pipeline):
     def _configured(self, name: str, request: Request) -> Configured:
         return Studied(self, name, request)
 
-    def _unused_news(self, histories: Sequence[History], request: Request) -> list[str]:
-        if all(own.held_news is None for own in histories):
-            return []
+    def _unused_news(self, histories: Sequence[History], request: Request) -> str:
         if not self.config.adapters:
-            return [f"{self.name} reads prices only, so the news is not used"]
+            return f"{self.name} reads prices only, so the news is not used"
         bars = self.config.slow.recent_bars
         told = next((own for own in histories if recent_items(own, bars)), None)
         if told is None:
-            return [f"no series is revised: none has news from the {bars} bars up to its origin"]
+            return f"no series is revised: none has news from the {bars} bars up to its origin"
         reason = f"for {terminal_text(told.item_id)}, {self._passed_over(told, request)}"
-        return [f"no series is revised: {reason}; --mode slow shows what the model reads in it"]
+        return f"no series is revised: {reason}; --mode slow shows what the model reads in it"
+
+
+def _runtime(checkpoint: Checkpoint, backbone: Frozen, int8: bool) -> Runtime:
+    if int8 and runs_natively(checkpoint.config):
+        return CpuRuntime(checkpoint, backbone)
+    from dualcast.runtime.torch_one_pass import TorchOnePassRuntime
+    from dualcast.runtime.trajectories import TrajectoryRuntime
+
+    kind = TorchOnePassRuntime if checkpoint.config.vocabulary.one_pass else TrajectoryRuntime
+    return kind(checkpoint, backbone, int8)
 
 
 class _Result(NamedTuple):
@@ -251,7 +270,7 @@ class _Result(NamedTuple):
 
 @dataclass(frozen=True)
 class PricePaths:
-    """All that is needed to spell a forecast's paths."""
+    """All that is needed to make a forecast's paths."""
 
     parts: list[tuple[np.ndarray, Paths]]
     """Each batch's rows and paths."""
@@ -265,7 +284,7 @@ class PricePaths:
 
     def log_returns(self, steps: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for rows, part in self.parts:
-            size = max(_SPELLED_AT_ONCE // (steps * part.tokens.shape[-1]), 1)
+            size = max(_MADE_AT_ONCE // (steps * part.number), 1)
             for some in (slice(first, first + size) for first in range(0, len(rows), size)):
                 returns = part.log_returns(steps, some)
                 if self.moves:
@@ -285,7 +304,7 @@ class Studied(Configured):
     def request_for(self, levels: np.ndarray) -> Request:
         """A Forecaster's caller cannot ask for more paths, so it gets those that its levels need."""
         needed = min(paths_for(levels), MAX_PATHS)
-        enough = self.request.paths or self.request.greedy or needed <= self.model.sampler.paths
+        enough = self.request.paths or self.request.greedy or needed <= self.model.runtime.paths
         return self.request if enough else replace(self.request, paths=needed)
 
     def context_on(self, stamps: np.ndarray, with_events: bool) -> int:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-import torch
 from tqdm import tqdm
 
 from dualcast.data import Windows
@@ -15,13 +14,14 @@ from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import History, check_levels
 from dualcast.grammar import DECILES
+from dualcast.model.backbone import pick_device
 from dualcast.moe.checkpoint import MoeCheckpoint
 from dualcast.moe.config import MoeConfig
 from dualcast.moe.outlook import ITEM_COLUMNS, Explanation, MoeOutlook, expert_use, item_effects
 from dualcast.moe.rollout import MoeWindow
 from dualcast.moe.text import Embedder, select_known
 from dualcast.ops.backends import beside_torch
-from dualcast.pipeline.base import Outcome, Pipeline, Request
+from dualcast.pipeline.base import Device, Outcome, Pipeline, Request
 
 
 class _Inputs(NamedTuple):
@@ -44,11 +44,11 @@ class TextMoE(Pipeline):
 
     @classmethod
     def _load(
-        cls, folder: Path, device: torch.device, precision: str, backbone: str | os.PathLike[str] | None
+        cls, folder: Path, device: Device, precision: str, backbone: str | os.PathLike[str] | None
     ) -> Self:
         if precision not in ("auto", "full") or backbone is not None:
             raise InputError(f"{folder} is an FTS-Text-MoE, which has no backbone to choose or to quantise")
-        return cls(MoeCheckpoint.load(folder, device))
+        return cls(MoeCheckpoint.load(folder, pick_device(device)))
 
     @property
     def context(self) -> int:

@@ -21,7 +21,7 @@ from dualcast.display import named_reasons, terminal_table, terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import History, check_risk_levels, check_steps, paths_for
 from dualcast.grammar import MAX_PATHS
-from dualcast.ops.paths import sorted_quantiles
+from dualcast.ops.dynamics import sorted_quantiles
 from dualcast.results.joint import Joint, blocks_of, simple_returns, threads
 from dualcast.results.saving import write_table
 

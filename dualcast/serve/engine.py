@@ -69,7 +69,7 @@ class Engine:
 
     def __init__(self, model: Pipeline, limits: Limits) -> None:
         self.model, self.limits = model, limits
-        self._usual_paths = model.sampler.paths if isinstance(model, DualCast) else _MOE_PATHS
+        self._usual_paths = model.runtime.paths if isinstance(model, DualCast) else _MOE_PATHS
 
     def answer(self, calls: Sequence[Call], lane: str) -> Iterator[Replies]:
         """The replies after each step, so that a refusal waits for no model, and no run for a later one.

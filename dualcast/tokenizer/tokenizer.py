@@ -121,9 +121,12 @@ class Tokenizer(nn.Module):
             peak_load=tuple((counts.amax(1) * codes / total).tolist()),
         )
 
+    def arrays(self) -> dict[str, np.ndarray]:
+        return storage.arrays_of(self.state_dict())
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write tokenizer.json and tokenizer.safetensors into `folder`."""
-        storage.save_part(Path(folder), _PART, asdict(self.config), self.state_dict())
+        storage.save_part(Path(folder), _PART, asdict(self.config), self.arrays())
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:

@@ -16,12 +16,12 @@ from dualcast.data.checks import Fault, Track, findings, stretches
 from dualcast.data.panel import tracks_of
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
-from dualcast.features.seasonality import CONTEXT, bar_scales, series_scales
+from dualcast.features.seasonality import bar_scales, series_scales
+from dualcast.features.standardise import Returns, standardise
 from dualcast.forecaster import History, Provenance
 from dualcast.grammar import PATCH
-from dualcast.model.whitening import Returns, bars_of, whiten
 from dualcast.train.recipe import DataConfig, chunks
-from dualcast.train.simulate import simulate
+from dualcast.train.simulate import simulate, staled
 
 VALIDATION_PATCHES = 4
 VALIDATION_HORIZON = VALIDATION_PATCHES * PATCH
@@ -74,7 +74,7 @@ class Corpus:
         sampling: SamplingConfig | None = None,
         events: Mapping[str, pd.DataFrame] | None = None,
     ) -> None:
-        """`sampling` says how the model whitens its windows, and `events` holds those of some sets."""
+        """`sampling` says how the model standardises its windows, and `events` holds those of some sets."""
         self.config, self.sampling, self.events = config, sampling or SamplingConfig(), events or {}
         self._bars: dict[int, tuple[Returns, Returns]] = {}
         frames = _without({name: as_prices(frame) for name, frame in frames.items()}, config.exclude)
@@ -164,6 +164,8 @@ class Corpus:
             start = random.integers(series.training_bars - span)
             bars = self._withholding(random, series).cut(slice(start, start + span))
             bars = bars if stride == 1 else Returns(bars.returns.reshape(-1, stride).sum(1) / np.sqrt(stride))
+        if config.stale and random.random() < config.stale:
+            bars = Returns(staled(random, bars.returns), bars.scales)
         sign = -1.0 if random.random() < config.flipped else 1.0
         factor = np.exp(config.rescale * random.standard_normal())
         ranges = None if bars.ranges is None else bars.ranges * factor**2
@@ -184,24 +186,25 @@ class Corpus:
         """With its events, and without."""
         if id(series) not in self._bars:
             history = series.history(series.training_bars - 1, series.training_bars)
-            bars = bars_of(history, series.training_bars - 1, None)
+            bars = Returns.of(history, series.training_bars - 1, None, self.sampling)
             whole = uneventful = bars._replace(
                 returns=bars.returns - bars.returns.mean() * self.config.centred
             )
             if self.sampling.rhythm:
-                whole = uneventful = whole._replace(scales=series_scales(history))
+                seasons = self.sampling.seasonality
+                whole = uneventful = whole._replace(scales=series_scales(history, seasons))
                 if history.events is not None:
-                    uneventful = whole._replace(scales=series_scales(replace(history, events=None)))
+                    uneventful = whole._replace(scales=series_scales(replace(history, events=None), seasons))
             self._bars[id(series)] = whole, uneventful
         return self._bars[id(series)]
 
     def _patches(self, windows: Sequence[Returns]) -> np.ndarray:
         longest = max(len(bars.returns) for bars in windows) // PATCH
-        patches = whiten(windows, self.sampling, longest, to_forecast=False)
+        patches = standardise(windows, self.sampling, longest, to_forecast=False)
         return patches.values[patches.is_real]
 
     def training_patches(self, count: int, seed: int) -> Iterator[np.ndarray]:
-        """A stream of `count` whitened patches or a few more, from many windows."""
+        """A stream of `count` standardised patches or a few more, from many windows."""
         random, windows = np.random.default_rng(seed), []
         while count > 0:
             windows.append(self.training_window(random, _WINDOW_PATCHES))
@@ -211,7 +214,7 @@ class Corpus:
                 windows = []
 
     def plain_patches(self, name: str) -> np.ndarray:
-        """One set's training dates with no augmentation, as whitened patches."""
+        """One set's training dates with no augmentation, as standardised patches."""
         windows = []
         for series in self.sets[name]:
             bars = self._training_bars(series)[0] if series.training_bars > PATCH else Returns(np.empty(0))
@@ -260,10 +263,13 @@ class Corpus:
         for series, origin in picks:
             count, scales = min(origin - origin % PATCH, context), None
             if self.sampling.rhythm:
-                table, (row,) = bar_scales([series.history(origin, CONTEXT)], count, VALIDATION_HORIZON)
+                seasons = self.sampling.seasonality
+                history = series.history(origin, seasons.context)
+                table, (row,) = bar_scales([history], count, VALIDATION_HORIZON, seasons)
                 scales = table[row]
             count += VALIDATION_HORIZON
-            windows.append(bars_of(series.history(origin + VALIDATION_HORIZON, count + 1), count, scales))
+            history = series.history(origin + VALIDATION_HORIZON, count + 1)
+            windows.append(Returns.of(history, count, scales, self.sampling))
         return windows
 
     def held_out(self, count: int) -> list[Returns]:

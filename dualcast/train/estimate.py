@@ -13,7 +13,7 @@ from dualcast.grammar import REVISED_PATCHES, TOKENS_PER_PATCH
 from dualcast.model.adapter import Adapter
 from dualcast.model.backbone import pick_device, without_text_head
 from dualcast.model.backbone_files import first_line
-from dualcast.model.patchwise import vocabulary_class
+from dualcast.model.one_pass import vocabulary_class
 from dualcast.model.vocabulary import FEATURES
 from dualcast.train.corpus import Corpus
 from dualcast.train.plan import Plan

@@ -50,6 +50,8 @@ class DataConfig(Validated):
     """Standard deviation of the log of the factor by which a window's returns are multiplied."""
     resampled: Share = 0.1
     """Share of windows that take every second to fifth bar."""
+    stale: Share = 0.0
+    """Share of windows in which closes go stale, or the price stands still for a while."""
     simulated: Share = 0.25
     simulated_volatility: Range = (0.007, 0.03)
     as_of: Literal["close", "open"] = "close"

@@ -35,6 +35,20 @@ def simulate(random: np.random.Generator, length: int, kind: str | None = None) 
     return returns[_BURN_IN:] / returns[:_BURN_IN].std()
 
 
+def staled(random: np.random.Generator, returns: np.ndarray) -> np.ndarray:
+    """The returns of a price that is not always quoted afresh. A fresh quote makes up what was missed."""
+    if random.random() < 0.6:
+        fresh = random.random(len(returns)) > random.uniform(0.2, 0.9)
+    else:
+        fresh = np.ones(len(returns), bool)
+        for start in random.integers(len(returns), size=1 + len(returns) // 200):
+            fresh[start : start + random.integers(4, 33)] = False
+        returns = returns * np.where(fresh, 1, random.random())  # Little may have happened in a halt.
+    stale = np.zeros(len(returns))
+    stale[fresh] = np.diff(returns.cumsum()[fresh], prepend=0)
+    return stale
+
+
 def _autoregression(shocks: np.ndarray, memory: float) -> np.ndarray:
     """An AR(1) series with the variance of its shocks."""
     return lfilter([np.sqrt(1 - memory**2)], [1, -memory], shocks)

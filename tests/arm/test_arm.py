@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from dualcast import DualCast
 from dualcast.model.backbone_files import array_of
 from dualcast.model.weights import Frozen
 from dualcast.ops.decoder import run_layers
@@ -46,6 +47,33 @@ def test_the_decoder_matches_the_reference_in_any_batch(arm, make_backbone, arch
     assert np.array_equal(decode(b"neon", slice(19, 26), threads=1), together[19:26])
     assert error(together, layers(embeddings.numpy(), ROWS, layers.new_cache(64))) < 0.01
     assert error(decode(b"portable", cpu="cortex-a72"), expected.numpy()) < 0.03
+
+
+def test_a_whole_forecast_matches_the_reference_in_any_batch(arm, walks):
+    models = DualCast.from_pretrained(), DualCast.from_pretrained(device="cpu", precision="full")
+    runtime, levels, reference = models[0].runtime, np.array([0.1, 0.5, 0.9]), models[1].runtime
+    past = runtime.read(models[0].forecast(walks[:2100]).histories, 32)
+    *encoder, layers = runtime._encoder
+    model = {
+        "layers": layers,
+        "encoder": tuple(encoder),
+        "tables": runtime.tables.packed,
+        "settings": runtime._settings,
+    }
+    question = {"close": past.windows.close, "marks": runtime.tables.marks(0, 2048, 32), "levels": levels}
+
+    def forecast(some):
+        own = {
+            "ends": past.windows.ends[some],
+            "counts": past.counts[some],
+            "scales": (past.scales[0], past.scales[1][some]),
+        }
+        saved = arm("forecast", (*DECODER, "forecast", "paths*", "simd*"), **model, **question, **own)
+        return np.frombuffer(saved["quantiles"]).reshape(-1, 32, 3)
+
+    together, expected = forecast(slice(None)), reference.sample(past, 32, levels, 0, 2048).quantiles
+    assert (abs(together - expected) < 0.03 * np.ptp(expected, axis=-1, keepdims=True)).all()
+    assert np.array_equal(forecast(slice(2, 3)), together[2:])
 
 
 def test_vector_arithmetic(arm):

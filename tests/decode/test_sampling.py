@@ -9,15 +9,16 @@ import torch
 from scipy import stats
 
 from dualcast.config import SamplingConfig, VocabularyConfig
+from dualcast.data import Windows
 from dualcast.decode.branches import shifted, sobol
 from dualcast.decode.patchwise import PatchDecoder
 from dualcast.decode.runners import make_runner
 from dualcast.decode.trajectories import TokenDecoder, correct_drafts
+from dualcast.features.standardise import Past
 from dualcast.forecaster import History
-from dualcast.model.patchwise import PatchVocabulary, describe, summary_traits
+from dualcast.model.patchwise import PatchVocabulary, summary_features
 from dualcast.model.vocabulary import Vocabulary, token_features
 from dualcast.model.weights import Frozen
-from dualcast.model.whitening import Past
 from dualcast.tokenizer import Tokenizer, TokenizerConfig
 from dualcast.train.fast.network import Batch, FastNetwork
 
@@ -45,7 +46,9 @@ def model(make_backbone, tokenizer):
 
 def decoder_of(model, vocabulary, int8=False):
     runner = make_runner(Frozen.of(model.backbone), None, 64, int8)
-    return TokenDecoder(runner, vocabulary, model.start, torch.zeros(CODES, 2), 4)
+    return TokenDecoder(
+        runner, vocabulary, model.start, Tokenizer(TokenizerConfig(codes=CODES, candidates=1)), 4
+    )
 
 
 def nats(model, tokens):
@@ -148,22 +151,25 @@ class TestPatches:
             parameter.normal_()
         closes = [np.exp(np.random.default_rng(n).normal(0, 0.02, n).cumsum()) for n in (50, 33)]
         past = Past(
-            [History("", close, pd.RangeIndex(len(close))) for close in closes],
-            3,
-            tokenizer,
+            Windows.of([History("", close, pd.RangeIndex(len(close))) for close in closes]),
+            48,
             SamplingConfig(),
         )
         decoder = PatchDecoder(
-            make_runner(Frozen.of(model.backbone), None, 64, False), vocabulary.to(DEVICE), 4
+            make_runner(Frozen.of(model.backbone), None, 64, False), vocabulary.to(DEVICE), 4, 0.6
         )
         return FastNetwork(model.backbone, vocabulary, model.start), decoder, past
 
     def logits(self, network, past, points, tokens):
         """For the second series, continued by summaries `points`: those of the next patch's `tokens`."""
-        traits = np.concatenate(
-            [describe(past.whitened)[1, :2], summary_traits(points), summary_traits(np.zeros((1, 2)))]
+        features = np.concatenate(
+            [
+                past.standardised.features()[1, :2],
+                summary_features(points),
+                summary_features(np.zeros((1, 2))),
+            ]
         )
-        states = network.states(Batch(torch.empty(0), torch.from_numpy(traits)[None].to(DEVICE)))[:, -1]
+        states = network.states(Batch(torch.empty(0), torch.from_numpy(features)[None].to(DEVICE)))[:, -1]
         weight, bias = network.vocabulary.heads()
         inputs = network.vocabulary.head_inputs(states, torch.tensor([tokens], device=DEVICE))
         return (torch.einsum("tr,tkr->tk", inputs[0], weight) + bias).cpu()
@@ -179,7 +185,7 @@ class TestPatches:
         network, decoder, past = parts
         # A token too rare to move the mean is put on the centre.
         network.vocabulary.log_frequency[0, 0] = -50
-        given = PatchDecoder(decoder.runner, network.vocabulary, 4).distributions(past, 1, 0)
+        given = PatchDecoder(decoder.runner, network.vocabulary, 4, 0.6).distributions(past, 1, 0)
         for centre in (0, 5):
             network.vocabulary.points[0] = torch.from_numpy(given.centres[1, 0, centre])
             logits = self.logits(network, past, np.zeros((0, 2)), [0] * 4)

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from dualcast import DualCast
+from dualcast.data import Windows
 from dualcast.decode import branches, graphs
 from dualcast.evaluate.prompted import Prompted
 from dualcast.forecaster import History
@@ -27,8 +28,8 @@ SAVED = Path(__file__).parents[1] / "model"
 
 
 @pytest.fixture(scope="module")
-def folders(slow_checkpoint, patch_checkpoint):
-    return {"token": slow_checkpoint, "patch": patch_checkpoint}
+def folders(slow_checkpoint, patch_checkpoint, one_pass_checkpoint):
+    return {"token": slow_checkpoint, "patch": patch_checkpoint, "one pass": one_pass_checkpoint}
 
 
 def load(folder, device):
@@ -71,22 +72,35 @@ def test_the_fast_path_is_captured_once_for_like_requests(folders, machine, posi
     assert (counts["captures"], counts["launches"], counts["waits"]) == (0, 2, 1)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_pass_is_two_graphs_and_gives_the_cpus_forecast(folders, machine, device):
+    """A draw on the very edge of a token may fall to its other side, which moves a quantile by one path."""
+    models = load(folders["one pass"], device), load(folders["one pass"], "cpu")
+    for lengths in (70, 70, 40, 20), (80, 66, 90):
+        with machine.counting() as counts:
+            ours, expected = (m.forecaster().predict(histories(*lengths), 20, LEVELS) for m in models)
+        np.testing.assert_allclose(ours, expected, rtol=2e-3)
+        assert np.median(abs(ours / expected - 1)) < 1e-5
+    assert [counts[name] for name in ("captures", "launches", "replays", "waits")] == [0, 3, 2, 1]
+
+
 def test_a_large_batch_is_read_in_pieces_and_decodes_a_token_a_pass_without_waiting(
     folders, machine, monkeypatch
 ):
     monkeypatch.setattr(branches, "_READ_AT_ONCE", 8)
     models = load(folders["token"], LAST), load(folders["token"], "cpu")
-    assert models[0].sampler.batch(64) > 16
-    models[0].sampler.decoder.runner.most_speculating = 4
+    assert models[0].runtime.batch(64) > 16
+    models[0].runtime.runner.most_speculating = 4
     assert compare(machine, models, (70, 30, 50))["waits"] == 1
 
 
 @pytest.mark.parametrize("position", ["token", "patch"])
 def test_a_sample_holds_the_cpus_arrays(folders, machine, position):
-    samplers = [load(folders[position], device).sampler for device in (LAST, "cpu")]
+    samplers = [load(folders[position], device).runtime for device in (LAST, "cpu")]
     for lengths in ((70, 40, 20), (41, 21, 71)):  # The second is replayed.
         ours, expected = (
-            s.sample(s.read(histories(*lengths), 32), 20, np.array(LEVELS), 0, 100) for s in samplers
+            s.sample(s.read(Windows.of(histories(*lengths)), 32), 20, np.array(LEVELS), 0, 100, shares=True)
+            for s in samplers
         )
         assert (
             ours.paths.tokens.dtype == np.uint16
@@ -94,13 +108,13 @@ def test_a_sample_holds_the_cpus_arrays(folders, machine, position):
         )
         np.testing.assert_allclose(ours.quantiles, expected.quantiles, atol=2e-3, strict=True)
         np.testing.assert_allclose(ours.rise, expected.rise, atol=0.011, strict=True)
-        for own, other in zip(ours.distributions, expected.distributions, strict=True):
+        for own, other in zip(ours.shares(), expected.shares(), strict=True):
             np.testing.assert_allclose(own, other, atol=1e-3, strict=True)
 
 
 def test_every_positions_state_is_read_in_graphs_and_is_the_callers_own(folders, machine, monkeypatch):
     monkeypatch.setattr(branches, "_READ_AT_ONCE", 16)
-    ours, plain = (load(folders["token"], device).sampler.decoder.runner for device in (LAST, "cpu"))
+    ours, plain = (load(folders["token"], device).runtime.runner for device in (LAST, "cpu"))
     results = []
     for lengths in ([9, 20], [3, 12, 12]):
         embeddings = torch.randn(sum(lengths), 64)
@@ -171,7 +185,7 @@ def test_a_dropped_graph_is_freed_only_while_no_other_thread_can_capture(machine
 def test_a_gpu_without_bfloat16_or_triton_forecasts_batches_in_float32(folders, machine, position):
     machine.capability = (7, 5)
     model = DualCast.from_pretrained(folders[position], device=LAST)
-    runner = model.sampler.decoder.runner
+    runner = model.runtime.runner
     assert (
         model.backbone.text_head[0].dtype == torch.float32
         and runner.name == "torch"
@@ -189,7 +203,7 @@ def test_a_quantised_backbone_decodes_in_batches(folders, request, bits):
     expected = DualCast(saved, Frozen.of(body)).predict(histories(70, 30), 16, LEVELS)
     machine = request.getfixturevalue("machine")
     model = DualCast(saved, Frozen.of(machine.adopt(body, torch.device(LAST).index)))
-    assert model.sampler.batch(16) > 16 and model.slow.series_at_once > 1
+    assert model.runtime.batch(16) > 16 and model.slow.series_at_once > 1
     with machine.counting() as counts:
         np.testing.assert_allclose(model.predict(histories(70, 30), 16, LEVELS), expected, rtol=0.02)
     assert (counts["captures"] > 0) == (bits == 4)

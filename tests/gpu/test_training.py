@@ -59,7 +59,7 @@ def test_a_recipe_trains_and_forecasts(
     assert first["captures"] <= 5 and second["captures"] == 0 < second["replays"]
 
     model = DualCast.from_pretrained(tmp_path, device=device)
-    assert model.backbone.device == torch.device(device) and model.sampler.decoder.runner.name == "triton"
+    assert model.backbone.device == torch.device(device) and model.runtime.runner.name == "triton"
     sft, grpo = (torch.cat([*own.adapter.up.values()]) for own in model.checkpoint.adapters.values())
     assert 0 < sft.norm() != grpo.norm()
     forecast = model.forecast(walks[walks["item_id"] == "walk00"], news=headlines, mode="slow")

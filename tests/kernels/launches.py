@@ -12,13 +12,14 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from dualcast.kernels.afe_assign import afe_assign
+from dualcast.kernels.forecast_walk import walk
 from dualcast.kernels.head_draw import head_draw
 from dualcast.kernels.head_grouped import head_grouped
 from dualcast.kernels.head_logits import head_logits
 from dualcast.kernels.head_nats import head_nats
 from dualcast.kernels.head_outer import head_outer
+from dualcast.kernels.paths_decode import decode
 from dualcast.kernels.paths_pick import pick
-from dualcast.kernels.paths_spell import spell
 from dualcast.kernels.rvq_search import MAX_DIM, rvq_search
 from dualcast.kernels.rvq_stats import rvq_stats
 from dualcast.ops import decoder_triton
@@ -77,8 +78,12 @@ def launch_decoder():
 def launch_paths():
     given = tuple(torch.empty(2, 4, *end) for end in [(4, 1024), (4, 2), (9, 1024), (9, 2), (2, 1024)])
     pick(given, torch.empty(4, 4, 1024), indices(4, 1024).int(), torch.empty(1024, 2), 0.6, 0.4)
-    alphabet = torch.empty(1024, 2), torch.empty(3, 1024, 16), torch.empty(64, 17), torch.empty(16, 81)
-    spell(indices(2, 4, 4, 1024), *alphabet, torch.empty(2, 64), torch.empty(2, 6), (0.3, 0.1, 0.01, 0.3))
+    tables = torch.empty(1024, 2), torch.empty(3, 1024, 16), torch.empty(64, 17), torch.empty(16, 81)
+    decode(indices(2, 4, 4, 1024), *tables, torch.empty(2, 64), torch.empty(2, 6), (0.3, 0.1, 0.01, 0.3))
+    ladders = [indices(2, 4, *end).int() for end in [(32,), (32, 32), (25, 32)]]
+    words = torch.empty(32, 32, 4), indices(32, 32).char(), indices(32, 512, 16).char()
+    dynamics = torch.empty(2, 64), torch.empty(2, 6), (0.3, 0.1, 0.01, 0.3)
+    walk(ladders, indices(4, 5, 1024).short(), *words, 1 / 32, *dynamics)
 
 
 class Hopper:

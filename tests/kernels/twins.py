@@ -1,9 +1,12 @@
 """Each kernel's launcher in plain torch. Tests hold kernels to these, and the stand-in device runs them."""
 
+from types import SimpleNamespace
+
 import torch
 from torch.nn import functional as F
 
-from dualcast.ops import decoder, head, paths, rvq
+from dualcast.ops import decoder, forecast_torch, head, paths, rvq
+from dualcast.ops.dynamics import Dynamics, VolatilityFilter
 
 
 def linear(inputs, weight, update=None, squares=None, epsilon=0.0, gated=False, states=None, gain=None):
@@ -35,14 +38,21 @@ def attend(queries, rows, keys, values, longest, prompts):
     return decoder.attend(queries, rows, keys[:, :used], values[:, :used]).contiguous()
 
 
-def pick(distributions, uniforms, order, points, memory, drift_axis):
-    alphabet = paths.Alphabet(None, points, None, None, None, order, None, None)
-    return paths._tokens(alphabet, paths.Distributions(*distributions), uniforms, "torch")
+def pick(distributions, uniforms, order, points, *likeness):
+    tables = paths.DecodingTables(None, points, None, None, None, order, None, None, likeness)
+    return paths._tokens(tables, paths.Distributions(*distributions), uniforms, "torch")
 
 
-def spell(tokens, regimes, codebooks, up, down, scales, starts, echo):
-    alphabet = paths.Alphabet(regimes, None, codebooks, up, down, None, None, None)
-    return paths._spell(alphabet, tokens, paths.Dynamics(scales, starts, paths.Echo(*echo)), "torch")
+def decode(tokens, regimes, codebooks, up, down, scales, starts, rates):
+    tables = paths.DecodingTables(regimes, None, codebooks, up, down, None, None, None, None)
+    return paths._decode(tables, tokens, Dynamics(scales, starts, VolatilityFilter(*rates)), "torch")
+
+
+def walk(ladders, marks, regimes, drift_classes, shapes, unit, scales, starts, rates):
+    tables = SimpleNamespace(regimes=regimes, drift_classes=drift_classes, shapes=shapes)
+    return forecast_torch._walk(
+        tables, ladders, marks.long(), Dynamics(scales, starts, VolatilityFilter(*rates))
+    )
 
 
 def head_logits(hidden, weight, bias):
@@ -93,7 +103,8 @@ TWINS = {
     ("head_nats", "head_nats"): head_nats,
     ("head_outer", "head_outer"): head_outer,
     ("paths_pick", "pick"): pick,
-    ("paths_spell", "spell"): spell,
+    ("paths_decode", "decode"): decode,
+    ("forecast_walk", "walk"): walk,
     ("rvq_search", "rvq_search"): rvq._search_reference,
     ("rvq_stats", "rvq_stats"): rvq._stats_reference,
 }

@@ -1,14 +1,18 @@
+import numpy as np
 import pytest
 import torch
 
 from dualcast.config import VocabularyConfig
+from dualcast.features.standardise import PATCH_FEATURES
 from dualcast.model.checkpoint import BUNDLED
-from dualcast.model.patchwise import TRAITS, vocabulary_class
+from dualcast.model.one_pass import vocabulary_class
 from dualcast.model.vocabulary import FEATURES, Vocabulary, rectify, token_features
 from dualcast.model.weights import Frozen
 from dualcast.ops import IGNORE
 from dualcast.tokenizer import Tokenizer
 from dualcast.train.fast.network import Batch, FastNetwork, weighted_loss
+
+ONE_PASS = {"head_rank": 16, "position": "patch", "one_pass": True}
 
 
 @pytest.fixture(scope="module")
@@ -20,16 +24,18 @@ def build(backbone, tokenizer, **config):
     config = VocabularyConfig(**config)
     vocabulary = vocabulary_class(config)(config, token_features(tokenizer), 64, 0.1)
     if config.position == "patch":
-        vocabulary.points.copy_(tokenizer.summary_codebook)
+        vocabulary.adopt(tokenizer, np.random.default_rng(0).integers(32, size=(5000, 4)))
     return FastNetwork(backbone, vocabulary, Frozen.of(backbone).start)
 
 
 def batch(tokens):
-    return Batch(tokens, torch.randn(*tokens.shape[:2], TRAITS, generator=torch.Generator().manual_seed(0)))
+    return Batch(
+        tokens, torch.randn(*tokens.shape[:2], PATCH_FEATURES, generator=torch.Generator().manual_seed(0))
+    )
 
 
 @pytest.mark.parametrize(
-    "config", [{"head_rank": 16}, {"free_rows": True}, {"head_rank": 16, "position": "patch"}]
+    "config", [{"head_rank": 16}, {"free_rows": True}, {"head_rank": 16, "position": "patch"}, ONE_PASS]
 )
 @pytest.mark.parametrize("architecture", ["qwen3", "gpt2"])
 def test_training_lowers_the_loss_and_changes_no_backbone_weight(
@@ -76,12 +82,32 @@ def test_a_patchs_heads_see_only_earlier_patches_and_its_earlier_tokens(make_bac
     model.vocabulary.shapes_into_shapes.normal_()
     first = batch(torch.randint(1, 32, (1, 4, 4)))
     for kind in range(4):
-        second = Batch(first.tokens.clone(), first.traits.clone())
-        second.tokens.view(-1)[8 + kind :], second.traits[:, 2:] = 0, 0
+        second = Batch(first.tokens.clone(), first.features.clone())
+        second.tokens.view(-1)[8 + kind :], second.features[:, 2:] = 0, 0
         one, other = (
             model.vocabulary.head_inputs(model.states(own)[0], own.tokens[0, 1:]) for own in (first, second)
         )
         assert (one == other).all(-1).flatten().tolist() == [True] * (5 + kind) + [False] * (7 - kind)
+
+
+def test_each_lead_is_taught_its_own_later_patch():
+    tokens = torch.arange(20)[None, :, None].expand(1, -1, 4)
+    ahead = batch(tokens).ahead(16)[0, ..., 0]
+    patch, lead = (ahead != IGNORE).nonzero().T
+    assert torch.equal(ahead[patch, lead], 1 + patch + lead) and set(lead.tolist()) == set(range(16))
+    assert (ahead[:, 0] != IGNORE).all()
+
+
+def test_one_pass_gives_each_token_type_a_whole_distribution(make_backbone, tokenizer):
+    vocabulary = build(make_backbone().model, tokenizer, **ONE_PASS).vocabulary.requires_grad_(False)
+    vocabulary.log_frequency.copy_(torch.randn(4, 32).log_softmax(-1))
+    for parameter in (vocabulary.given, vocabulary.groups, vocabulary.own, vocabulary.head.direct):
+        parameter.normal_()
+    for kind in range(4):
+        tokens = torch.full((32, 3, 4), IGNORE)
+        tokens[:, 2], tokens[:, 2, kind] = 5, torch.arange(32)
+        nats = vocabulary.nats(torch.randn(64).expand(32, 1, -1), tokens)
+        assert float(nats[:, kind].neg().exp().sum()) == pytest.approx(1, abs=1e-5)
 
 
 @pytest.mark.parametrize("free_rows", [False, True])

@@ -28,14 +28,6 @@ def instruction_sets():
     return backends.native().supported_isas() if find_spec("dualcast._C") else ["portable"]
 
 
-@pytest.fixture
-def select_isa():
-    native = backends.native()
-    before = native.isa()
-    yield native.set_isa
-    native.set_isa(before)
-
-
 @pytest.fixture(params=["torch", *(f"cpp-{isa}" for isa in instruction_sets()), "triton"])
 def run(request):
     backend, _, isa = request.param.partition("-")
@@ -45,13 +37,6 @@ def run(request):
         pytest.skip("triton is not installed")
     on_gpu = backend == "triton" and os.environ.get("TRITON_INTERPRET") != "1"
     return Runner(backend, "cuda" if on_gpu else "cpu")
-
-
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 @pytest.fixture(autouse=True)

@@ -107,7 +107,9 @@ def test_the_papers_recipe_runs_whole_and_forecasts_its_raw_revision(
     assert model.config.adapters == ("sft", "grpo")
     forecast = model.forecast(prices, news=headlines, mode="slow", decode="greedy")
     np.testing.assert_allclose(forecast.median[0], forecast.revisions["walk00"].raw, rtol=1e-6)
-    assert model.sampler.read(forecast.histories, 16).whitened.scale == 1  # Its volatility is not clipped.
+    assert (
+        model.runtime.read(forecast.histories, 16).standardised.scale == 1
+    )  # Its volatility is not clipped.
     corpus, returns = Corpus({"w": prices}, recipe.data), np.diff(np.log(prices["close"]))
     for seed in range(20):
         window = corpus.training_window(np.random.default_rng(seed), 2).returns

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from dualcast.config import SamplingConfig
 from dualcast.decode.branches import Branches
 from dualcast.decode.runners import Runner
+from dualcast.features.standardise import SUMMARY_FEATURES, Returns, standardise
 from dualcast.grammar import PATCH, TOKENS_PER_PATCH
 from dualcast.model.backbone import Backbone
-from dualcast.model.patchwise import SUMMARY_TRAITS, describe
 from dualcast.model.vocabulary import Vocabulary
-from dualcast.model.whitening import Returns, whiten
 from dualcast.ops import IGNORE
 from dualcast.tokenizer import Tokenizer
 
@@ -27,19 +26,19 @@ class Batch(NamedTuple):
 
     tokens: Tensor
     """[window, patch, type], with ops.IGNORE for padding."""
-    traits: Tensor
-    """[window, patch, trait]"""
+    features: Tensor
+    """[window, patch, feature]"""
 
     @classmethod
     def of(
         cls, windows: Sequence[Returns], tokenizer: Tokenizer, config: SamplingConfig, device: torch.device
     ) -> Self:
-        patches = whiten(
+        patches = standardise(
             windows, config, max(len(own.returns) for own in windows) // PATCH, to_forecast=False
         )
         tokens = np.full((*patches.is_real.shape, TOKENS_PER_PATCH), IGNORE)
         tokens[patches.is_real] = tokenizer.encode(patches.values[patches.is_real])
-        return cls(torch.from_numpy(tokens).to(device), torch.from_numpy(describe(patches)).to(device))
+        return cls(torch.from_numpy(tokens).to(device), torch.from_numpy(patches.features()).to(device))
 
     @property
     def lengths(self) -> Tensor:
@@ -48,11 +47,23 @@ class Batch(NamedTuple):
     def shapeless(self, draws: np.ndarray) -> Self:
         """Some windows without their later shapes, as uniform draws [window] decide."""
         cuts = 1 + torch.from_numpy(draws).to(self.tokens.device) / _SHAPELESS * (self.lengths - 1)
-        traits = self.traits.clone()
-        traits[..., SUMMARY_TRAITS:] *= (torch.arange(traits.shape[1], device=cuts.device) < cuts[:, None])[
-            ..., None
-        ]
-        return self._replace(traits=traits)
+        features = self.features.clone()
+        features[..., SUMMARY_FEATURES:] *= (
+            torch.arange(features.shape[1], device=cuts.device) < cuts[:, None]
+        )[..., None]
+        return self._replace(features=features)
+
+    def ahead(self, leads: int) -> Tensor:
+        """[window, patch - 1, lead, type]: the tokens that follow each patch but the last, or ops.IGNORE.
+
+        Far leads are dear and teach little, so they count after only every second, fourth or eighth patch.
+        """
+        tokens = (
+            nn.functional.pad(self.tokens[:, 1:], (0, 0, 0, leads - 1), value=IGNORE).unfold(1, leads, 1).mT
+        )
+        patch, lead = np.indices(tokens.shape[1:3])
+        skipped = (patch + lead) % 2 ** np.log2(np.maximum(lead, 1)).astype(int) > 0
+        return tokens.masked_fill(torch.from_numpy(skipped[..., None]).to(tokens.device), IGNORE)
 
     def targets(self, last: int = 0) -> Tensor:
         """[window, patch - 1]: each window's `last` patches, or by default all but its first."""
@@ -84,17 +95,15 @@ class FastNetwork(nn.Module):
             )
         return states[:, positions:].float().unflatten(1, (-1, positions))
 
+    def taught(self, batch: Batch, draws: np.ndarray) -> Batch:
+        """A model with trajectories must learn to do without shapes, which they lack."""
+        return batch if self.vocabulary.config.one_pass else batch.shapeless(draws)
+
     def forward(self, batch: Batch, runner: Runner | None = None) -> Tensor:
         """Nats of each token from the second patch on, [window, patch - 1, type]; 0 for padding."""
-        return self.vocabulary.nats(self.states(batch, runner), batch.tokens[:, 1:])
+        return self.vocabulary.nats(self.states(batch, runner), batch.ahead(self.vocabulary.leads))
 
 
 def weighted_loss(nats: Tensor, weights: tuple[float, ...], patches: int) -> Tensor:
     """Equation 4: the weighted sum of each type's mean cross entropy over `patches` target patches."""
     return nats.flatten(0, -2).sum(0) @ nats.new_tensor(weights) / patches
-
-
-def log_frequencies(tokens: np.ndarray, codes: int) -> Tensor:
-    """The unigram model of tokens [N, type], as log probabilities [type, code]."""
-    counts = np.stack([np.bincount(column, minlength=codes) for column in tokens.T]) + 0.5
-    return torch.from_numpy(np.log(counts / counts.sum(1, keepdims=True))).float()

@@ -16,15 +16,15 @@ from torch import Tensor
 from dualcast.decode.runners import Runner
 from dualcast.display import progress_bar
 from dualcast.distributed import World
+from dualcast.features.standardise import Returns
 from dualcast.grammar import PATCH, TOKEN_TYPES, TOKENS_PER_PATCH
 from dualcast.model.backbone import Backbone
-from dualcast.model.patchwise import PatchVocabulary, vocabulary_class
+from dualcast.model.one_pass import vocabulary_class
 from dualcast.model.vocabulary import Vocabulary, token_features
 from dualcast.model.weights import Frozen
-from dualcast.model.whitening import Returns
 from dualcast.tokenizer import Tokenizer
 from dualcast.train.corpus import VALIDATION_PATCHES, Corpus
-from dualcast.train.fast.network import Batch, FastNetwork, log_frequencies, weighted_loss
+from dualcast.train.fast.network import Batch, FastNetwork, weighted_loss
 from dualcast.train.loop import Stage
 from dualcast.train.recipe import Recipe, ScheduleConfig, chunks
 
@@ -40,12 +40,8 @@ def new_network(recipe: Recipe, corpus: Corpus, tokenizer: Tokenizer, body: Back
     text = backbone.embed(torch.arange(words, device=backbone.device))
     size = float(text.square().mean().sqrt())
     vocabulary = vocabulary_class(config)(config, token_features(tokenizer), text.shape[1], size)
-    if isinstance(vocabulary, PatchVocabulary):
-        vocabulary.points.copy_(tokenizer.summary_codebook)
     patches = corpus.training_patches(_FREQUENCY_PATCHES_PER_CODE * codes, recipe.seed)
-    vocabulary.log_frequency.copy_(
-        log_frequencies(np.concatenate([*tokenizer.encode_stream(patches)]), codes)
-    )
+    vocabulary.cpu().adopt(tokenizer, np.concatenate([*tokenizer.encode_stream(patches)]))
     network = FastNetwork(body, vocabulary, backbone.start).to(text.device)
     if vocabulary.readout:
         random = np.random.default_rng(recipe.seed)
@@ -53,7 +49,7 @@ def new_network(recipe: Recipe, corpus: Corpus, tokenizer: Tokenizer, body: Back
         batch = Batch.of(windows, tokenizer, corpus.sampling, text.device)
         with torch.no_grad():
             states = network.states(batch)[batch.targets()]
-            vocabulary.readout.calibrate(states.expand(-1, TOKENS_PER_PATCH, -1))
+            vocabulary.readout.calibrate(states)
     return network
 
 
@@ -69,7 +65,9 @@ def embeddings_stage(
         targets, draws = sum(len(own.returns) // PATCH - 1 for own in windows), random.random(len(windows))
         for rows in schedule.parts(range(len(windows)), accelerator):
             batch = Batch.of([windows[row] for row in rows], tokenizer, corpus.sampling, accelerator.device)
-            yield weighted_loss(network(batch.shapeless(draws[list(rows)])), config.loss_weights, targets)
+            yield weighted_loss(
+                network(network.taught(batch, draws[list(rows)])), config.loss_weights, targets
+            )
 
     def validate() -> dict[str, float]:
         return _gains(network.vocabulary, *read_states(network, None, tokenizer, corpus, held_out))
@@ -87,21 +85,22 @@ def read_states(
     draws: np.ndarray | None = None,
     progress: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """States [N, positions, width] in half precision on the CPU, and the tokens [N, type] that follow them.
+    """States [N, positions, width] in half precision on the CPU, and the tokens [N, lead, type] after them.
 
-    They cover the targets of validation windows, or with `draws` for `Batch.shapeless`, of training windows.
+    They cover the targets of validation windows, or of training windows if there are `draws` for them.
     """
     last, done = VALIDATION_PATCHES if draws is None else 0, 0
     total = sum(last or len(own.returns) // PATCH - 1 for own in windows)
-    targets = torch.empty(total, TOKENS_PER_PATCH, dtype=torch.int64)
+    leads = 1 if last else network.vocabulary.leads
+    targets = torch.empty(total, leads, TOKENS_PER_PATCH, dtype=torch.int64)
     states = torch.empty(total, network.vocabulary.positions, len(network.start), dtype=torch.float16)
     with progress_bar("states", len(windows), "window", progress) as advance:
         for rows in chunks(range(len(windows)), _WINDOWS_AT_ONCE[network.start.device.type]):
             batch = Batch.of([windows[row] for row in rows], tokenizer, corpus.sampling, network.start.device)
-            batch = batch if draws is None else batch.shapeless(draws[list(rows)])
+            batch = batch if draws is None else network.taught(batch, draws[list(rows)])
             wanted = batch.targets(last)
             own = slice(done, done := done + int(wanted.sum()))
-            states[own], targets[own] = network.states(batch, runner)[wanted], batch.tokens[:, 1:][wanted]
+            states[own], targets[own] = network.states(batch, runner)[wanted], batch.ahead(leads)[wanted]
             advance(len(rows))
     return states, targets
 
@@ -151,7 +150,7 @@ def mean_nats(vocabulary: Vocabulary, states: Tensor, targets: Tensor) -> Tensor
 
 
 def unigram_nats(log_frequency: Tensor, targets: Tensor) -> Tensor:
-    return -log_frequency.cpu()[torch.arange(TOKENS_PER_PATCH), targets].mean(0)
+    return -log_frequency.cpu()[torch.arange(TOKENS_PER_PATCH), targets[:, 0]].mean(0)
 
 
 def _gains(vocabulary: Vocabulary, states: Tensor, targets: Tensor) -> dict[str, float]:

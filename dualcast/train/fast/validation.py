@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from dualcast.decode.runners import make_runner
 from dualcast.display import terminal_frame, terminal_text
 from dualcast.distributed import ALONE, World
 from dualcast.evaluate import scores
@@ -14,9 +15,10 @@ from dualcast.evaluate.baselines import Ewma, NoChange
 from dualcast.evaluate.inference import CONFIDENCE, Verdict, compare, dates_covered
 from dualcast.forecaster import Forecaster
 from dualcast.grammar import DECILES, TOKEN_TYPES
+from dualcast.model.vocabulary import log_frequencies
 from dualcast.pipeline.dualcast import DualCast
-from dualcast.train.corpus import VALIDATION_HORIZON, Corpus, Holdout
-from dualcast.train.fast.network import FastNetwork, log_frequencies
+from dualcast.train.corpus import VALIDATION_HORIZON, VALIDATION_PATCHES, Corpus, Holdout
+from dualcast.train.fast.network import FastNetwork
 from dualcast.train.fast.stages import mean_nats, read_states, unigram_nats
 
 _TAILS = (0.01, 0.025, 0.975, 0.99)
@@ -61,9 +63,9 @@ def token_scores(model: DualCast, corpus: Corpus, name: str, count: int) -> torc
     tokenizer, vocabulary = model.checkpoint.tokenizer, model.checkpoint.vocabulary
     windows = corpus.validation_bars(corpus.validation_origins(name, count))
     network = FastNetwork(None, vocabulary, model.backbone.start)
-    states, targets = read_states(
-        network, model.sampler.decoder.runner.adapted(None), tokenizer, corpus, windows
-    )
+    positions = 1 + (corpus.sampling.context_patches + VALIDATION_PATCHES) * vocabulary.positions
+    runner = make_runner(model.backbone, model.config.exit_layer, positions, model.precision == "int8")
+    states, targets = read_states(network, runner, tokenizer, corpus, windows)
     own = log_frequencies(tokenizer.encode(corpus.plain_patches(name)), tokenizer.config.codes)
     unigrams = [unigram_nats(table, targets) for table in (vocabulary.log_frequency, own)]
     return torch.stack([mean_nats(vocabulary, states, targets), *unigrams])

@@ -1,7 +1,7 @@
-"""The fast path: from histories, through a decoder's distributions, to paths and their quantiles."""
+"""Models that take trajectories through the backbone, as the paper's does. They run on torch."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,122 +9,98 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dualcast.config import SamplingConfig
 from dualcast.decode.branches import UNIFORM_BITS, shifted, sobol
 from dualcast.decode.graphs import padded
 from dualcast.decode.patchwise import PatchDecoder
 from dualcast.decode.runners import make_runner
 from dualcast.decode.trajectories import TokenDecoder
 from dualcast.errors import CheckpointError
-from dualcast.forecaster import History
-from dualcast.grammar import MAX_HORIZON, MIN_PATHS, PATCH, TOKENS_PER_PATCH, patches_for
+from dualcast.features.standardise import Past
+from dualcast.grammar import MAX_HORIZON, PATCH, TOKENS_PER_PATCH, patches_for
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.model.patchwise import PatchVocabulary
 from dualcast.model.weights import Frozen
-from dualcast.model.whitening import Past
+from dualcast.ops.dense import COLUMNS
+from dualcast.ops.dynamics import Dynamics
 from dualcast.ops.paths import (
-    COLUMNS,
     SHAPE_BINS,
     SHAPE_RANGE,
-    Alphabet,
+    DecodingTables,
     Distributions,
     Drawn,
-    Dynamics,
     as_drawn,
+    decode_paths,
     draw_paths,
     draw_tensors,
     placed,
-    spell_paths,
 )
+from dualcast.runtime.base import GreedyPath, Runtime, Sample
 from dualcast.tokenizer import Tokenizer
 
 _TABULATED_SHAPES = 65_536
 
 
-class Paths(NamedTuple):
-    """Some series' paths as plain data, in tokens: a sixteenth of their size as prices."""
+class TokenPaths(NamedTuple):
+    """Paths in tokens: a sixteenth of their size as prices."""
 
-    alphabet: Alphabet
+    tables: DecodingTables
     tokens: np.ndarray
     """[series, patch, type, path]"""
     dynamics: Dynamics
-    first: np.ndarray | None = None
+    first: np.ndarray
     """As in `Drawn`."""
 
+    @property
+    def number(self) -> int:
+        return self.tokens.shape[-1]
+
     def log_returns(self, steps: int, rows: slice = slice(None)) -> np.ndarray:
-        """Some series' returns since the origin, [series, step, path] in float32."""
         patches = patches_for(steps)
-        dynamics = self.dynamics.take(rows, patches)
-        returns = spell_paths(self.alphabet, self.tokens[rows, :patches], dynamics)[:, :steps]
-        if self.first is not None:
-            np.put_along_axis(returns[:, 0], returns[:, 0].argsort(), self.first[rows], -1)
+        dynamics = self.dynamics.take(rows, patches * PATCH)
+        returns = decode_paths(self.tables, self.tokens[rows, :patches], dynamics)[:, :steps]
+        np.put_along_axis(returns[:, 0], returns[:, 0].argsort(), self.first[rows], -1)
         return returns
 
 
-class Sample(NamedTuple):
-    """The fast path's view of some series, in log returns since the origin."""
-
-    quantiles: np.ndarray
-    """[series, step, level]"""
-    rise: np.ndarray
-    """[series, step]: the share of the paths that lie above the origin."""
-    paths: Paths
-    distributions: Distributions | None = None
-
-    def shares(self, at: int) -> np.ndarray:
-        """One series' distribution of each token, averaged over the trajectories: [patch, type, code]."""
-        assert self.distributions is not None
-        summaries, _, coarse, _, fine = (part[at] for part in self.distributions)
-        return np.concatenate([summaries.mean(1, keepdims=True), coarse.mean(1, keepdims=True), fine], 1)
+def _shares(given: Distributions) -> Sequence[np.ndarray]:
+    """Averaged over the trajectories."""
+    means = given.summaries.mean(2, keepdims=True), given.coarse.mean(2, keepdims=True)
+    return list(np.concatenate([*means, given.fine], 2))
 
 
-class Sampler:
+class TrajectoryRuntime(Runtime):
     def __init__(self, checkpoint: Checkpoint, backbone: Frozen, int8: bool) -> None:
-        self.tokenizer, self.config = checkpoint.tokenizer.cpu(), checkpoint.config.sampling
-        vocabulary, count = checkpoint.vocabulary.to(backbone.device), self.config.trajectories
-        positions = 1 + (self.config.context_patches + patches_for(MAX_HORIZON)) * vocabulary.positions
-        runner = make_runner(backbone, checkpoint.config.exit_layer, positions, int8)
+        super().__init__(config := checkpoint.config.sampling)
+        tokenizer, vocabulary = checkpoint.tokenizer.cpu(), checkpoint.vocabulary.to(backbone.device)
+        positions = 1 + (config.context_patches + patches_for(MAX_HORIZON)) * vocabulary.positions
+        self.runner = make_runner(backbone, checkpoint.config.exit_layer, positions, int8)
         self.decoder = (
-            PatchDecoder(runner, vocabulary, count)
+            PatchDecoder(self.runner, vocabulary, config.trajectories, config.memory)
             if isinstance(vocabulary, PatchVocabulary)
-            else TokenDecoder(runner, vocabulary, backbone.start, self.tokenizer.summary_codebook, count)
+            else TokenDecoder(self.runner, vocabulary, backbone.start, tokenizer, config.trajectories)
         )
-        self.paths = max(self.config.paths, MIN_PATHS)
-        self._alphabet = alphabet_of(self.tokenizer, vocabulary.log_frequency.cpu())
-        self._placed = placed(self._alphabet, backbone.device) if backbone.device.type == "cuda" else None
-
-    def batch(self, horizon: int) -> int:
-        """How many series to take at once. Long horizons take fewer, so that memory stays bounded."""
-        return -(-self.decoder.series_at_once // max(patches_for(horizon) // 4, 1))
-
-    def read(self, histories: Sequence[History], horizon: int) -> Past:
-        return Past(histories, patches_for(horizon), self.tokenizer, self.config)
+        self.name, self.series_at_once = self.runner.name, self.decoder.series_at_once
+        self._tables = decoding_tables(tokenizer, vocabulary.log_frequency.cpu(), config)
+        self._placed = placed(self._tables, backbone.device) if backbone.device.type == "cuda" else None
 
     def sample(
-        self,
-        past: Past,
-        horizon: int,
-        levels: np.ndarray,
-        seed: int,
-        paths: int | None,
-        *,
-        shares: bool = True,
+        self, past: Past, horizon: int, levels: np.ndarray, seed: int, paths: int, *, shares: bool = False
     ) -> Sample:
         """Without `shares`, a GPU keeps the distributions, which are eight times the size of the paths."""
         patches = patches_for(horizon)
-        uniforms = path_uniforms(seed, paths or self.paths)[:patches]
+        uniforms = path_uniforms(seed, paths)[:patches]
         if self._placed:
-            drawn, distributions = self._draw_there(
-                self._placed, past, uniforms, horizon, levels, seed, shares
-            )
+            drawn, given = self._draw_there(self._placed, past, uniforms, horizon, levels, seed, shares)
         else:
-            distributions = self.decoder.distributions(past, patches, seed)
-            drawn = draw_paths(self._alphabet, distributions, past.dynamics, uniforms, horizon, levels)
-        spelled = Paths(self._alphabet, drawn.tokens, past.dynamics, drawn.first)
-        return Sample(drawn.quantiles, drawn.rise, spelled, distributions)
+            given = self.decoder.distributions(past, patches, seed)
+            drawn = draw_paths(self._tables, given, past.dynamics, uniforms, horizon, levels)
+        kept = TokenPaths(self._tables, drawn.tokens, past.dynamics, drawn.first)
+        return Sample(drawn.quantiles, drawn.rise, kept, None if given is None else partial(_shares, given))
 
     def _draw_there(
         self,
-        alphabet: Alphabet,
+        tables: DecodingTables,
         past: Past,
         uniforms: np.ndarray,
         horizon: int,
@@ -135,24 +111,21 @@ class Sampler:
         """On the GPU, in the decoder's last step."""
 
         def draw(given: Distributions, scales: Tensor, start: Tensor, *draws: Tensor) -> list[Tensor]:
-            dynamics = Dynamics(scales, start, past.dynamics.echo)
+            dynamics = Dynamics(scales, start, past.dynamics.filter)
             return [
-                *draw_tensors(alphabet, given, dynamics, draws[0], draws[1]),
+                *draw_tensors(tables, given, dynamics, draws[0], draws[1]),
                 *given[: len(given) * shares],
             ]
 
-        size, patches = self.decoder.runner.graphs.size(len(past.lengths)), len(uniforms)
-        scales, start, _ = past.dynamics.take(slice(None), patches)
+        size, patches = self.decoder.runner.graphs.size(len(past.counts)), len(uniforms)
+        scales, start, _ = past.dynamics.take(slice(None), patches * PATCH)
         arrays = padded(scales, size), padded(start, size), uniforms, np.array(levels, np.float64)
         results = self.decoder.finish(past, patches, seed, ("paths", shares), draw, *arrays)
         return as_drawn(results[:4], horizon), Distributions(*results[4:]) if shares else None
 
-    def greedy(self, past: Past, horizon: int, levels: np.ndarray) -> Sample:
-        """The one path of the likeliest tokens, which every quantile follows."""
-        tokens = self.decoder.greedy(past, patches_for(horizon)).astype(np.uint16)[..., None]
-        returns = spell_paths(self._alphabet, tokens, past.dynamics)[:, :horizon].astype(np.float64)
-        paths = Paths(self._alphabet, tokens, past.dynamics)
-        return Sample(returns.repeat(len(levels), -1), (returns > 0).mean(-1), paths)
+    def greedy(self, past: Past, horizon: int) -> GreedyPath:
+        tokens = self.decoder.greedy(past, patches_for(horizon)).astype(np.uint16)
+        return GreedyPath(tokens, decode_paths(self._tables, tokens[..., None], past.dynamics), past.dynamics)
 
 
 @lru_cache(maxsize=8)
@@ -174,7 +147,7 @@ def path_uniforms(seed: int, count: int) -> np.ndarray:
 
 
 @torch.no_grad()
-def alphabet_of(tokenizer: Tokenizer, log_frequency: Tensor) -> Alphabet:
+def decoding_tables(tokenizer: Tokenizer, log_frequency: Tensor, config: SamplingConfig) -> DecodingTables:
     """`log_frequency` [type, code] says how common each token is."""
     codec, codes = tokenizer.codec, tokenizer.config.codes
     if codes > 2**16:
@@ -214,4 +187,6 @@ def alphabet_of(tokenizer: Tokenizer, log_frequency: Tensor) -> Alphabet:
         table,
         lifts - (frequencies * lifts).sum(1, keepdim=True),
     )
-    return Alphabet(*(part.contiguous().numpy() for part in parts))
+    return DecodingTables(
+        *(part.contiguous().numpy() for part in parts), (config.memory, config.drift_likeness)
+    )

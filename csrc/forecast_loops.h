@@ -1,0 +1,107 @@
+// The bodies of ForecastLoops. Each paths_<set>.cpp includes this file after paths_loops.h, and after
+// defining rungs_below(): how many of 32 numbers on a cache line are at most a mark.
+
+inline void to_probabilities(float* logits, int64_t count) {
+  Floats tops = load(logits), sums = {};
+  for (int64_t i = 0; i < count; i += kLanes) tops = greater(tops, load(logits + i));
+  float top = tops[0];
+  for (int lane = 1; lane < kLanes; ++lane) top = std::max(top, tops[lane]);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats weights = exp_nonpositive(load(logits + i) - top);
+    store(logits + i, kLanes, weights);
+    sums += weights;
+  }
+  const float inverse = 1 / total(sums);
+  for (int64_t i = 0; i < count; i += kLanes) store(logits + i, kLanes, load(logits + i) * inverse);
+}
+
+// Returns the sum of the weights. Integers sum the same in any order.
+inline float to_ladder(const float* weights, int64_t count, int16_t* ladder) {
+  using Shorts = int16_t __attribute__((vector_size(sizeof(Ints) / 2)));
+  Floats sums = {};
+  for (int64_t i = 0; i < count; i += kLanes) sums += load(weights + i);
+  const float sum = total(sums), unit = kWhole / std::max(sum, 1e-25f);
+  int32_t below = 0;
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Ints own = running_sums(__builtin_convertvector(load(weights + i) * unit, Ints));
+    const Ints shares = (own + below) >> 15;
+    const Shorts rungs = __builtin_convertvector(shares < INT16_MAX ? shares : Ints{} + INT16_MAX, Shorts);
+    std::memcpy(ladder + i, &rungs, sizeof rungs);
+    below += own[kLanes - 1];
+  }
+  return sum;
+}
+
+void climb(const Tables& tables, float* summaries, float* groups, float* bands, float* given,
+           Ladders& ladders) {
+  const int64_t size = tables.band_size;
+  to_probabilities(summaries, kBands * size);
+  for (int64_t b = 0; b < kBands; ++b)
+    bands[b] = to_ladder(summaries + b * size, size, ladders.summaries + b * size);
+  to_ladder(bands, kBands, ladders.bands);
+  to_probabilities(groups, kGroups);
+  for (int64_t at = 0; at < kClasses * kClasses * kGroups; at += kGroups) {
+    for (int64_t g = 0; g < kGroups; ++g) given[at + g] = groups[g] * tables.given[at + g];
+    const float inverse = 1 / to_ladder(given + at, kGroups, ladders.groups + at);
+    for (int64_t g = 0; g < kGroups; ++g) given[at + g] *= inverse;
+  }
+}
+
+// The tokens of kColumns paths, decoded. Each word of a shape holds four bars.
+struct alignas(64) Drawing {
+  float drift[kColumns], volatility[kColumns], inverse_size[kColumns];
+  int32_t shape[kPatch / 4][kColumns];
+};
+
+inline void pick(const Tables& tables, const Ladders& ladders, const int16_t* marks, int64_t stride,
+                 Drawing& __restrict drawn) {
+  const int64_t size = tables.band_size;
+  // One loop for each draw, since the processor overlaps short chains better. A NaN would count every rung.
+  int32_t at[kColumns];
+  for (int64_t i = 0; i < kColumns; ++i) at[i] = rungs_below(ladders.bands, marks[i]) % kBands * size;
+  for (int64_t i = 0; i < kColumns; ++i) {
+    const int16_t* ladder = ladders.summaries + at[i];
+    int32_t rank = rungs_below(ladder, marks[stride + i]);
+    for (int64_t more = 32; more < size; more += 32) rank += rungs_below(ladder + more, marks[stride + i]);
+    at[i] += rank & (size - 1);
+  }
+  for (int64_t i = 0; i < kColumns; ++i) {
+    const Summary& summary = tables.regimes[at[i]];
+    drawn.drift[i] = summary.drift;
+    drawn.volatility[i] = summary.volatility * kShapeUnit;
+    drawn.inverse_size[i] = summary.inverse_size;
+    const int16_t* ladder =
+        ladders.groups + (marks[4 * stride + i] * kClasses + tables.drift_classes[at[i]]) * kGroups;
+    at[i] = rungs_below(ladder, marks[2 * stride + i]) % kGroups * tables.group_size + marks[3 * stride + i];
+  }
+  for (int64_t i = 0; i < kColumns; ++i) {
+    for (int word = 0; word < kPatch / 4; ++word) {
+      std::memcpy(&drawn.shape[word][i], tables.shapes + at[i] * kPatch + 4 * word, 4);
+    }
+  }
+}
+
+void walk(const Tables& tables, const Ladders& ladders, const VolatilityFilter& filter_, const Start& start_,
+          const float* scales, const int16_t* marks, int64_t stride, int64_t bars, Walkers& w,
+          float* const* out) {
+  using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
+  Drawing drawn;
+  pick(tables, ladders, marks, stride, drawn);
+  const VolatilityFilter filter = filter_;  // Copies, which the stores below cannot alias.
+  const Start start = start_;
+  for (float& most : drawn.inverse_size) most *= start.ceiling;
+  for (int64_t t = 0; t < bars; ++t) {
+    const float scale = scales[t];
+    const int shift = 24 - 8 * (t % 4);
+    for (int64_t i = 0; i < kColumns; i += kLanes) {
+      const Ints bar =
+          reinterpret_cast<Ints>(reinterpret_cast<Words>(load_ints(drawn.shape[t / 4] + i)) << shift) >> 24;
+      const Floats value =
+          fmadd(load(drawn.volatility + i), __builtin_convertvector(bar, Floats), load(drawn.drift + i));
+      advance(filter, start, scale, value, load(drawn.inverse_size + i), w, i);
+    }
+    if (out[t]) std::memcpy(out[t], w.total, sizeof w.total);
+  }
+}
+
+constexpr ForecastLoops kForecastLoops = {climb, walk};

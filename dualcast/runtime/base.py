@@ -1,0 +1,82 @@
+"""What every runtime gives the pipeline. All is in log returns since the origin."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from dualcast.config import SamplingConfig
+from dualcast.data import Windows
+from dualcast.features.standardise import Past
+from dualcast.grammar import MIN_PATHS, PATCH, patches_for
+from dualcast.ops.dynamics import Dynamics
+
+
+class Paths(Protocol):
+    """Plain data from which some series' paths are made again."""
+
+    @property
+    def dynamics(self) -> Dynamics: ...
+
+    @property
+    def number(self) -> int: ...
+
+    def log_returns(self, steps: int, rows: slice) -> np.ndarray:
+        """[series, step, path] in float32."""
+
+
+class Sample(NamedTuple):
+    """The fast path's view of some series."""
+
+    quantiles: np.ndarray
+    """[series, step, level]"""
+    rise: np.ndarray
+    """[series, step]: the share of the paths that lie above the origin."""
+    paths: Paths
+    shares: Callable[[], Sequence[np.ndarray]] | None = None
+    """Gives each series' distribution of the coming tokens, [patch, type, code]."""
+
+
+class GreedyPath(NamedTuple):
+    """The one path of the likeliest tokens."""
+
+    tokens: np.ndarray
+    """[series, patch, type]"""
+    returns: np.ndarray
+    """[series, step, 1]"""
+    dynamics: Dynamics
+    number: int = 1
+
+    def log_returns(self, steps: int, rows: slice) -> np.ndarray:
+        return self.returns[rows, :steps].copy()
+
+    def sample(self, horizon: int, levels: np.ndarray) -> Sample:
+        """Every quantile follows it."""
+        returns = self.returns[:, :horizon].astype(np.float64)
+        return Sample(returns.repeat(len(levels), -1), (returns > 0).mean(-1), self)
+
+
+class Runtime(ABC):
+    name: str
+    """Of what runs the backbone, whose rounding shows in the forecasts."""
+    series_at_once: int
+
+    def __init__(self, config: SamplingConfig) -> None:
+        self.config, self.paths = config, max(config.paths, MIN_PATHS)
+
+    def batch(self, horizon: int) -> int:
+        """How many series to take at once. Long horizons take fewer, so that memory stays bounded."""
+        return -(-self.series_at_once // max(patches_for(horizon) // 4, 1))
+
+    def read(self, windows: Windows, horizon: int) -> Past:
+        return Past(windows, patches_for(horizon) * PATCH, self.config)
+
+    @abstractmethod
+    def sample(
+        self, past: Past, horizon: int, levels: np.ndarray, seed: int, paths: int, *, shares: bool = False
+    ) -> Sample:
+        """Unless `shares` are asked for, the sample need not have them."""
+
+    @abstractmethod
+    def greedy(self, past: Past, horizon: int) -> GreedyPath: ...

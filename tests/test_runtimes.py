@@ -1,0 +1,115 @@
+"""A one-pass model's native call against its torch runtime, and what a forecast needs installed."""
+
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from dualcast import DualCast
+from dualcast.ops import backends
+from dualcast.pipeline.base import Request
+from dualcast.runtime.cpu import CpuRuntime
+
+
+@pytest.fixture(scope="module")
+def models(one_pass_checkpoint):
+    return [
+        DualCast.from_pretrained(one_pass_checkpoint, device="cpu", precision=own) for own in ("int8", "full")
+    ]
+
+
+@pytest.fixture(scope="module")
+def bars(walks):
+    """Of many lengths, and with ranges and volumes for every second series."""
+    number, random = walks["item_id"].str[-2:].astype(int), np.random.default_rng(0)
+    close = walks["close"].where(number % 2 == 0)
+    fields = {
+        "open": close,
+        "high": close * 1.01,
+        "low": close / 1.01,
+        "volume": close * random.lognormal(9, 0.3, len(close)),
+    }
+    return walks.assign(**fields)[walks.groupby("item_id").cumcount() < 17 + 9 * number]
+
+
+@pytest.mark.parametrize("isa", backends.native().supported_isas())
+def test_the_native_call_is_the_torch_runtime_up_to_int8(models, bars, select_isa, isa):
+    select_isa(isa)
+    assert [isinstance(model.runtime, CpuRuntime) for model in models] == [True, False]
+    (_, ours), (_, expected) = (model.forecast(bars, 40).source.parts[0] for model in models)
+    first = ours.readouts[:1]
+    assert np.linalg.norm(first - expected.readouts) < 0.05 * np.linalg.norm(first)
+    ours, expected = (np.log(model.forecast(bars, 40, paths=8192).quantiles) for model in models)
+    assert (abs(ours - expected) < 0.03 * np.ptp(expected, axis=-1, keepdims=True)).all()
+
+
+@pytest.mark.parametrize("decode", ["sample", "greedy"])
+def test_a_series_has_the_same_bits_in_any_batch_and_on_any_threads(models, bars, set_threads, decode):
+    for model in models:
+        set_threads(3)
+        together = model.forecast(bars, 40, decode=decode)
+        set_threads(1)
+        for at, (_, own) in enumerate(bars.groupby("item_id")):
+            assert np.array_equal(
+                model.forecast(own, 21, decode=decode).quantiles[0], together.quantiles[at, :21]
+            )
+
+
+def test_quantiles_are_those_of_the_paths_even_after_pickling(models, bars):
+    forecast = pickle.loads(pickle.dumps(models[0].forecast(bars, 27)))
+    expected = np.quantile(np.log(forecast.paths), forecast.levels, 1, method="hazen").transpose(1, 2, 0)
+    np.testing.assert_allclose(np.log(forecast.quantiles), expected, atol=1e-9)
+
+
+def test_greedy_takes_the_likeliest_summary_and_decodes_as_the_tokenizer_does(models, bars):
+    runtime, windows = models[0].runtime, models[0].forecast(bars).histories
+    past = runtime.read(windows, 64)
+    path, shares = runtime.greedy(past, 64), np.stack(runtime.sample(past, 64, np.empty(0), 0, 16).shares())
+    np.testing.assert_allclose(shares.sum(-1), 1, rtol=1e-5)
+    assert np.array_equal(path.tokens[..., 0], shares[:, :, 0].argmax(-1))
+    first, (centre, factor, _) = (
+        models[0].checkpoint.tokenizer.decode(path.tokens)[:, 0, :1],
+        path.dynamics.first_bar(),
+    )
+    np.testing.assert_allclose(
+        path.returns[:, 0], centre + path.dynamics.scales[:, :1] * factor * first, atol=1e-6
+    )
+
+
+def test_a_writer_is_shown_a_one_pass_models_tokens(models, walks):
+    start = models[1].start(models[1].forecast(walks[:700]).histories, 8, np.array([0.5]), Request())
+    assert start.view.tokens.shares[0].shape == (4, 4, 32) and start.view.tokens.history[0].shape == (4, 4)
+
+
+WITHOUT_TORCH = """
+import sys
+for name in ("torch", "transformers", "peft", "accelerate", "arch"):
+    sys.modules[name] = None
+from dualcast.cli import main
+prices, news, folder = sys.argv[1:]
+for command in (
+    ["forecast", prices, "--news", news, "--as-of", "open", "--calendar", "XNYS"],
+    ["forecast", prices, "--decode", "greedy"],
+    ["risk", prices],
+    ["backtest", prices, "--horizon", "2", "--windows", "8", "--output", folder],
+    ["info"],
+):
+    assert main(command) == 0, command
+for command in (["forecast", prices, "--precision", "full"], ["train", "mini", "--data", prices, "--dry-run"]):
+    assert main(command) == 1, command
+"""
+
+
+def test_the_bundled_model_needs_no_torch_and_the_rest_says_what_to_install(walks, tmp_path):
+    prices = walks[:1400].assign(timestamp=np.tile(pd.bdate_range(end="2026-06-09", periods=700), 2))
+    prices.to_csv(tmp_path / "prices.csv", index=False)
+    (tmp_path / "news.csv").write_text(
+        "ticker,time,text\nwalk00,2026-06-09T21:00Z,Profit misses; shares plunge"
+    )
+    paths = (tmp_path / name for name in ("prices.csv", "news.csv", "results"))
+    done = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *paths], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "walk00, slow path" in done.stdout and done.stderr.count("pip install 'dualcast[torch]'") == 2
