@@ -42,11 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         action="append",
         metavar="SPEC",
-        help="dualcast, a checkpoint folder, garch-t, garch-t-scaled, gjr-fhs, har, prompted, chronos-2, "
-        "chronos-bolt-tiny, timesfm-2.5 or module:attribute, with any options after commas, as in "
-        "dualcast,without=volume,name=plain. "
+        help="dualcast, a checkpoint folder, filtered-t, garch-t, garch-t-scaled, gjr-fhs, har, prompted, "
+        "chronos-2, chronos-bolt-tiny, timesfm-2.5 or module:attribute, with any options after commas, "
+        "as in dualcast,without=volume,name=plain. "
         "Repeat it for more models. no-change, drift and ewma always run "
-        "(default: dualcast and garch-t)",
+        "(default: dualcast, filtered-t and garch-t)",
     )
     add_weights_argument(parser)
     add("--steps", type=horizons, metavar="N,N", help="bars ahead for its VaR and ES (default: 1,10)")

@@ -20,6 +20,7 @@ from dualcast.errors import InputError
 from dualcast.evaluate import peers
 from dualcast.evaluate.baselines import Drift, Ewma, GarchT, GjrFhs, Har, NoChange, ScaledGarchT
 from dualcast.evaluate.controls import CONTROLS
+from dualcast.evaluate.filtered import FilteredT
 from dualcast.evaluate.panel import Panel
 from dualcast.evaluate.windows import Windows
 from dualcast.forecaster import Forecaster, History, Provenance
@@ -27,9 +28,9 @@ from dualcast.forecaster import Forecaster, History, Provenance
 BUNDLED = "dualcast"
 PROMPTED = "prompted"
 REFERENCE = NoChange.name
-DEFAULT = (BUNDLED, GarchT.name)
+DEFAULT = (BUNDLED, FilteredT.name, GarchT.name)
 SIMPLE = {model.name: model for model in (NoChange, Drift, Ewma)}
-BASELINES = {**SIMPLE, **{model.name: model for model in (GarchT, ScaledGarchT, GjrFhs, Har)}}
+BASELINES = {**SIMPLE, **{model.name: model for model in (FilteredT, GarchT, ScaledGarchT, GjrFhs, Har)}}
 PEERS = {model.name: model for model in (peers.Chronos2, peers.ChronosBolt, peers.TimesFM)}
 
 _CHECKPOINT_OPTIONS = ("mode", "decode", "paths", "adapter", "news", "without", "precision", "backbone")

@@ -5,14 +5,18 @@ import pandas as pd
 import pytest
 from scipy import signal, stats
 
+from dualcast.data import as_events
 from dualcast.evaluate import baselines, scores
 from dualcast.evaluate.baselines import Drift, Ewma, GarchT, GjrFhs, Har, NoChange, ScaledGarchT
+from dualcast.evaluate.filtered import FilteredT
 from dualcast.forecaster import History
 from dualcast.grammar import DECILES
 from tests.evaluate.markets import sessions
 
 every_baseline = pytest.mark.parametrize(
-    "model", [NoChange(), Drift(), Ewma(), GarchT(), ScaledGarchT(), GjrFhs(), Har()], ids=lambda m: m.name
+    "model",
+    [NoChange(), Drift(), Ewma(), GarchT(), ScaledGarchT(), GjrFhs(), Har(), FilteredT()],
+    ids=lambda m: m.name,
 )
 
 
@@ -39,7 +43,7 @@ def test_gaussian_bands_read_97_prices():
         assert forecast == pytest.approx([centre, centre + width])
 
 
-@pytest.mark.parametrize("model", [Ewma(), GarchT(), GjrFhs(), Har()], ids=lambda m: m.name)
+@pytest.mark.parametrize("model", [Ewma(), GarchT(), GjrFhs(), Har(), FilteredT()], ids=lambda m: m.name)
 def test_a_recent_storm_widens_the_bands_more_than_an_old_one(model):
     returns = garch_returns(np.random.default_rng(0), 1, 499)[0]
     storm = np.tile([0.05, -0.05], 4)
@@ -193,3 +197,30 @@ def test_garchs_gradient_is_that_of_its_loss(point):
 def test_garchs_shocks_are_students_quantiles(freedom):
     exact = stats.t.ppf((np.arange(2048, 4096) + 0.5) / 4096, freedom) / stats.t.std(freedom)
     np.testing.assert_allclose(baselines._upper_shocks(freedom, 4096), exact, rtol=1e-8)
+
+
+def test_filtered_t_gives_students_quantiles_after_steady_returns():
+    returns, levels = 0.01 * np.random.default_rng(0).choice([-1, 1], 600), [0.01, 0.1, 0.5, 0.9]
+    past = history(np.append(returns, np.tile([0.01, -0.01], 2)))
+    forecast = np.log(FilteredT().predict([past], 1, levels)[0, 0] / past.close[-1])
+    assert forecast == pytest.approx(0.01 * stats.t.ppf(levels, 5) * 0.6**0.5, rel=0.03, abs=1e-9)
+
+
+def test_filtered_t_heeds_drift_events_and_ranges():
+    random, days = np.random.default_rng(0), pd.bdate_range(end="2024-10-03", periods=601)
+    plain = replace(history(random.normal(0, 0.01, 600)), timestamps=days)
+    events = as_events(pd.DataFrame({"item_id": "x", "timestamp": ["2024-10-04"], "timing": "before_open"}))
+    spread = np.where(np.arange(601) > 596, 1.06, 1.012)
+    ranged = replace(plain, open=plain.close, high=plain.close * spread, low=plain.close / spread)
+    fund = history(random.normal(2e-4, 2e-5, 600))
+    forecast = np.log(FilteredT().predict([plain, replace(plain, events=events), ranged, fund], 20, DECILES))
+    widths = np.ptp(forecast[:, 0], axis=1)
+    assert widths[1] > 2 * widths[0] and widths[2] > 1.3 * widths[0]
+    assert forecast[3, -1, scores.MEDIAN] - np.log(fund.close[-1]) == pytest.approx(20 * 2e-4, rel=0.05)
+
+
+def test_filtered_t_covers_simulated_garch():
+    returns = garch_returns(np.random.default_rng(3), 150, 531)
+    actual = np.array([history(row).close[500:] for row in returns])
+    forecast = FilteredT().predict([history(row[:499]) for row in returns], 32, (0.1, 0.9))
+    assert scores.coverage(actual, forecast[..., 0], forecast[..., 1]).mean() == pytest.approx(80, abs=5)
