@@ -15,7 +15,7 @@ from bench import models
 from bench.harness import OURS
 from bench.test_forecast import long_frame
 from bench.test_head import replayed
-from dualcast.slow.writer import Writer
+from dualcast.paper.writer import Writer
 
 
 @pytest.fixture(autouse=True)

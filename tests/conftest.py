@@ -261,7 +261,7 @@ def make_writer(make_backbone, text_tokenizer, tiny_checkpoint):
     from dualcast.model.weights import Frozen
     from dualcast.paper.policy import Language, Question, Regimes, Scorer
     from dualcast.paper.prompt import Chat, Prompter
-    from dualcast.slow.writer import Writer
+    from dualcast.paper.writer import Writer
 
     def make(runner, tilt, device="cpu", words=8, generation=None, **sizes):
         saved, whole = Checkpoint.load(tiny_checkpoint), make_backbone(vocab_size=384, **sizes)

@@ -75,7 +75,7 @@ def imports_of(name, trees):
 
 
 def part_of(name):
-    return {"dualcast.slow.writer": "paper"}.get(name) or name.split(".")[1].replace("slow", "news")
+    return name.split(".")[1]
 
 
 def wrong_imports(trees):

@@ -12,8 +12,8 @@ from dualcast.evaluate.baselines import SHORT_CONTEXT
 from dualcast.forecaster import History
 from dualcast.grammar import MAX_HORIZON
 from dualcast.paper.reviser import slow_positions
+from dualcast.paper.writer import Replies
 from dualcast.pipeline.dualcast import DualCast
-from dualcast.slow.writer import Replies
 
 _QUESTION = "\nWrite the last {past} prices, oldest first, and then the next {horizon}."
 _DIGITS = 3

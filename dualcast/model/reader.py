@@ -25,7 +25,7 @@ CASES = tuple(
 """What is known of a forecast's news and of its next bar. An event that is due has widened that bar already,
 so the same headline must add less, and each case has outputs and weights of its own."""
 CONTEXT = 10
-"""The numbers that come with each item: see `dualcast.slow.items`."""
+"""The numbers that come with each item: see `dualcast.news.items`."""
 BUCKETS = 2**15
 """Words and pairs of words are hashed into these for the gate. Bucket 0 is padding."""
 _OWN_SHARE = 0.5

@@ -5,8 +5,8 @@ import numpy as np
 from dualcast.config import ModelConfig
 from dualcast.forecaster import History
 from dualcast.model.reader import Reader, RevisionWeights
+from dualcast.news.items import Items, bar_hours, items_of
 from dualcast.news.slow_path import NO_NEWS
-from dualcast.slow.items import Items, bar_hours, items_of
 
 
 def usable(greedy: bool) -> np.ndarray:

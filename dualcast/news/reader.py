@@ -12,11 +12,11 @@ from dualcast.grammar import DECILES
 from dualcast.model.move import Move
 from dualcast.model.reader import CASES, SPAN_ENDS, Reader, limited
 from dualcast.news.gate import usable, why_no_weight, why_passed_over
+from dualcast.news.items import Items, bar_hours, headline, items_of, one_line, period_name
 from dualcast.news.rationale import describe_move
 from dualcast.news.slow_path import FastForecast, Revised, SlowPath
 from dualcast.news.states import Prompt, PromptStates
 from dualcast.news.text import TextTokenizer
-from dualcast.slow.items import Items, bar_hours, headline, items_of, one_line, period_name
 
 _NAME_TOKENS = 16
 _NEUTRAL = " The company issued a statement"

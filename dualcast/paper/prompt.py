@@ -12,9 +12,9 @@ import pandas as pd
 from dualcast.config import ModelConfig, SlowConfig
 from dualcast.errors import CheckpointError
 from dualcast.grammar import PATCH, TOKENS_PER_PATCH
+from dualcast.news.items import gist, one_line
 from dualcast.news.text import TextTokenizer
 from dualcast.ops.backends import needs_torch
-from dualcast.slow.items import gist, one_line
 
 _SLOT = "<the user's turn>"
 _THINK, _END_THINK = "<think>", "</think>"

@@ -17,12 +17,12 @@ from dualcast.model.adapter import Adapter
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.model.move import Move
 from dualcast.model.weights import Frozen
+from dualcast.news.items import bar_hours, hours_since_close, one_line, period_name
 from dualcast.news.rationale import contradicts, describe_move
 from dualcast.news.slow_path import NO_NEWS, FastForecast, Revised, SlowPath
 from dualcast.paper.policy import Language, Question, Regimes
 from dualcast.paper.prompt import Chat, Digest, Prompter
-from dualcast.slow.items import bar_hours, hours_since_close, one_line, period_name
-from dualcast.slow.writer import Writer, Written
+from dualcast.paper.writer import Writer, Written
 
 _TEMPLATE_TOKENS = 512
 """Room for the chat template, the headings and the question, even in a tokenizer of single bytes."""

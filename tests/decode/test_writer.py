@@ -10,7 +10,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.paper.policy import Regimes
-from dualcast.slow.writer import Nucleus
+from dualcast.paper.writer import Nucleus
 
 TRITON_DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 

@@ -16,9 +16,9 @@ from dualcast.ops.rewards import repetition
 from dualcast.paper.policy import Question
 from dualcast.paper.prompt import Digest, Prompter
 from dualcast.paper.reviser import FastView
+from dualcast.paper.writer import Writer
 from dualcast.pipeline.base import Request
 from dualcast.pipeline.dualcast import DualCast
-from dualcast.slow.writer import Writer
 from dualcast.train.recipe import SftConfig, chunks
 from dualcast.train.slow.cache import Arrays, Places, cached_parts
 from dualcast.train.slow.windows import PLACE, NewsWindow, NewsWindows

@@ -13,7 +13,7 @@ from dualcast.distributed import ALONE, World
 from dualcast.grammar import PATCH
 from dualcast.paper.policy import FORECAST_TOKENS, Nats, Scorer
 from dualcast.paper.reviser import WriterPath
-from dualcast.slow.writer import Writer, Written
+from dualcast.paper.writer import Writer, Written
 from dualcast.train.loop import Stage
 from dualcast.train.recipe import GrpoConfig, chunks
 from dualcast.train.shrinkage import moved_pinball

@@ -14,11 +14,11 @@ from dualcast.distributed import World
 from dualcast.evaluate.panel import TAILS
 from dualcast.grammar import DECILES, PATCH
 from dualcast.model.reader import SPAN_ENDS
+from dualcast.news.items import bar_hours, case_of
 from dualcast.news.reader import span_quantiles, spreads
 from dualcast.news.states import Prompt
 from dualcast.pipeline.base import Request
 from dualcast.pipeline.dualcast import DualCast
-from dualcast.slow.items import bar_hours, case_of
 from dualcast.train.recipe import chunks
 from dualcast.train.slow.cache import Arrays, Places, cached_parts
 from dualcast.train.slow.network import ReaderNetwork, ReaderOutput
