@@ -156,12 +156,20 @@ struct Team {
 
 // Looked up, not linked, so that the build needs no OpenMP and the process never holds two runtimes.
 using OpenMpParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
-const OpenMpParallel openmp = reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
-const auto openmp_threads = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
+struct OpenMp {
+  OpenMpParallel parallel = reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  int (*threads)() = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
+};
+
+// On first use, by a BesideTorch: the extension may have loaded long before torch did.
+const OpenMp& openmp() {
+  static const OpenMp found;
+  return found;
+}
 
 thread_local int beside_torch = 0;
 
-bool borrows_workers() { return beside_torch > 0 && openmp != nullptr; }
+bool borrows_workers() { return beside_torch > 0 && openmp().parallel != nullptr; }
 
 // Linux's account of the thread that creates this: how long it has run, and how long it has waited for a
 // core.
@@ -198,7 +206,7 @@ void damp_if_crowded() {
   if (!account->was_crowded() || damped.exchange(true)) return;
   std::thread([watched = *account]() mutable {
     // The team lasts as long as this thread.
-    openmp([](void*) {}, nullptr, std::thread::hardware_concurrency() + 1, 0);
+    openmp().parallel([](void*) {}, nullptr, std::thread::hardware_concurrency() + 1, 0);
     do std::this_thread::sleep_for(std::chrono::milliseconds(500));
     while (watched.was_crowded());
     damped = false;
@@ -219,7 +227,7 @@ Pool* pool = new Pool;
 
 BesideTorch::BesideTorch() {
   ++beside_torch;
-  if (openmp != nullptr && openmp_threads() > 1) damp_if_crowded();
+  if (openmp().parallel != nullptr && openmp().threads() > 1) damp_if_crowded();
 }
 BesideTorch::~BesideTorch() { --beside_torch; }
 
@@ -227,7 +235,7 @@ void with_workers(int threads, const std::function<void()>& body) {
   if (threads <= 1 || !borrows_workers() || open_board != nullptr) return body();
   damp_if_crowded();
   Team team{body};
-  openmp(&Team::join, &team, threads, 0);
+  openmp().parallel(&Team::join, &team, threads, 0);
   if (team.failure) std::rethrow_exception(team.failure);
 }
 

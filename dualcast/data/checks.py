@@ -13,7 +13,7 @@ import pandas as pd
 from dualcast.data import outliers
 from dualcast.data.calendar.spacing import as_axis, hole_limit, holes, in_days, is_even, size_changes
 from dualcast.data.stamps import stamp_text
-from dualcast.errors import BackendError, InputError
+from dualcast.errors import InputError
 from dualcast.grammar import JUMPS, MIN_PRICES
 from dualcast.ops import backends
 
@@ -171,11 +171,7 @@ def doubtful(
 
     Windows may overlap, and none reads outside itself. Stamps are not judged: see `is_even`.
     """
-    try:
-        screen = backends.native().screen
-    except BackendError:
-        return np.ones(len(starts), bool)
-    return np.asarray(screen(close, *map(fields.get, _FIELDS), starts, ends))
+    return np.asarray(backends.native().screen(close, *map(fields.get, _FIELDS), starts, ends))
 
 
 def faults_of(track: Track) -> list[str]:

@@ -13,6 +13,7 @@ from numpy.polynomial import chebyshev
 from scipy import optimize, special
 from scipy.linalg import blas
 
+from dualcast.config import BarConfig
 from dualcast.features import seasonality
 from dualcast.forecaster import History
 from dualcast.grammar import MAX_HORIZON
@@ -221,12 +222,14 @@ def _true_ranges(history: History, returns: np.ndarray) -> np.ndarray:
     moves, count = np.abs(returns), len(returns)
     if history.high is None or history.low is None:
         return moves
-    closes = history.close[-count - 1 : -1], history.close[-count:]
-    high, low = np.max([history.high[-count:], *closes], 0), np.min([history.low[-count:], *closes], 0)
-    known = (low > 0) & (high < np.inf)
-    ranges = np.log(high[known] / low[known])
-    if not moves[known].any():
+    high, low, close = history.high[-count:], history.low[-count:], history.close[-count:]
+    given, rules = (low > 0) & (high < np.inf), BarConfig()
+    known = given & (low <= close * rules.rounding) & (close <= high * rules.rounding)
+    # On another basis, a wide bar may still happen to enclose its close.
+    if known.sum() < rules.enclosing_share * given.sum() or not moves[known].any():
         return moves
+    prices = np.stack([high, low, close, history.close[-count - 1 : -1]])[:, known]
+    ranges = np.log(prices.max(0) / prices.min(0))
     filled = moves * ranges.sum() / moves[known].sum()
     filled[known] = ranges
     return filled

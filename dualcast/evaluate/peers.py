@@ -13,6 +13,7 @@ import numpy as np
 from dualcast.errors import BackendError, CheckpointError
 from dualcast.forecaster import History
 from dualcast.grammar import DECILES, MAX_HORIZON
+from dualcast.ops.backends import needs_torch
 
 CONTEXT = 512
 
@@ -36,7 +37,8 @@ class Peer(ABC):
             raise BackendError(f"{self.name} needs {self.package}: pip install 'dualcast[peers]'") from error
         self.fingerprint = f"{self.repository} on {self.package} {version}"
         try:
-            self._model = self._load(device)
+            with needs_torch(self.name):
+                self._model = self._load(device)
         except OSError as error:
             raise CheckpointError(f"cannot load {self.repository}: {error}") from error
 
@@ -57,11 +59,11 @@ class _Chronos(Peer):
     package = "chronos-forecasting"
 
     def _load(self, device: str | None) -> Any:
-        import torch
         from chronos import BaseChronosPipeline
 
-        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        return BaseChronosPipeline.from_pretrained(self.repository, device_map=device)
+        from dualcast.model.backbone import pick_device
+
+        return BaseChronosPipeline.from_pretrained(self.repository, device_map=str(pick_device(device)))
 
     def _forecast(self, inputs: list[np.ndarray], horizon: int, quantiles: list[float]) -> np.ndarray:
         import torch

@@ -122,9 +122,10 @@ def batch_key(
     fingerprint = str(getattr(model, "fingerprint", None))
     digest = hashlib.sha256(canonical([name, own_class, fingerprint, horizon, list(levels)]).encode())
     for history in histories:
-        implied = () if history.sees_past_its_bar else ("as_of", "bar_end")
+        # The traded close only values positions.
+        skipped = ("traded_close", *(() if history.sees_past_its_bar else ("as_of", "bar_end")))
         for field in sorted(fields(history), key=lambda field: field.name):
-            value = None if field.name in implied else vars(history)[field.name]
+            value = None if field.name in skipped else vars(history)[field.name]
             if value is not None and not (isinstance(value, tuple) and not value):
                 known = events if field.name == "events" else {}
                 if history.item_id not in known:

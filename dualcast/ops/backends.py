@@ -9,7 +9,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -39,7 +39,7 @@ OPERATORS: dict[str, tuple[str, ...]] = {
 }
 
 _FASTEST = {"cpu": "cpp", "cuda": "triton"}
-_TORCH_EXTRA = ("torch", "transformers", "peft", "accelerate")
+_TORCH_EXTRA = ("torch", "transformers", "peft", "accelerate", "sentence_transformers", "tensorboard")
 
 
 def choose(operator: str, device: torch.device | str, backend: str | None = None) -> str:
@@ -70,12 +70,20 @@ def describe(device: torch.device | str) -> dict[str, str]:
     return {op: f"cpp ({native().isa()})" if name == "cpp" else name for op, name in chosen.items()}
 
 
+@cache
 def native() -> ModuleType:
-    """The C++ extension."""
-    loaded = _load_native()
-    if isinstance(loaded, str):
-        raise BackendError(loaded)
-    return loaded
+    """The C++ extension, which every forecast needs."""
+    try:
+        module = import_module("dualcast._C")
+    except ImportError as error:
+        raise BackendError(
+            f"the C++ extension did not load ({error}); reinstall dualcast to build it"
+        ) from error
+    if isa := os.environ.get("DUALCAST_ISA", "").strip().lower():
+        if isa not in module.supported_isas():
+            raise BackendError(f"DUALCAST_ISA is {isa!r}; this CPU has {', '.join(module.supported_isas())}")
+        module.set_isa(isa)
+    return module
 
 
 def thread_count() -> int:
@@ -102,23 +110,8 @@ def needs_torch(purpose: str) -> Iterator[None]:
 @contextmanager
 def beside_torch() -> Iterator[None]:
     """Around code that mixes the decoder with torch's parallel operators, so that both use its threads."""
-    loaded = _load_native()
-    with nullcontext() if isinstance(loaded, str) else loaded.BesideTorch():
+    with native().BesideTorch():
         yield
-
-
-@cache
-def _load_native() -> ModuleType | str:
-    """The extension, or why it is missing."""
-    try:
-        module = import_module("dualcast._C")
-    except ImportError as error:
-        return f"the C++ extension did not load ({error}); reinstall dualcast to build it"
-    if isa := os.environ.get("DUALCAST_ISA", "").strip().lower():
-        if isa not in module.supported_isas():
-            raise BackendError(f"DUALCAST_ISA is {isa!r}; this CPU has {', '.join(module.supported_isas())}")
-        module.set_isa(isa)
-    return module
 
 
 @cache
@@ -136,11 +129,8 @@ def is_since_ampere(device: torch.device | str) -> bool:
 def obstacle(backend: str, device: torch.device | str) -> str | None:
     """Why `backend` cannot run on this device, or None if it can."""
     device_type = str(device).partition(":")[0]
-    if backend == "cpp":
-        if device_type != "cpu":
-            return f"it runs on the CPU, and the tensors are on {device_type}"
-        loaded = _load_native()
-        return loaded if isinstance(loaded, str) else None
+    if backend == "cpp" and device_type != "cpu":
+        return f"it runs on the CPU, and the tensors are on {device_type}"
     if backend == "triton":
         if not _has_triton():
             return "triton is not installed"

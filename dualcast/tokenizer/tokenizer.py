@@ -21,7 +21,8 @@ from dualcast.tokenizer import fitting
 from dualcast.tokenizer.codec import ShapeCodec
 from dualcast.tokenizer.patches import Corpus, batches
 
-_BATCH = 4096
+_BATCH, _GPU_BATCH = 4096, 2**18
+"""Patches at a time. A small batch stays in a CPU's cache, and leaves a GPU waiting for launches."""
 _PART = "tokenizer"
 
 
@@ -87,7 +88,7 @@ class Tokenizer(nn.Module):
 
     def encode_stream(self, corpus: Corpus) -> Iterator[np.ndarray]:
         """The tokens of a corpus of any size, in order, as chunks [n, 4]."""
-        for patches in batches(corpus, _BATCH):
+        for patches in self._batches(corpus):
             yield self.encode(patches.numpy())
 
     def decode(self, tokens: np.ndarray) -> np.ndarray:
@@ -103,7 +104,7 @@ class Tokenizer(nn.Module):
         device, codes = self.summary_codebook.device, self.config.codes
         counts = torch.zeros(TOKENS_PER_PATCH, codes, dtype=torch.int64, device=device)
         errors = torch.zeros(TOKENS_PER_PATCH, dtype=torch.float64, device=device)
-        for patches in batches(corpus, _BATCH):
+        for patches in self._batches(corpus):
             drift, volatility, shapes = normalise(patches.to(device))
             tokens = torch.from_numpy(self.encode(patches.numpy())).to(device)
             counts += torch.stack([column.bincount(minlength=codes) for column in tokens.T])
@@ -133,6 +134,9 @@ class Tokenizer(nn.Module):
         """Read a saved tokenizer, or the one inside a model's folder."""
         config, tensors = storage.load_part(Path(folder), _PART, TokenizerConfig)
         return storage.fill(cls(config), tensors, Path(folder)).requires_grad_(False)
+
+    def _batches(self, corpus: Corpus) -> Iterator[Tensor]:
+        return batches(corpus, _GPU_BATCH if self.summary_codebook.is_cuda else _BATCH)
 
     def _operator(self) -> PatchCodec:
         """Prepared on first use, and again after a move to another device or a change of candidates."""

@@ -138,10 +138,10 @@ def _hash(settings: str, corpus: Corpus, news: Mapping[str, pd.DataFrame], dtype
     for close in corpus.given:
         digest.update(np.log(close[close > 0]).astype(dtype).tobytes())
     if corpus.sampling.rhythm or corpus.sampling.range_share:
-        for values in (
-            own for members in corpus.sets.values() for s in members for own in s.track.fields.values()
-        ):
-            digest.update(values.tobytes())
+        for series in (own for members in corpus.sets.values() for own in members):
+            for name, values in series.track.fields.items():
+                if name != "traded_close":  # It only values positions.
+                    digest.update(values.tobytes())
         for events in corpus.events.values():
             digest.update(pd.util.hash_pandas_object(events, index=False).to_numpy().tobytes())
     for items in news.values():

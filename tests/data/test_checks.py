@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from dualcast.data import as_prices, checks, histories_at, joined_future
 from dualcast.data.checks import Track, checked, doubtful, findings, stretches
 from dualcast.data.panel import tracks_of
-from dualcast.errors import BackendError, InputError
+from dualcast.errors import InputError
 from dualcast.evaluate import backtest
 from tests.evaluate.markets import Spy
 
@@ -451,12 +451,6 @@ def test_the_screen_passes_sound_windows():
 def test_the_screen_refuses_to_read_outside_its_columns(start, end, highs):
     with pytest.raises(ValueError, match="columns"):
         doubtful(np.ones(9), {"high": np.ones(highs)}, np.array([start]), np.array([end]))
-
-
-def test_every_window_is_checked_without_the_extension():
-    with mock.patch.object(checks.backends, "native", side_effect=BackendError("missing")):
-        assert histories_at([ohlcv()], None, 257)[1:] == ({}, [])
-        assert "2:1" in histories_at([split(ohlcv(), 2, 300)], None, 257).failures["A"]
 
 
 @given(faulty_bars(), faulty_bars(), st.integers(0, 398), st.sampled_from([None, "adjust", "keep"]))

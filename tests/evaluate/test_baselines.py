@@ -177,6 +177,18 @@ def test_har_knows_volatility_better_with_ranges_and_manages_where_some_are_miss
     assert error(np.full(900, np.nan)) == error(None)
 
 
+def test_har_ignores_bars_that_do_not_enclose_their_closes():
+    close = 100 * np.exp(np.random.default_rng(3).normal(0, 0.01, 600).cumsum())
+
+    def forecast(basis):
+        bars = {} if basis is None else {"high": 1.01 * basis * close, "low": basis * close / 1.01}
+        return Har().predict([History("x", close, pd.RangeIndex(600), **bars)], 5, [0.9]).tolist()
+
+    assert forecast(np.linspace(1.2, 1, 600)) == forecast(None) != forecast(1)
+    is_wrong = np.arange(600) == 597
+    assert forecast(np.where(is_wrong, 2, 1)) == forecast(np.where(is_wrong, np.nan, 1))
+
+
 def test_scaled_garch_knows_the_open():
     prices = sessions(1).iloc[:-14]
     past = History("x", prices["close"].to_numpy(), pd.DatetimeIndex(prices["timestamp"]))

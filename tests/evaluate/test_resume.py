@@ -108,6 +108,7 @@ def test_a_key_follows_values_and_nothing_else():
     history = History("x", np.array([1.0, 2.0, 3.0]), days, news)
     same = [
         Later(**vars(history)),
+        replace(history, traded_close=2 * history.close),
         replace(history, timestamps=days.as_unit("s")),
         replace(history, news=news.astype({"text": object}).assign(added=None).iloc[:, ::-1]),
     ]

@@ -23,12 +23,7 @@ class Runner:
         return tuple(part.cpu() for part in result) if isinstance(result, tuple) else result.cpu()
 
 
-def instruction_sets():
-    """Without the extension its own tests fail, and the others still run."""
-    return backends.native().supported_isas() if find_spec("dualcast._C") else ["portable"]
-
-
-@pytest.fixture(params=["torch", *(f"cpp-{isa}" for isa in instruction_sets()), "triton"])
+@pytest.fixture(params=["torch", *(f"cpp-{isa}" for isa in backends.native().supported_isas()), "triton"])
 def run(request):
     backend, _, isa = request.param.partition("-")
     if isa:

@@ -15,9 +15,9 @@ from dualcast.ops import backends
 def _fresh(monkeypatch):
     for name in ("DUALCAST_BACKEND", "DUALCAST_ISA", "TRITON_INTERPRET"):
         monkeypatch.delenv(name, raising=False)
-    backends._load_native.cache_clear()
+    backends.native.cache_clear()
     yield
-    backends._load_native.cache_clear()
+    backends.native.cache_clear()
 
 
 def test_each_device_gets_its_fastest_back_end(monkeypatch):
@@ -48,25 +48,22 @@ def test_a_back_end_that_cannot_run_is_an_error(monkeypatch, device, backend):
         backends.choose("rvq_encode", device)
 
 
-def test_a_missing_extension_is_an_error_only_when_asked_for(monkeypatch):
+def test_a_missing_extension_says_how_to_build_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "dualcast._C", None)
-    assert backends.choose("rvq_encode", "cpu") == "torch"
-    with pytest.raises(BackendError, match="did not load"):
-        backends.choose("rvq_encode", "cpu", "cpp")
     with pytest.raises(BackendError, match="did not load"):
         backends.native()
 
 
 def test_the_environment_picks_the_instruction_set(monkeypatch, select_isa):
     monkeypatch.setenv("DUALCAST_ISA", "portable")
-    backends._load_native.cache_clear()
+    backends.native.cache_clear()
     assert backends.describe("cpu")["rvq_encode"] == "cpp (portable)"
 
 
 def test_an_absent_instruction_set_is_an_error(monkeypatch):
     monkeypatch.setenv("DUALCAST_ISA", "mmx")
     with pytest.raises(BackendError, match="this CPU has portable"):
-        backends.choose("rvq_encode", "cpu")
+        backends.native()
 
 
 def test_the_extension_loads_without_torch():

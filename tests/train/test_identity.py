@@ -144,3 +144,14 @@ def test_a_fine_tune_of_the_bundled_model_resumes_and_goes_on(tmp_path, monkeypa
     tuned = Checkpoint.load("run")
     assert main(command) == 0
     assert Checkpoint.load("run").digest() == tuned.digest() and tuned.config.name == "dualcast-mini-tuned"
+
+
+def test_an_identity_follows_volumes_but_not_the_traded_close():
+    recipe, prices = load_recipe("mini"), read_prices(RUNS / "data" / "prices.csv")
+    data = load_recipe(str(RUNS / "dualcast.toml")).data
+
+    def identity(**columns):
+        corpus = Corpus({"data": prices.assign(**columns)}, data, recipe.model.sampling)
+        return output._identity(recipe, None, corpus, {})
+
+    assert identity() == identity(traded_close=2 * prices["close"]) != identity(volume=prices["close"])

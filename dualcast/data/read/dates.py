@@ -456,7 +456,7 @@ def _over_a_century(stamps: Stamps) -> Stamps:
         raise InputError("the two-digit years span a century, and the rows do not show which; write all four")
     running += (datetime.date.today().year + 1 - running.max(initial=0)) // 100 * 100
     wall = stamps.wall.copy()
-    wall[read] = (months + 12 * (running - years)) + (wall[read] - months)
+    wall[read] = (months + (running - years).astype("m8[Y]")) + (wall[read] - months)
     return replace(stamps, wall=wall)
 
 
@@ -465,4 +465,4 @@ def _date(year: np.ndarray, month: np.ndarray, day: np.ndarray) -> np.ndarray:
     valid = (year >= 1700) & (year < 2200) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)
     first = np.where(valid, 12 * (year - 1970) + month - 1, 0).astype("M8[M]")
     dates = first + np.where(valid, day - 1, 0) * DAY
-    return np.where(valid & (dates < first + 1), dates, _NO_TIME)
+    return np.where(valid & (dates < first + np.timedelta64(1, "M")), dates, _NO_TIME)

@@ -136,7 +136,7 @@ def _true_stamps(
         day_steps = np.sign(np.diff(wall[rows].astype("M8[D]").view(np.int64))).sum()
         if (day_steps or np.sign(np.diff(times[rows].view(np.int64))).sum()) < 0:
             rows = rows[::-1]
-        if len(distinct) < 5 or (np.diff(times[rows]) > np.timedelta64(0)).all():
+        if len(distinct) < 5 or (np.diff(times[rows]) > np.timedelta64(0, "s")).all():
             continue
         if (mended := _nights_before(wall[rows])) is not None:
             shift[start:stop] = (mended - wall[rows])[np.argsort(times[rows])][which]

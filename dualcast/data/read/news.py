@@ -156,7 +156,9 @@ def _joined_text(cells: pd.DataFrame, names: list[str]) -> pd.Series:
 def _moments(stamps: Stamps, zone: str | None) -> tuple[np.ndarray, np.ndarray]:
     """UTC and the kind of clock. Feeds write midnight when they know only the date."""
     if stamps.months:
-        stamps = replace(stamps, wall=((stamps.wall.astype("M8[M]") + 1) - DAY).astype("M8[us]"))
+        stamps = replace(
+            stamps, wall=((stamps.wall.astype("M8[M]") + np.timedelta64(1, "M")) - DAY).astype("M8[us]")
+        )
     naive = np.isnat(stamps.offset)
     assumed = localise_late(stamps.wall, zone) if zone else stamps.wall
     clock = np.select([stamps.at_midnight, naive & (zone is None)], ["date", "local"], "exact")
