@@ -25,8 +25,8 @@ from dualcast.results.forecast import Forecast
 from dualcast.results.revision import Revision
 from dualcast.results.risk import PORTFOLIO, Risk
 from dualcast.results.saving import write_csv
-from dualcast.serve.bodies import Supplied
-from dualcast.serve.wire import ARROW, CSV, JSON, Delivery
+from dualcast.serve.bodies import Inputs
+from dualcast.serve.wire import ARROW, CSV, JSON, Reply
 
 _ROWS_AT_ONCE = 2048
 """Rows as objects take ten times their bytes, and while they are written no other lane runs."""
@@ -39,10 +39,10 @@ def remarks(forecast: Forecast, notes: Sequence[str]) -> dict[str, Any]:
     return {"failures": forecast.failures, "notes": list(dict.fromkeys(notes)), "revisions": revisions}
 
 
-def table_answer(name: str, columns: Mapping[str, Any], said: dict[str, Any], accept: str) -> Delivery:
+def table_answer(name: str, columns: Mapping[str, Any], said: dict[str, Any], accept: str) -> Reply:
     """A table under `name`, with what is `said` beside it as far as the format has room."""
     if accept == JSON:
-        return Delivery(200, b'{"%b":%b,%b' % (name.encode(), _records(columns), _json(said)[1:]))
+        return Reply(200, b'{"%b":%b,%b' % (name.encode(), _records(columns), _json(said)[1:]))
     frame = pd.DataFrame(columns)
     if accept == CSV:
         named: list[str] = []
@@ -51,13 +51,13 @@ def table_answer(name: str, columns: Mapping[str, Any], said: dict[str, Any], ac
                 break
             named.append(item_id)
         headers = {"dualcast-failed": str(len(said["failures"])), "dualcast-failed-ids": json.dumps(named)}
-        return Delivery(200, _csv(frame), CSV, headers)
+        return Reply(200, _csv(frame), CSV, headers)
     table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
     table = table.replace_schema_metadata({key: _json(value) for key, value in said.items()})
     sink = io.BytesIO()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
-    return Delivery(200, sink.getvalue(), ARROW)
+    return Reply(200, sink.getvalue(), ARROW)
 
 
 def _json(value: Any) -> bytes:
@@ -93,7 +93,7 @@ def _few_stamps(ticks: bytes, dtype: Any) -> np.ndarray:
     return np.array(stamp_text(as_axis(np.frombuffer(ticks, dtype.base), getattr(dtype, "tz", None))), object)
 
 
-def report_answer(forecast: Forecast, risk: Risk | None, inputs: Supplied, said: dict[str, Any]) -> Delivery:
+def report_answer(forecast: Forecast, risk: Risk | None, inputs: Inputs, said: dict[str, Any]) -> Reply:
     """What was read, the first series' fans, the risk table, and both tables whole as CSV."""
     columns, horizon = forecast.columns(), forecast.horizon
     tracks = {track.item_id: track for track in inputs.tracks}
@@ -141,7 +141,7 @@ def report_answer(forecast: Forecast, risk: Risk | None, inputs: Supplied, said:
                 "value": risk.portfolio.value,
                 "basis": risk.portfolio.basis,
             }
-    return Delivery(200, _json(answer))
+    return Reply(200, _json(answer))
 
 
 def _change(revision: Revision) -> str:

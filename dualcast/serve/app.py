@@ -76,12 +76,12 @@ def make_app(pool: Pool, metrics: Metrics, access: Access) -> FastAPI:
                 call = Call(
                     route, body, media, _preferred(request.headers.get("accept", "")), boundary, query
                 )
-                delivery = await pool.answer(call, request.receive)
+                reply = await pool.answer(call, request.receive)
         except RefusedError as error:
-            delivery = error.delivery()
-        for counter, count in zip(metrics.series, delivery.series, strict=True):
+            reply = error.reply()
+        for counter, count in zip(metrics.series, reply.series, strict=True):
             counter.inc(count)
-        return response_of(delivery)
+        return response_of(reply)
 
     @app.post("/v1/forecast", **_operation(schema.ForecastBody, schema.ForecastForm, schema.ForecastAnswer))
     async def forecast(request: Request) -> Response:

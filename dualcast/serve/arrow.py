@@ -148,7 +148,7 @@ def _stamps(column: pa.ChunkedArray) -> pd.Index:
     moments = column.cast(pa.timestamp("us"), safe=False).to_numpy()
     # As in text, a date outside these years is no date.
     plausible = (moments >= np.datetime64("1700")) & (moments < np.datetime64("2200"))
-    stamps = pd.DatetimeIndex(np.where(plausible, moments, np.datetime64("NaT")))
+    stamps = pd.DatetimeIndex(np.where(plausible, moments, np.datetime64("NaT", "us")))
     try:
         zone = getattr(kind, "tz", None)
     except UnicodeError:

@@ -19,7 +19,7 @@ _MOST_PATH_STEPS = 2**23
 """Of a shared run: 128 series at the default paths and horizon 64. A larger one is no faster."""
 
 
-class Rider(NamedTuple):
+class BatchItem(NamedTuple):
     prepared: PreparedRequest
     revised: frozenset[str]
     """The ids that take the slow path."""
@@ -42,16 +42,16 @@ class Rider(NamedTuple):
         )
 
 
-def runs_of(riders: Sequence[Rider]) -> list[list[int]]:
+def runs_of(items: Sequence[BatchItem]) -> list[list[int]]:
     """The positions of those that share each run, in the order of each run's first."""
     runs: list[list[int]] = []
     open_runs: dict[Hashable, list[list[int]]] = {}
-    for at, rider in enumerate(riders):
-        alike = [] if (kind := rider.kind()) is None else open_runs.setdefault(kind, [])
+    for at, item in enumerate(items):
+        alike = [] if (kind := item.kind()) is None else open_runs.setdefault(kind, [])
         for run in alike:
             # A run's revisions are keyed by id, and two clients may use one.
-            clashes = rider.revised and any(rider.revised & riders[other].revised for other in run)
-            if not clashes and sum(riders[other].path_steps for other in (*run, at)) <= _MOST_PATH_STEPS:
+            clashes = item.revised and any(item.revised & items[other].revised for other in run)
+            if not clashes and sum(items[other].path_steps for other in (*run, at)) <= _MOST_PATH_STEPS:
                 run.append(at)
                 break
         else:
@@ -60,19 +60,19 @@ def runs_of(riders: Sequence[Rider]) -> list[list[int]]:
     return runs
 
 
-def run_together(model: Pipeline, riders: Sequence[Rider]) -> list[Outcome] | None:
+def run_together(model: Pipeline, items: Sequence[BatchItem]) -> list[Outcome] | None:
     """Each one's outcome, from one of `runs_of`. None if the run has notes, which may concern any of them."""
-    first = riders[0].prepared
-    histories = Windows.joined([rider.prepared.histories for rider in riders])
+    first = items[0].prepared
+    histories = Windows.joined([item.prepared.histories for item in items])
     whole = model.run(histories, first.horizon, first.run_levels, first.request, False)
-    if len(riders) == 1:
+    if len(items) == 1:
         return [whole]
     if whole.notes:
         return None
     decoded, outcomes, start = _DecodedPaths(whole.paths, first.horizon), [], 0
-    for rider in riders:
-        rows = slice(start, start := start + len(rider.prepared.histories))
-        revisions = {item_id: own for item_id, own in whole.revisions.items() if item_id in rider.revised}
+    for item in items:
+        rows = slice(start, start := start + len(item.prepared.histories))
+        revisions = {item_id: own for item_id, own in whole.revisions.items() if item_id in item.revised}
         outcomes.append(
             Outcome(whole.quantiles[rows], whole.rise[rows], _OwnPaths(decoded, rows), revisions, [])
         )

@@ -58,7 +58,7 @@ class Parsed(NamedTuple):
 
 
 @dataclass
-class Supplied:
+class Inputs:
     tracks: list[Track]
     failures: dict[str, str]
     """The series that could not be read."""
@@ -88,7 +88,7 @@ def parse(call: Call, limits: Limits) -> Parsed:
         raise InputError(_in_words(error)) from None
 
 
-def read(parsed: Parsed, limits: Limits) -> Supplied:
+def read(parsed: Parsed, limits: Limits) -> Inputs:
     options = parsed.options
     inputs = (
         _from_files(options, limits) if isinstance(options, schema.FileTables) else _inline(parsed, limits)
@@ -157,7 +157,7 @@ def _read_options(options: BaseModel, prefix: str = "") -> dict[str, Any]:
     return {name: value for name in _READING if (value := given.get(prefix + name)) is not None}
 
 
-def _inline(parsed: Parsed, limits: Limits) -> Supplied:
+def _inline(parsed: Parsed, limits: Limits) -> Inputs:
     options = parsed.options
     if parsed.table is None:
         series: Sequence[Any] = [(own.item_id, own.timestamp, _columns(own)) for own in options.prices]
@@ -192,7 +192,7 @@ def _named(name: str, reader: Any, data: Any, **options: Any) -> Any:
         raise InputError(f"{name}: {error}") from None
 
 
-def _tracks(series: Sequence[tuple[str, Any, Mapping[str, np.ndarray]]], options: ReadOptions) -> Supplied:
+def _tracks(series: Sequence[tuple[str, Any, Mapping[str, np.ndarray]]], options: ReadOptions) -> Inputs:
     """Each series is read by itself, so that a fault in one leaves the others as they are."""
     ids = [clean_id(item_id) for item_id, _, _ in series]
     times, report, tracks, failures = Counter(ids), FileReport("prices"), [], {}
@@ -205,7 +205,7 @@ def _tracks(series: Sequence[tuple[str, Any, Mapping[str, np.ndarray]]], options
             failures[item_id] = str(error)
     Reading(_NO_FRAME, [report]).log()
     tracks.sort(key=lambda track: track.item_id)
-    return Supplied(_on_one_axis(tracks, failures), failures)
+    return Inputs(_on_one_axis(tracks, failures), failures)
 
 
 def _on_one_axis(tracks: list[Track], failures: dict[str, str]) -> list[Track]:
@@ -229,11 +229,11 @@ def _on_one_axis(tracks: list[Track], failures: dict[str, str]) -> list[Track]:
     return [track._replace(dtype=pd.DatetimeTZDtype("us", "UTC")) for track in tracks]
 
 
-def _from_files(form: Any, limits: Limits) -> Supplied:
+def _from_files(form: Any, limits: Limits) -> Inputs:
     with limited_to(limits.body_bytes):
         files = unpacked({name: getattr(form, name, None) for name in _FILES}, limits.body_bytes)
         prices = scan_prices(files["prices"], **_read_options(form))
-        inputs = Supplied(tracks_of(prices.frame), dict.fromkeys(prices.empty_series, "it has no prices"))
+        inputs = Inputs(tracks_of(prices.frame), dict.fromkeys(prices.empty_series, "it has no prices"))
         inputs.readings["prices"] = prices
         for name, scan, extra in (
             ("news", scan_news, {}),

@@ -15,10 +15,10 @@ from dualcast.grammar import DECILES
 from dualcast.pipeline.base import Outcome, Pipeline, Request
 from dualcast.pipeline.dualcast import DualCast
 from dualcast.serve import answers, bodies
-from dualcast.serve.batching import Rider, run_together, runs_of
-from dualcast.serve.bodies import Parsed, Supplied, check_limit
+from dualcast.serve.batching import BatchItem, run_together, runs_of
+from dualcast.serve.bodies import Inputs, Parsed, check_limit
 from dualcast.serve.schema import DEFAULT_HORIZON
-from dualcast.serve.wire import BULK, FAST, SEND_LESS, SLOW, Call, Delivery, Limits, RefusedError
+from dualcast.serve.wire import BULK, FAST, SEND_LESS, SLOW, Call, Limits, RefusedError, Reply
 
 _FAST_SERIES, _FAST_PATH_STEPS, _FAST_NUMBERS = 32, 2**21, 2**15
 """The most in the fast lane. With dualcast-mini, each is about 25 ms of work."""
@@ -55,12 +55,12 @@ class _Task:
     lane: str
     notes: list[str] = field(default_factory=list)
     parsed: Parsed = field(init=False)
-    inputs: Supplied = field(init=False)
-    rider: Rider = field(init=False)
+    inputs: Inputs = field(init=False)
+    item: BatchItem = field(init=False)
     outcome: Outcome = field(init=False)
 
 
-Replies = list[tuple[int, Delivery | str]]
+Replies = list[tuple[int, Reply | str]]
 """Some requests' positions, each with its answer or with the lane that it belongs in."""
 
 
@@ -81,7 +81,7 @@ class Engine:
             replies, tasks = _take(step, tasks)
             if replies:
                 yield replies
-        for run in runs_of([task.rider for task in tasks]):
+        for run in runs_of([task.item for task in tasks]):
             yield from self._run([tasks[at] for at in run])
 
     def _parse(self, task: _Task) -> str | None:
@@ -130,13 +130,13 @@ class Engine:
         told = prepared.histories if prepared.histories.news or request.mode == "slow" else ()
         revised = frozenset(own.item_id for own in told if self.model.wants_revision(own, request))
         check_limit("series for the slow path", len(revised), limits.revised, "--max-revised")
-        task.rider = Rider(prepared, revised, paths * horizon, route != "forecast")
+        task.item = BatchItem(prepared, revised, paths * horizon, route != "forecast")
         return SLOW if revised and task.lane != SLOW else None
 
     def _run(self, tasks: list[_Task]) -> Iterator[Replies]:
         try:
             with _noted_in(tasks[0].notes if len(tasks) == 1 else []):
-                outcomes = run_together(self.model, [task.rider for task in tasks])
+                outcomes = run_together(self.model, [task.item for task in tasks])
         except Exception as error:
             if len(tasks) == 1:
                 yield [(tasks[0].at, _refusal(error))]
@@ -151,8 +151,8 @@ class Engine:
                 task.outcome = outcome
             yield _take(self._assemble, tasks)[0]
 
-    def _assemble(self, task: _Task) -> Delivery:
-        call, options, forecast = task.call, task.parsed.options, task.rider.prepared.assemble(task.outcome)
+    def _assemble(self, task: _Task) -> Reply:
+        call, options, forecast = task.call, task.parsed.options, task.item.prepared.assemble(task.outcome)
         task.notes += forecast.notes
         # The risk comes first, since it may add notes.
         columns, risk = {} if call.route == "risk" else forecast.columns(), None
@@ -160,15 +160,15 @@ class Engine:
             risk = forecast.risk_report(task.inputs.book, options.levels, options.steps)
         said = answers.remarks(forecast, task.notes)
         if call.route == "report":
-            delivery = answers.report_answer(forecast, risk, task.inputs, said)
+            reply = answers.report_answer(forecast, risk, task.inputs, said)
         else:
             table = columns if risk is None else dict(risk.to_frame().items())
-            delivery = answers.table_answer(call.route, table, said, call.accept)
+            reply = answers.table_answer(call.route, table, said, call.accept)
         slow = len(forecast.revisions)
-        return delivery._replace(series=(len(forecast.histories) - slow, slow, len(forecast.failures)))
+        return reply._replace(series=(len(forecast.histories) - slow, slow, len(forecast.failures)))
 
 
-def _take(step: Callable[[_Task], Delivery | str | None], tasks: list[_Task]) -> tuple[Replies, list[_Task]]:
+def _take(step: Callable[[_Task], Reply | str | None], tasks: list[_Task]) -> tuple[Replies, list[_Task]]:
     """The replies of those that a step ends, and the others."""
     replies, others = [], []
     for task in tasks:
@@ -193,15 +193,15 @@ def _noted_in(notes: list[str]) -> Iterator[None]:
         _notes.reset(token)
 
 
-def _refusal(error: Exception) -> Delivery:
+def _refusal(error: Exception) -> Reply:
     if isinstance(error, SizeError):
-        return RefusedError(413, f"{error}; {SEND_LESS}").delivery()
+        return RefusedError(413, f"{error}; {SEND_LESS}").reply()
     if isinstance(error, InputError):
-        return RefusedError(422, str(error), getattr(error, "failures", None)).delivery()
+        return RefusedError(422, str(error), getattr(error, "failures", None)).reply()
     if isinstance(error, CheckpointError | BackendError):
         log.error("%s", error)  # It speaks of the server's own files and packages.
     else:
         # Its message may quote a price or a headline. Its type and its place cannot.
         place = "".join(traceback.format_tb(error.__traceback__))
         log.error("a request failed with %s at:\n%s", type(error).__name__, place.rstrip())
-    return RefusedError(500, "the server failed on this request; its log says where").delivery()
+    return RefusedError(500, "the server failed on this request; its log says where").reply()

@@ -19,7 +19,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dualcast.serve.metrics import Metrics
-from dualcast.serve.wire import SEND_LESS, SMALL_BODY, Delivery, RefusedError
+from dualcast.serve.wire import SEND_LESS, SMALL_BODY, RefusedError, Reply
 
 KEY_VARIABLE = "DUALCAST_API_KEY"
 ROUTES = ("/v1/forecast", "/v1/risk", "/v1/report", "/health", "/metrics", "/docs", "/openapi.json", "/")
@@ -71,8 +71,8 @@ class Access:
             return False
 
 
-def response_of(delivery: Delivery) -> Response:
-    return Response(delivery.body, delivery.status, delivery.headers, delivery.media)
+def response_of(reply: Reply) -> Response:
+    return Response(reply.body, reply.status, reply.headers, reply.media)
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Guard:
             self.access.check(scope["path"], Headers(scope=scope))
             await self.app(scope, receive, marked)
         except RefusedError as error:
-            await response_of(error.delivery())(scope, receive, marked)
+            await response_of(error.reply())(scope, receive, marked)
         finally:
             route, seconds = (
                 scope["path"] if scope["path"] in ROUTES else "other",

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from dualcast.errors import DualcastError
 from dualcast.serve.metrics import Metrics
-from dualcast.serve.wire import FAST, LANES, LENGTH, Call, Delivery, RefusedError, Service, framed
+from dualcast.serve.wire import FAST, LANES, LENGTH, Call, RefusedError, Reply, Service, framed
 from dualcast.serve.worker import work
 
 _BATCH_REQUESTS, _BATCH_BYTES = 32, 2**21
@@ -29,9 +29,9 @@ class _Pending(NamedTuple):
     call: Call
     departure: "asyncio.Future[object] | None"
     """Done once the client has left."""
-    reply: "asyncio.Future[Delivery | str]"
+    reply: "asyncio.Future[Reply | str]"
 
-    def settle(self, reply: Delivery | str) -> None:
+    def settle(self, reply: Reply | str) -> None:
         if not self.reply.done():
             self.reply.set_result(reply)
 
@@ -77,9 +77,9 @@ class Pool:
     def is_ready(self) -> bool:
         return self.warm.is_set() and bool(self.pids)
 
-    async def answer(self, call: Call, leaves: Callable[[], Awaitable[object]]) -> Delivery:
+    async def answer(self, call: Call, leaves: Callable[[], Awaitable[object]]) -> Reply:
         """`leaves` returns when the client does. Only long work is worth watching for that."""
-        reply: Delivery | str = call.first_lane
+        reply: Reply | str = call.first_lane
         departure = None
         try:
             while isinstance(reply, str):
@@ -109,7 +109,7 @@ class Pool:
             await _cancel(keepers)
             for queue in self._queues.values():
                 while queue.waiting:
-                    queue.waiting.popleft().settle(RefusedError(503, "the server is stopping").delivery())
+                    queue.waiting.popleft().settle(RefusedError(503, "the server is stopping").reply())
 
     async def _keep(self, number: int) -> None:
         while True:
@@ -166,7 +166,7 @@ class Pool:
         try:
             for pending in taken:
                 if pending.departure is not None and pending.departure.done():
-                    pending.settle(Delivery(_GONE, b""))
+                    pending.settle(Reply(_GONE, b""))
             if batch := [pending for pending in taken if not pending.reply.done()]:
                 self._metrics.batches.labels(lane).observe(len(batch))
                 writer.write(framed([pending.call for pending in batch]))
@@ -177,7 +177,7 @@ class Pool:
                     awaited -= 1
         except BaseException:
             for pending in taken:
-                pending.settle(RefusedError(500, "the worker ended while it held this request").delivery())
+                pending.settle(RefusedError(500, "the worker ended while it held this request").reply())
             raise
 
 

@@ -69,7 +69,7 @@ class Call(NamedTuple):
         return FAST if self.media != FORM and len(self.body) <= SMALL_BODY else BULK
 
 
-class Delivery(NamedTuple):
+class Reply(NamedTuple):
     status: int
     body: bytes
     media: str = JSON
@@ -85,12 +85,10 @@ class RefusedError(Exception):
         super().__init__(status, detail, failures)
         self.status, self.detail, self.failures = status, detail, failures
 
-    def delivery(self) -> Delivery:
+    def reply(self) -> Reply:
         body = {"detail": self.detail} | ({"failures": self.failures} if self.failures else {})
         headers = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}.get(self.status)
-        return Delivery(
-            self.status, json.dumps(body).encode(), JSON, headers, (0, 0, len(self.failures or ()))
-        )
+        return Reply(self.status, json.dumps(body).encode(), JSON, headers, (0, 0, len(self.failures or ())))
 
 
 def framed(message: Any) -> bytes:

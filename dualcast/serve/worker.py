@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from dualcast.devices import usable_gpus
 from dualcast.errors import CheckpointError, DualcastError
 from dualcast.serve.schema import EXAMPLE
-from dualcast.serve.wire import ARROW, CSV, FORM, LENGTH, SLOW, Call, Delivery, Limits, Service, framed
+from dualcast.serve.wire import ARROW, CSV, FORM, LENGTH, SLOW, Call, Limits, Reply, Service, framed
 
 if TYPE_CHECKING:
     from dualcast.serve.engine import Engine
@@ -105,8 +105,8 @@ def warm_up(engine: "Engine") -> None:
     ]
     if getattr(engine.model.config, "adapters", ()):
         calls.append(Call("forecast", json.dumps(EXAMPLE | known | {"mode": "slow"}).encode()))
-    for _, delivery in chain(*Engine(engine.model, Limits()).answer(calls, SLOW)):
-        if isinstance(delivery, Delivery) and delivery.status == 500:
+    for _, reply in chain(*Engine(engine.model, Limits()).answer(calls, SLOW)):
+        if isinstance(reply, Reply) and reply.status == 500:
             raise CheckpointError("the model failed its warm-up, for the reason above")
 
 

@@ -17,7 +17,7 @@ from dualcast.serve.app import make_app
 from dualcast.serve.guard import Access, BodyReader, Guard
 from dualcast.serve.metrics import Metrics
 from dualcast.serve.pool import Pool
-from dualcast.serve.wire import ARROW, CSV, JSON, Delivery, RefusedError, Service
+from dualcast.serve.wire import ARROW, CSV, JSON, RefusedError, Reply, Service
 
 KEY = "k" * 16
 
@@ -26,7 +26,7 @@ def client_of(access):
     """The app in this process, with no socket, and a pool whose answer is the format asked for."""
 
     async def answer(call, leaves):
-        return Delivery(200, call.accept.encode())
+        return Reply(200, call.accept.encode())
 
     pool = Pool(Service(), metrics := Metrics())
     pool.answer, pool.pids[0] = answer, 0

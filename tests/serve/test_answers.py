@@ -35,15 +35,15 @@ def call(prices, route="forecast", accept="application/json", **options):
     return Call(route, json.dumps({"prices": series, **options}).encode(), accept=accept)
 
 
-def deliveries(model, *calls, lane=SLOW, **limits):
+def replies(model, *calls, lane=SLOW, **limits):
     found = dict(chain(*Engine(model, Limits(**limits)).answer(calls, lane)))
     return [found[at] for at in range(len(calls))]
 
 
 def ask(model, own, status=200, **limits):
-    (delivery,) = deliveries(model, own, **limits)
-    assert delivery.status == status, delivery.body
-    return json.loads(delivery.body)
+    (reply,) = replies(model, own, **limits)
+    assert reply.status == status, reply.body
+    return json.loads(reply.body)
 
 
 def library(model, prices, **options):
@@ -153,9 +153,9 @@ def test_requests_that_share_a_run_get_what_they_would_alone(mini, bars, runs):
     risk = {"weights": "equal", "horizon": 40}
     calls += [call(bars("ABC"[: 2 + at % 2], at), "risk", steps=[1 + 17 * at], **risk) for at in range(3)]
     calls += [call(bars("A"), seed=1), call(bars("B"), events=EVENTS), call(bars("A")[:5])]
-    together = deliveries(mini, *calls, lane=FAST)
+    together = replies(mini, *calls, lane=FAST)
     assert runs == [10, 7, 1]
-    assert together == [deliveries(mini, own, lane=FAST)[0] for own in calls]
+    assert together == [replies(mini, own, lane=FAST)[0] for own in calls]
     assert [own.status for own in together] == [200] * 11 + [422]
 
 
@@ -175,8 +175,8 @@ def test_revisions_stay_with_their_own_client(revising, bars, clients):
         call(prices, "risk" if is_risk else "forecast", news=news, **options)
         for prices, news, is_risk in asked
     ]
-    for delivery, (prices, news, is_risk) in zip(deliveries(revising, *calls), asked, strict=True):
-        answer, expected = json.loads(delivery.body), library(revising, prices, news=news, **options)
+    for reply, (prices, news, is_risk) in zip(replies(revising, *calls), asked, strict=True):
+        answer, expected = json.loads(reply.body), library(revising, prices, news=news, **options)
         table = expected.risk() if is_risk else expected.to_frame()
         assert answer["risk" if is_risk else "forecast"] == rows(table)
         assert answer["revisions"] == sent(expected) != {}
@@ -190,10 +190,10 @@ def test_slow_requests_share_a_run_too(mini, bars, runs):
             NEWS[0] | {"item_id": item_id, "text": "Shares plunge" + " again" * at} for at in range(seed + 1)
         ]
         calls.append(call(bars(item_id, seed), news=news, **known))
-    together = deliveries(mini, *calls)
+    together = replies(mini, *calls)
     assert runs == [2, 1]
     other = type(mini).from_pretrained()
-    assert together == [deliveries(other, own)[0] for own in calls]
+    assert together == [replies(other, own)[0] for own in calls]
     assert len(json.loads(together[1].body)["revisions"]["B"]["news"]) == 2
 
 
@@ -208,7 +208,7 @@ def test_a_note_or_a_failure_of_a_shared_run_reaches_only_its_own_client(mini, b
 
     monkeypatch.setattr(type(mini), "run", fussy)
     for ids, statuses in ("ABX", [200, 200, 500]), ("AB", [200, 200]):
-        found = deliveries(mini, *(call(bars(item_id)) for item_id in ids))
+        found = replies(mini, *(call(bars(item_id)) for item_id in ids))
         assert [own.status for own in found] == statuses
         assert [b"B is odd" in own.body for own in found] == [item_id == "B" for item_id in ids]
         assert not any(b"a price of" in own.body for own in found)
@@ -220,8 +220,8 @@ def test_the_warm_up_takes_every_route_and_a_failure_stops_it(mini, monkeypatch)
     seen, answer = [], Engine.answer
     monkeypatch.setattr(Engine, "answer", lambda *given: seen.extend(answer(*given)) or seen)
     warm_up(Engine(mini, Limits(series=1)))
-    assert [delivery.status for _, delivery in chain(*seen)] == [200] * 5
-    assert any(delivery.series[1] for _, delivery in chain(*seen))
+    assert [reply.status for _, reply in chain(*seen)] == [200] * 5
+    assert any(reply.series[1] for _, reply in chain(*seen))
     monkeypatch.setattr(type(mini), "run", None)
     with pytest.raises(CheckpointError, match="warm-up"):
         warm_up(Engine(mini, Limits()))
@@ -235,7 +235,7 @@ def test_text_moe_is_served_too(bars):
         for route, extra in [("forecast", {}), ("risk", {"weights": "equal", "levels": [0.8]})]
         for own in books
     ]
-    answers = [json.loads(own.body) for own in deliveries(model, *calls)]
+    answers = [json.loads(own.body) for own in replies(model, *calls)]
     for prices, forecast, risk in zip(books, answers[:3], answers[3:], strict=True):
         assert forecast["forecast"] == rows(model.forecast(prices).to_frame())
         assert risk["risk"] == rows(model.forecast(prices).risk_report("equal", [0.8]).to_frame())
@@ -308,9 +308,9 @@ def test_arrow_in_and_out(mini, bars, kind):
     else:
         writer = pa.ipc.new_file if kind == "file" else pa.ipc.new_stream
         body = arrow(table, writer, "zstd" if kind == "zstd" else None, events=EVENTS)
-    (delivery,) = deliveries(mini, Call("forecast", body, ARROW, ARROW, query=query))
-    assert delivery.status == 200, delivery.body
-    answer = pa.ipc.open_stream(delivery.body).read_all()
+    (reply,) = replies(mini, Call("forecast", body, ARROW, ARROW, query=query))
+    assert reply.status == 200, reply.body
+    answer = pa.ipc.open_stream(reply.body).read_all()
     expected = library(mini, prices, horizon=5, quantiles=[0.05, 0.95], events=EVENTS)
     pd.testing.assert_frame_equal(answer.to_pandas(), expected.to_frame(), check_exact=True)
     assert json.loads(answer.schema.metadata[b"failures"]) == {}
@@ -318,11 +318,11 @@ def test_arrow_in_and_out(mini, bars, kind):
 
 def test_csv_is_the_librarys_and_names_what_failed(mini, bars, tmp_path):
     prices = bars(["=1+1", "@cmd"])
-    (delivery,) = deliveries(mini, call([*series_of(prices), {"item_id": "新", "close": [1]}], accept=CSV))
+    (reply,) = replies(mini, call([*series_of(prices), {"item_id": "新", "close": [1]}], accept=CSV))
     mini.forecast(prices).save(tmp_path / "own.csv")
-    assert delivery.body == (tmp_path / "own.csv").read_bytes()
-    assert b"\n'=1+1," in delivery.body
-    assert json.loads(delivery.headers["dualcast-failed-ids"]) == ["新"]
+    assert reply.body == (tmp_path / "own.csv").read_bytes()
+    assert b"\n'=1+1," in reply.body
+    assert json.loads(reply.headers["dualcast-failed-ids"]) == ["新"]
 
 
 @pytest.mark.parametrize(
@@ -345,9 +345,9 @@ def test_long_work_leaves_the_fast_lane_before_it_runs(
 
     monkeypatch.setattr(type(revising), "wants_revision", gate)
     own = call(bars(["A", *map(str, range(1, count))]), **options)
-    assert [deliveries(revising, own, lane=lane)[0] for lane in lanes[:-1]] == lanes[1:]
+    assert [replies(revising, own, lane=lane)[0] for lane in lanes[:-1]] == lanes[1:]
     assert runs == []
-    assert deliveries(revising, own, lane=lanes[-1])[0].status == 200
+    assert replies(revising, own, lane=lanes[-1])[0].status == 200
 
 
 def test_a_note_on_the_calendar_reaches_the_answer_on_risk(mini, bars):

@@ -28,8 +28,8 @@ MIB = 2**20
 @pytest.fixture(scope="module")
 def ask(mini):
     def ask(call, **limits):
-        [[(_, delivery)]] = Engine(mini, Limits(**limits)).answer([call], SLOW)
-        return delivery.status, json.loads(delivery.body)
+        [[(_, reply)]] = Engine(mini, Limits(**limits)).answer([call], SLOW)
+        return reply.status, json.loads(reply.body)
 
     return ask
 
