@@ -8,7 +8,7 @@ SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
 demo: .venv/installed
 	$(BIN)/dualcast demo
 
-serve: .venv/installed
+serve: .venv/installed-serve
 	$(BIN)/dualcast serve
 
 # The tests' models are too small to gain from threads, so each of two workers takes one.
@@ -30,7 +30,7 @@ bench: .venv/installed-peers
 	$(BIN)/pytest bench
 	$(BIN)/python -m bench.report
 
-# Builds a wheel from the sdist, installs it and runs the demo outside the checkout.
+# Builds a wheel from the sdist, and uses it in a new environment that has no torch.
 package: .venv/installed-dev
 	PYTHON=$(abspath $(BIN))/python .ci/check-package
 
@@ -42,13 +42,17 @@ $(BIN)/python:
 
 # An editable install, which also compiles the extension.
 .venv/installed: $(SOURCES) | $(BIN)/python
-	$(PIP) --editable '.[serve]'
+	$(PIP) --editable .
 	touch $@
 
-.venv/installed-dev: $(SOURCES) | $(BIN)/python
-	$(PIP) --editable '.[serve,dev]'
+.venv/installed-serve: $(SOURCES) | $(BIN)/python
+	$(PIP) --editable '.[serve]'
 	touch .venv/installed $@
 
+.venv/installed-dev: $(SOURCES) | $(BIN)/python
+	$(PIP) --editable '.[dev]'
+	touch .venv/installed .venv/installed-serve $@
+
 .venv/installed-peers: $(SOURCES) | $(BIN)/python
-	$(PIP) --editable '.[serve,dev,peers]'
-	touch .venv/installed .venv/installed-dev $@
+	$(PIP) --editable '.[dev,peers]'
+	touch .venv/installed .venv/installed-serve .venv/installed-dev $@

@@ -1,6 +1,6 @@
 """Calibrated price forecasts from a frozen language model.
 
-Names are imported on first use, so that `dualcast --help` does not wait for torch.
+Names are imported on first use, so that `dualcast --help` does not wait for pandas.
 """
 
 from importlib import import_module
@@ -48,7 +48,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'dualcast' has no attribute {name!r}")
-    return getattr(import_module(f"dualcast.{_HOMES[name]}"), name)
+    from dualcast.ops.backends import needs_torch
+
+    with needs_torch(name):
+        return getattr(import_module(f"dualcast.{_HOMES[name]}"), name)
 
 
 allow_forks()

@@ -3,12 +3,16 @@
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 
+from bench import load
 from dualcast import DualCast
+from dualcast.model.checkpoint import MARKERS
 from dualcast.ops import backends
 from dualcast.pipeline.base import Request
 from dualcast.runtime.cpu import CpuRuntime
@@ -86,30 +90,59 @@ def test_a_writer_is_shown_a_one_pass_models_tokens(models, walks):
 
 WITHOUT_TORCH = """
 import sys
-for name in ("torch", "transformers", "peft", "accelerate", "arch"):
-    sys.modules[name] = None
+import dualcast
 from dualcast.cli import main
-prices, news, folder = sys.argv[1:]
+
+prices, news, folder, moe, older = sys.argv[1:]
 for command in (
-    ["forecast", prices, "--news", news, "--as-of", "open", "--calendar", "XNYS"],
+    ["forecast", prices, "--news", news, "--as-of", "open", "--calendar", "XNYS", "-o", folder + ".json"],
     ["forecast", prices, "--decode", "greedy"],
-    ["risk", prices],
+    ["risk", prices, "--weights", "equal"],
     ["backtest", prices, "--horizon", "2", "--windows", "8", "--output", folder],
-    ["info"],
 ):
     assert main(command) == 0, command
-for command in (["forecast", prices, "--precision", "full"], ["train", "mini", "--data", prices, "--dry-run"]):
+extra = {"torch", "transformers", "peft", "accelerate", "sentence_transformers", "sentencex", "arch"}
+assert not extra & set(sys.modules)
+
+sys.modules |= dict.fromkeys(extra)
+for command in (
+    ["forecast", prices, "--precision", "full"],
+    ["forecast", prices, "--device", "cuda"],
+    ["forecast", prices, "--model", older],
+    ["forecast", prices, "--model", moe],
+    ["backtest", prices, "--model", "prompted", "--output", folder + "-prompted"],
+    ["train", "mini", "--data", prices, "--dry-run"],
+):
     assert main(command) == 1, command
+for statement in "dualcast.Tokenizer", "dualcast.TextMoE", "import dualcast.tokenizer":
+    try:
+        exec(statement)
+    except dualcast.DualcastError as error:
+        print(error, file=sys.stderr)
 """
 
 
-def test_the_bundled_model_needs_no_torch_and_the_rest_says_what_to_install(walks, tmp_path):
+def test_the_bundled_model_imports_no_torch_and_the_rest_says_what_to_install(walks, tmp_path):
     prices = walks[:1400].assign(timestamp=np.tile(pd.bdate_range(end="2026-06-09", periods=700), 2))
     prices.to_csv(tmp_path / "prices.csv", index=False)
     (tmp_path / "news.csv").write_text(
         "ticker,time,text\nwalk00,2026-06-09T21:00Z,Profit misses; shares plunge"
     )
-    paths = (tmp_path / name for name in ("prices.csv", "news.csv", "results"))
+    (tmp_path / MARKERS["TextMoE"]).touch()
+    paths = [tmp_path / name for name in ("prices.csv", "news.csv", "results", "")]
+    paths.append(Path(__file__).parent / "model" / "format-1" / "model")
     done = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *paths], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "walk00, slow path" in done.stdout and done.stderr.count("pip install 'dualcast[torch]'") == 2
+    assert "shares plunge" in (tmp_path / "results.json").read_text()
+    assert done.stderr.count("pip install 'dualcast[torch]'\n") == 9, done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_server_of_the_bundled_model_imports_no_torch():
+    """A worker is ready once it has answered a forecast, one with news, risk and a report."""
+    with load.started("--workers=1") as server:
+        server.wait_for("is ready")
+        main = psutil.Process(server.process.pid)
+        files = [own.path for process in (main, *main.children()) for own in process.memory_maps()]
+    assert any("dualcast/_C" in file for file in files)
+    assert not any("torch" in file for file in files)

@@ -99,7 +99,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser, default_paths: str) ->
         help="auto revises the series whose news is worth it; slow, all; fast, none",
     )
     add("--model", metavar="DIR", help="a checkpoint's folder or Hub id (default: the bundled dualcast-mini)")
-    add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add("--device", help="cpu, cuda or cuda:N (default: cpu, or a GPU for a larger model)")
     add("--precision", choices=PRECISIONS, default="auto", help="of the backbone's weights")
     add("--backbone", metavar="DIR", help="a copy of the backbone's weights, if not where the model says")
     add("--seed", type=_seed, default=0, help="of the sampled paths (default: 0)")

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="copies of the model (default: 2 on a CPU, 1 for each GPU)",
     )
     add("--model", metavar="DIR", help="the checkpoint to serve, or its Hub id (default: dualcast-mini)")
-    add("--device", help="cpu, or GPUs like cuda:0,cuda:2 (default: each GPU in turn, or else the CPU)")
+    add("--device", help="cpu, or GPUs like cuda:0,cuda:2 (default: cpu, or each GPU for a larger model)")
     add("--precision", choices=PRECISIONS, default="auto", help="as for dualcast forecast")
     add("--backbone", metavar="DIR", help="as for dualcast forecast")
     add(
@@ -49,25 +49,23 @@ def run(args: argparse.Namespace) -> int:
         from dualcast.serve.app import serve
         from dualcast.serve.guard import KEY_VARIABLE
     except ModuleNotFoundError as error:
-        raise BackendError(
-            f"the server needs {error.name}; in a checkout, run pip install '.[serve]'"
-        ) from None
+        raise BackendError(f"the server needs {error.name}: pip install 'dualcast[serve]'") from None
 
     limits = Limits(**{limit.name: getattr(args, f"max_{limit.name}") for limit in fields(Limits)})
     devices = tuple((args.device or "").replace(",", " ").split())
-    workers = args.workers or usual_workers(devices)
+    workers = args.workers or usual_workers(devices, args.model)
     service = Service(args.model, devices, args.precision, args.backbone, workers, limits)
     key = os.environ.get(KEY_VARIABLE, "").strip() or None
     serve(service, args.host, args.port, key, tuple(args.allow_host), args.access_log)
     return 0
 
 
-def usual_workers(devices: tuple[str, ...]) -> int:
+def usual_workers(devices: tuple[str, ...], model: str | None) -> int:
     """On two cores, two processes answer a quarter more small requests than one does with two threads.
 
     A GPU's memory may not hold a second copy. Asking torch whether there is one would take seconds.
     """
-    on_cpu = devices == ("cpu",) or not (devices or shutil.which("nvidia-smi"))
+    on_cpu = devices == ("cpu",) or not (devices or (model and shutil.which("nvidia-smi")))
     return min(os.cpu_count() or 1, 2) if on_cpu else max(len(devices), 1)
 
 

@@ -22,6 +22,7 @@ from dualcast.cli.reading import (
 )
 from dualcast.errors import InputError
 from dualcast.grammar import STAGES
+from dualcast.ops.backends import needs_torch
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,6 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(misuse=parser.error)
 
 
+@needs_torch("training")
 def run(args: argparse.Namespace) -> int:
     if not (args.recipe or args.start):
         args.misuse("give a RECIPE, or --from CHECKPOINT")

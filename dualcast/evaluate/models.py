@@ -24,6 +24,7 @@ from dualcast.evaluate.filtered import FilteredT
 from dualcast.evaluate.panel import Panel
 from dualcast.evaluate.windows import Windows
 from dualcast.forecaster import Forecaster, History, Provenance
+from dualcast.ops.backends import needs_torch
 
 BUNDLED = "dualcast"
 PROMPTED = "prompted"
@@ -196,6 +197,7 @@ def _saved(source: str | None, options: dict[str, str], device: str | None) -> A
     )
 
 
+@needs_torch(PROMPTED)
 def _prompted(options: dict[str, str], device: str | None) -> Forecaster:
     from dualcast.evaluate.prompted import Prompted
 

@@ -39,7 +39,15 @@ OPERATORS: dict[str, tuple[str, ...]] = {
 }
 
 _FASTEST = {"cpu": "cpp", "cuda": "triton"}
-_TORCH_EXTRA = ("torch", "transformers", "peft", "accelerate", "sentence_transformers", "tensorboard")
+_TORCH_EXTRA = (
+    "torch",
+    "transformers",
+    "peft",
+    "accelerate",
+    "sentence_transformers",
+    "sentencex",
+    "tensorboard",
+)
 
 
 def choose(operator: str, device: torch.device | str, backend: str | None = None) -> str:

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from dualcast.model.checkpoint import kind_in, locate
+from dualcast.ops.backends import needs_torch
 from dualcast.pipeline.base import Pipeline
 
 
@@ -11,7 +12,8 @@ def load_model(source: str | os.PathLike[str] | None = None, **options: Any) -> 
     """A DualCast or a TextMoE, whichever the folder or Hub id holds. The options are `from_pretrained`'s."""
     folder = locate(source)
     if kind_in(folder) == "TextMoE":
-        from dualcast.pipeline.text_moe import TextMoE
+        with needs_torch("FTS-Text-MoE"):
+            from dualcast.pipeline.text_moe import TextMoE
 
         return TextMoE.from_pretrained(folder, **options)
     from dualcast.pipeline.dualcast import DualCast

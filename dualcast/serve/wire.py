@@ -45,7 +45,7 @@ class Service:
 
     model: str | None = None
     devices: tuple[str, ...] = ()
-    """Workers take them in turn. With none, they take the GPUs in turn, or else the CPU."""
+    """Workers take them in turn. With none, a model that runs on torch takes the GPUs in turn."""
     precision: str = "auto"
     backbone: str | None = None
     workers: int = 1

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 from dualcast.devices import usable_gpus
 from dualcast.errors import CheckpointError, DualcastError
+from dualcast.ops.backends import needs_torch, thread_count
 from dualcast.serve.schema import EXAMPLE
 from dualcast.serve.wire import ARROW, CSV, FORM, LENGTH, SLOW, Call, Limits, Reply, Service, framed
 
@@ -47,7 +48,7 @@ def work(
     logging.getLogger("dualcast").addFilter(lambda record: False)
     warnings.simplefilter("ignore")
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
-    # A full collection of torch's objects would stop every lane for a fifth of a second.
+    # A full collection of the libraries' objects would stop every lane for up to a fifth of a second.
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000)  # A batch's rows alone are thousands of short-lived objects.
@@ -62,15 +63,28 @@ def work(
 
 
 def _load(service: Service, number: int) -> "Engine":
-    import torch
-
+    # Before NumPy or torch loads, since they read it once.
+    os.environ["OMP_NUM_THREADS"] = str(max(thread_count() // service.workers, 1))
     from dualcast.pipeline.loading import load_model
     from dualcast.serve.engine import Engine
 
-    torch.set_num_threads(max(torch.get_num_threads() // service.workers, 1))
-    device = device_for(number, service.devices)
+    with needs_torch("this model, with this device and precision,"):
+        device = device_for(number, service.devices) if service.devices or _wants_gpu(service) else "cpu"
     model = load_model(service.model, device=device, precision=service.precision, backbone=service.backbone)
     return Engine(model, service.limits)
+
+
+def _wants_gpu(service: Service) -> bool:
+    """A model that the native call covers stays on the CPU unless it is told otherwise."""
+    from dualcast import storage
+    from dualcast.config import ModelConfig
+    from dualcast.model.checkpoint import holds_model, locate
+    from dualcast.runtime.cpu import runs_natively
+
+    if service.precision in ("4bit", "8bit") or not holds_model(folder := locate(service.model)):
+        return True
+    config = storage.load_part(folder, "model", ModelConfig)[0]
+    return not runs_natively(config) or (service.precision == "auto" and bool(config.bits))
 
 
 def device_for(number: int, named: Sequence[str]) -> str:

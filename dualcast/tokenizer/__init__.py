@@ -1,7 +1,10 @@
 """Returns to tokens and back: patches, the summary codebook and AFE-RVQ."""
 
 from dualcast.config import TokenizerConfig
-from dualcast.tokenizer.patches import to_patches
-from dualcast.tokenizer.tokenizer import Tokenizer, TokenizerReport
+from dualcast.ops.backends import needs_torch
+
+with needs_torch("Tokenizer"):
+    from dualcast.tokenizer.patches import to_patches
+    from dualcast.tokenizer.tokenizer import Tokenizer, TokenizerReport
 
 __all__ = ["Tokenizer", "TokenizerConfig", "TokenizerReport", "to_patches"]

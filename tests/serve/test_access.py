@@ -128,7 +128,9 @@ def test_by_default_no_gpu_gets_a_second_copy_of_the_model(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 8)
     for driver, expected in (None, [2, 2, 1, 2]), ("nvidia-smi", [1, 2, 1, 2]):
         monkeypatch.setattr("shutil.which", {"nvidia-smi": driver}.get)
-        assert list(map(usual_workers, [(), ("cpu",), ("cuda",), ("cuda:0", "cuda:1")])) == expected
+        named = [(), ("cpu",), ("cuda",), ("cuda:0", "cuda:1")]
+        assert [usual_workers(devices, "runs/large") for devices in named] == expected
+        assert usual_workers((), None) == 2, "the bundled model stays on the CPU"
 
 
 def test_a_taken_port_is_one_line(capsys):
