@@ -58,7 +58,7 @@ inline void pick(const Tables& tables, const Ladders& ladders, const int16_t* ma
   const int64_t size = tables.band_size;
   // One loop for each draw, since the processor overlaps short chains better. A NaN would count every rung.
   int32_t at[kColumns];
-  for (int64_t i = 0; i < kColumns; ++i) at[i] = rungs_below(ladders.bands, marks[i]) % kBands * size;
+  for (int64_t i = 0; i < kColumns; ++i) at[i] = (rungs_below(ladders.bands, marks[i]) & (kBands - 1)) * size;
   for (int64_t i = 0; i < kColumns; ++i) {
     const int16_t* ladder = ladders.summaries + at[i];
     int32_t rank = rungs_below(ladder, marks[stride + i]);
@@ -72,12 +72,22 @@ inline void pick(const Tables& tables, const Ladders& ladders, const int16_t* ma
     drawn.inverse_size[i] = summary.inverse_size;
     const int16_t* ladder =
         ladders.groups + (marks[4 * stride + i] * kClasses + tables.drift_classes[at[i]]) * kGroups;
-    at[i] = rungs_below(ladder, marks[2 * stride + i]) % kGroups * tables.group_size + marks[3 * stride + i];
+    at[i] = (rungs_below(ladder, marks[2 * stride + i]) & (kGroups - 1)) * tables.group_size +
+            marks[3 * stride + i];
   }
-  for (int64_t i = 0; i < kColumns; ++i) {
-    for (int word = 0; word < kPatch / 4; ++word) {
-      std::memcpy(&drawn.shape[word][i], tables.shapes + at[i] * kPatch + 4 * word, 4);
+  for (int64_t i = 0; i < kColumns; i += 4) {
+    // Four shapes of four words each, transposed.
+    using Four = int32_t __attribute__((vector_size(16)));
+    Four rows[4], mixed[4];
+    for (int r = 0; r < 4; ++r) std::memcpy(&rows[r], tables.shapes + at[i + r] * kPatch, kPatch);
+    for (int round = 0; round < 2; ++round) {
+      for (int r = 0; r < 2; ++r) {
+        mixed[2 * r] = Four{rows[r][0], rows[r + 2][0], rows[r][1], rows[r + 2][1]};
+        mixed[2 * r + 1] = Four{rows[r][2], rows[r + 2][2], rows[r][3], rows[r + 2][3]};
+      }
+      std::copy_n(mixed, 4, rows);
     }
+    for (int word = 0; word < 4; ++word) std::memcpy(drawn.shape[word] + i, &rows[word], sizeof(Four));
   }
 }
 
@@ -91,15 +101,13 @@ void walk(const Tables& tables, const Ladders& ladders, const VolatilityFilter& 
   const Start start = start_;
   for (float& most : drawn.inverse_size) most *= start.ceiling;
   for (int64_t t = 0; t < bars; ++t) {
-    const float scale = scales[t];
     const int shift = 24 - 8 * (t % 4);
-    for (int64_t i = 0; i < kColumns; i += kLanes) {
-      const Ints bar =
-          reinterpret_cast<Ints>(reinterpret_cast<Words>(load_ints(drawn.shape[t / 4] + i)) << shift) >> 24;
-      const Floats value =
-          fmadd(load(drawn.volatility + i), __builtin_convertvector(bar, Floats), load(drawn.drift + i));
-      advance(filter, start, scale, value, load(drawn.inverse_size + i), w, i);
-    }
+    const auto value = [&](int64_t i) {
+      const Words word = reinterpret_cast<Words>(load_ints(drawn.shape[t / 4] + i));
+      const Floats bar = __builtin_convertvector(reinterpret_cast<Ints>(word << shift) >> 24, Floats);
+      return fmadd(load(drawn.volatility + i), bar, load(drawn.drift + i));
+    };
+    advance(filter, start, scales[t], value, drawn.inverse_size, w);
     if (out[t]) std::memcpy(out[t], w.total, sizeof w.total);
   }
 }

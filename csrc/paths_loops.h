@@ -14,7 +14,7 @@ inline Floats inverse_root(Floats x) {
 }
 
 // A register block is kHigh rows by kWide vectors.
-constexpr int kWide = kLanes == 16 ? 4 : 2, kHigh = 4;
+constexpr int kWide = kLanes == 16 ? 4 : 2, kHigh = 6;
 
 __attribute__((noinline)) void store_part(float* target, int64_t count, Floats values) {
   if (count > 0) store(target, count, values);
@@ -59,7 +59,8 @@ inline void product_rows(const float* left, int64_t rows, int64_t inner, const f
     product_block<kRows, kVectors>(left, inner, right, bias, left_over, columns, out);
   }
   if constexpr (kRows > 1)
-    product_rows<kRows / 2, kVectors>(left, rows, inner, right, bias, left_over, columns, out);
+    product_rows<kRows == 6 ? 4 : kRows / 2, kVectors>(left, rows, inner, right, bias, left_over, columns,
+                                                       out);
 }
 
 void product(const float* left, int64_t rows, int64_t inner, const float* right, const float* bias,
@@ -194,18 +195,33 @@ inline void decode_shapes(const DecodingTables& a, const uint16_t* tokens, int64
   product(a.down, kPatch, a.latent + 1 + a.hidden, inputs, nullptr, kColumns, shapes);
 }
 
-// Takes the paths from `i` on through one bar, whose tokens give `value`. The filter's factor is at most
-// `most`.
-inline void advance(const VolatilityFilter& filter, const Start& start, float scale, Floats value,
-                    Floats most, Walkers& w, int64_t i) {
-  const Floats fast = load(w.fast + i), slow = load(w.slow + i), mixed = slow + filter.share * (fast - slow);
-  const Floats shock = value * lesser(mixed * inverse_root(mixed * slow), most), energy = shock * shock;
-  const Floats weight = shock < 0 ? splat(1 + filter.leverage) : splat(1 - filter.leverage);
-  store(w.fast + i, kLanes, fast + filter.fast_rate * (weight * energy - fast));
-  store(w.slow + i, kLanes, slow + filter.slow_rate * (energy - slow));
-  const Floats deviation = start.persistence * load(w.deviation + i) + scale * shock;
-  store(w.deviation + i, kLanes, deviation);
-  store(w.total + i, kLanes, load(w.total + i) + (start.drift + deviation));
+// Takes kColumns paths through one bar. value(i) gives its tokens' numbers for the paths from `i` on, and the
+// filter's factor is at most `most`. Short loops keep more paths in flight than one long chain would.
+template <typename F>
+inline void advance(const VolatilityFilter& filter, const Start& start, float scale, F value,
+                    const float* most, Walkers& w) {
+  Floats shocks[kColumns / kLanes], roots[kColumns / kLanes];
+  for (int64_t i = 0; i < kColumns; i += kLanes) {
+    const Floats slow = load(w.slow + i), mixed = slow + filter.share * (load(w.fast + i) - slow);
+    shocks[i / kLanes] = mixed;
+    roots[i / kLanes] = mixed * slow;
+  }
+  for (Floats& root : roots) root = inverse_root(root);
+  for (int64_t i = 0; i < kColumns; i += kLanes) {
+    shocks[i / kLanes] = value(i) * lesser(shocks[i / kLanes] * roots[i / kLanes], load(most + i));
+  }
+  const Floats falls = splat(filter.fast_rate * (1 + filter.leverage)),
+               rises = splat(filter.fast_rate * (1 - filter.leverage));
+  for (int64_t i = 0; i < kColumns; i += kLanes) {
+    const Floats shock = shocks[i / kLanes], energy = shock * shock;
+    store(w.fast + i, kLanes,
+          fmadd(shock < 0 ? falls : rises, energy, (1 - filter.fast_rate) * load(w.fast + i)));
+    store(w.slow + i, kLanes,
+          fmadd(splat(filter.slow_rate), energy, (1 - filter.slow_rate) * load(w.slow + i)));
+    const Floats deviation = fmadd(splat(scale), shock, start.persistence * load(w.deviation + i));
+    store(w.deviation + i, kLanes, deviation);
+    store(w.total + i, kLanes, load(w.total + i) + (start.drift + deviation));
+  }
 }
 
 void decode(const DecodingTables& tables, const VolatilityFilter& filter_, const Start& start_,
@@ -228,12 +244,10 @@ void decode(const DecodingTables& tables, const VolatilityFilter& filter_, const
   const VolatilityFilter filter = filter_;  // Copies, which the stores below cannot alias.
   const Start start = start_;
   for (int64_t t = 0; t < kPatch; ++t) {
-    const float scale = scales[t];
-    for (int64_t i = 0; i < kColumns; i += kLanes) {
-      const Floats value = fmadd(load(size + i), load(out + t * kColumns + i), load(drift + i));
-      advance(filter, start, scale, value, load(most + i), w, i);
-      store(out + t * kColumns + i, kLanes, load(w.total + i));
-    }
+    float* bar = out + t * kColumns;
+    const auto value = [&](int64_t i) { return fmadd(load(size + i), load(bar + i), load(drift + i)); };
+    advance(filter, start, scales[t], value, most, w);
+    std::memcpy(bar, w.total, sizeof w.total);
   }
 }
 

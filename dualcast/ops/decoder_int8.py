@@ -57,7 +57,7 @@ class Int8Layers(NamedTuple):
 
     def new_cache(self, cells: int) -> np.ndarray:
         """Keys and values: [2, layer, kv_head, cell, head_dim]."""
-        return _aligned((2, len(self.mlp_norm), self.kv_heads, cells, self.cos.shape[1]), np.float32)
+        return aligned((2, len(self.mlp_norm), self.kv_heads, cells, self.cos.shape[1]), np.float32)
 
     def __call__(
         self, embeddings: np.ndarray, rows: np.ndarray, cache: np.ndarray, wanted: np.ndarray | None = None
@@ -69,7 +69,7 @@ class Int8Layers(NamedTuple):
         return native().decoder_layers(self, embeddings, rows, wanted, cache, thread_count())
 
 
-def _aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+def aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
     """Zeros that start on a cache line. NumPy, unlike torch, asks the kernel for huge pages."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(size + 64, np.uint8)
@@ -80,7 +80,7 @@ def pack(layers: Sequence[Sequence[np.ndarray]]) -> Projection:
     """One matrix [out, in] of each layer, given as parts whose rows follow one another."""
     outputs, inputs = sum(map(len, layers[0])), layers[0][0].shape[1]
     count = -(-outputs // PANEL)
-    panels = _aligned((len(layers), count, inputs // 4, PANEL, 4), np.int8)
+    panels = aligned((len(layers), count, inputs // 4, PANEL, 4), np.int8)
     scales, sums = (np.zeros((len(layers), count * PANEL), dtype) for dtype in (np.float32, np.int32))
     for parts, *packed in zip(layers, panels, scales, sums, strict=True):
         first = 0

@@ -3,6 +3,7 @@
 import numpy as np
 
 from dualcast.ops.backends import native, thread_count
+from dualcast.ops.decoder_int8 import aligned
 from dualcast.ops.dynamics import Array
 
 COLUMNS = 64  # As in csrc/paths.h.
@@ -14,7 +15,9 @@ Panels = tuple[np.ndarray, np.ndarray]
 def panels(weight: np.ndarray) -> Panels:
     """From [in + 1, out], whose last row is the bias."""
     whole = np.pad(weight.astype(np.float32), ((0, 0), (0, -weight.shape[1] % COLUMNS)))
-    return whole[:-1].reshape(len(whole) - 1, -1, COLUMNS).swapaxes(0, 1).copy(), whole[-1].copy()
+    packed = aligned((whole.shape[1] // COLUMNS, len(whole) - 1, COLUMNS), np.float32)
+    packed[:] = whole[:-1].reshape(len(whole) - 1, -1, COLUMNS).swapaxes(0, 1)
+    return packed, whole[-1].copy()
 
 
 class Dense:
