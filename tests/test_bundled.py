@@ -131,6 +131,28 @@ def test_no_path_runs_away_in_calm_or_in_a_crash(mini, turmoil):
     assert short_book.max() / short_book.min() < 1.2
 
 
+def test_stale_closes_keep_the_tails_of_the_fresh_ones(mini):
+    random = np.random.default_rng(12)
+    prices = pd.DataFrame(prices_of(0.015 * random.standard_t(5, (3000, 258))))
+    stale = prices.where(random.random(prices.shape) < 0.2).ffill(axis=1).bfill(axis=1).to_numpy()
+    forecast = mini.forecast(stale[:, :-1], 1, quantiles=[0.01, 0.99], jumps="keep")
+    (low, high), actual = (
+        forecast.quantiles[:, 0].T,
+        stale[[int(own) for own in forecast.item_ids], -1],
+    )
+    assert len(actual) > 2900 and np.mean((actual < low) | (actual > high)) < 0.03
+
+
+def test_the_fans_edges_are_smooth(mini):
+    """From step 5 on, each edge moves outwards, and its slope changes at only a few steps."""
+    forecast = mini.forecast(
+        prices_of(0.015 * np.random.default_rng(13).standard_normal((9, 257))), 64, quantiles=[0.025, 0.975]
+    )
+    slopes = np.diff(np.log(forecast.quantiles[:, 4:]), axis=1) / np.diff(np.sqrt(np.arange(5, 65)))[:, None]
+    assert (slopes * [-1, 1] > 0).all()
+    assert ((abs(np.diff(slopes, axis=1)) > 0.01 * abs(slopes[:, 1:])).sum(1) <= 4).all()
+
+
 def test_a_cash_funds_drift_is_followed(mini):
     prices = prices_of(1e-4 * (1 + np.random.default_rng(3).standard_normal((200, 257 + 32))))
     band = mini.forecast(prices[:, :257], 32).band
@@ -169,10 +191,14 @@ def test_a_new_listings_run_of_limit_moves_is_not_carried_on(mini):
     assert forecast.band[0, 0] < forecast.histories[0].close[-1] < forecast.band[0, 1]
 
 
-def test_a_whole_patch_without_a_move_changes_little(mini):
+@pytest.mark.parametrize("still", [8, 15, 16, 24])
+def test_a_price_that_stands_still_for_weeks_keeps_most_of_its_band(mini, still):
+    """A halted price may move by all that it has missed."""
     returns = 0.015 * np.random.default_rng(8).standard_normal((10, 257))
-    most, whole = (mini.forecast(prices_of(returns * (np.arange(257) < 257 - flat)), 16) for flat in (15, 16))
-    assert 0.7 < np.mean(band_width(whole, 16) / band_width(most, 16)) < 1.2
+    moving, halted = (
+        mini.forecast(prices_of(returns * (np.arange(257) < 257 - own)), 16) for own in (0, still)
+    )
+    assert 0.7 < np.mean(band_width(halted, 16) / band_width(moving, 16)) < 1.2
 
 
 @pytest.mark.parametrize("fault", ["no open", "another basis", "nearly the same basis"])

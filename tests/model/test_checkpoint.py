@@ -147,6 +147,39 @@ def test_format_3_opens_whole_and_forecasts_as_it_did():
     assert revision.final[0] < 0.995 * revision.fast[0] and model.config.adapters == ("sft", "grpo")
 
 
+def forecast_of_format_4(**options):
+    model = DualCast.from_pretrained(
+        FORMAT_1.with_name("format-4") / "model", backbone=FORMAT_1 / "backbone", **options
+    )
+    close = json.loads((FORMAT_1 / "expected.json").read_text())["close"]
+    prices = pd.Series(close, pd.bdate_range(end="2024-07-01", periods=len(close)), name="s0")
+    news = pd.DataFrame({"timestamp": ["2024-07-02T11:00Z"], "text": ["sinks"]})
+    sampled = model.forecast(prices, 20, quantiles=[0.1, 0.9], calendar="XNYS").quantiles[0]
+    revision = model.forecast(
+        prices, 20, news=news, as_of="open", decode="greedy", calendar="XNYS"
+    ).revisions["s0"]
+    return sampled, np.array([revision.fast, revision.raw, revision.final])
+
+
+def test_format_4_opens_whole_and_forecasts_as_it_did():
+    """The files in format-4/ are never written again. Its backbone is that of format 1."""
+    sampled, greedy = map(
+        np.array, json.loads((FORMAT_1.with_name("format-4") / "expected.json").read_text())
+    )
+    ours, revised = forecast_of_format_4(device="cpu", precision="full")
+    np.testing.assert_allclose(revised, greedy, rtol=1e-4)
+    np.testing.assert_allclose(ours[0], sampled[0], rtol=1e-5)
+    # Rounding may move one path across a quantile.
+    assert (abs(ours - sampled) < 0.01 * np.ptp(sampled, axis=1, keepdims=True)).all()
+
+
+def test_an_older_patch_model_still_reads_quiet_bars_for_unchanged_closes(tmp_path):
+    old = Checkpoint.load(FORMAT_1.with_name("format-3") / "model")
+    old.write(tmp_path)
+    assert len(old.config.sampling.bars.still) == 16 and Checkpoint.load(tmp_path).config == old.config
+    assert Checkpoint.load().config.sampling.bars.still is None
+
+
 def test_a_hub_id_loads_offline_from_the_cache(tmp_path):
     """The model and its backbone both lie in a Hub cache, and there is no network."""
     for name in ("model", "backbone"):
