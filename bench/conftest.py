@@ -9,6 +9,8 @@ import torch
 
 from bench import machine, report, store
 from bench.harness import Bench, Settings
+from bench.load import Server, started
+from dualcast import DualCast
 
 _ROWS = pytest.StashKey[list[store.Row]]()
 
@@ -27,21 +29,35 @@ def settings(pytestconfig: pytest.Config) -> Settings:
 
 
 @pytest.fixture
-def bench(settings: Settings, benchmark: object) -> Bench:
+def bench(settings: Settings) -> Bench:
     torch.manual_seed(0)
-    return Bench(settings.device, settings.toy, benchmark)
+    return Bench(settings.device, settings.toy)
+
+
+@pytest.fixture(scope="module")
+def mini() -> DualCast:
+    return DualCast.from_pretrained(device="cpu")
+
+
+@pytest.fixture(scope="module")
+def server() -> Generator[Server]:
+    with started("--device=cpu") as server:
+        server.wait_for("is ready")
+        yield server
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Function) -> Generator[None]:
-    """Save a test's row as soon as the test passes, so that a run cut short keeps what it measured."""
+    """Save a test's rows as soon as the test passes, so that a run cut short keeps what it measured."""
     yield
     timer = item.funcargs.get("bench")
-    if not isinstance(timer, Bench) or timer.row is None:
+    if not isinstance(timer, Bench) or not timer.rows:
         return
-    timer.row.date, timer.row.versions = date.today().isoformat(), machine.versions()
+    table = store.GPU if timer.device.type == "cuda" else item.module.TABLE
+    for row in timer.rows:
+        row.table, row.date, row.versions = table, date.today().isoformat(), machine.versions()
     rows = item.config.stash.setdefault(_ROWS, [])
-    rows.append(timer.row)
+    rows += timer.rows
     store.set_ratios(rows)
     if folder := item.config.getoption("results") or (None if timer.toy else store.RESULTS):
         store.save(folder, machine.hardware(timer.device) + (", toy sizes" if timer.toy else ""), rows)
@@ -49,4 +65,4 @@ def pytest_runtest_call(item: pytest.Function) -> Generator[None]:
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
     if rows := config.stash.get(_ROWS, []):
-        terminalreporter.write_line(report.tables(rows))
+        terminalreporter.write_line("\n\n".join(report.tables(rows).values()))

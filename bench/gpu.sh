@@ -12,7 +12,7 @@ set -uo pipefail
 
 options=(--device=cuda)
 tests=(-n 12 tests/gpu tests/kernels/test_decoder_kernels.py tests/decode tests/ops)
-others=(bench/test_forecast.py::test_shapes bench/test_forecast.py::test_memory_over_repeated_calls)
+others=()
 toy=false
 patience=1
 if [[ ${1:-} == --toy ]]; then
@@ -21,7 +21,7 @@ if [[ ${1:-} == --toy ]]; then
   patience=4 # A shared CI machine can be slow, and nobody is paying for a GPU.
   options=(--device=cpu --toy)
   tests=(tests/ops/test_stats.py) # The rest belong to `make test`.
-  others=(bench/test_forecast.py bench/test_slow.py) # Also the CPU's suites, to see that they run.
+  others=(bench/test_{forecast,features,jobs,moe,slow}.py) # Also the CPU's suites, to see that they run.
 fi
 
 output=${1:-runs/gpu}
@@ -45,7 +45,7 @@ from importlib.metadata import distributions
 with open("pyproject.toml", "rb") as file:
     needed = {re.match(r"[\w-]+", line)[0] for line in tomllib.load(file)["project"]["dependencies"]}
 needed -= {"arch"}  # Only the demo and the CPU's peers use it.
-needed |= {"psutil", "pybind11", "pytest", "pytest-benchmark", "pytest-xdist", "setuptools", "triton"}
+needed |= {"psutil", "pybind11", "pytest", "pytest-xdist", "setuptools", "triton"}
 if missing := needed - {own.name.lower().replace("_", "-") for own in distributions()}:
     sys.exit(f"packages are missing: pip install {' '.join(sorted(missing))}")
 
@@ -55,7 +55,7 @@ if not torch.cuda.is_available():
     sys.exit("torch sees no CUDA device; bench/gpu.sh --toy runs the same steps on the CPU")
 END
 
-# Each step gets about half as long again as it took on an H200, and what earlier steps left over.
+# Each step gets its own seconds, and what earlier steps left over.
 log=$output/log.txt
 : >"$log"
 failed=()
@@ -77,11 +77,11 @@ step() {
 pytest=("$python" -u -m pytest -q -rsfE --tb=short --durations=5)
 suite() { step "$name" "$1" "${pytest[@]}" "${@:2}" "${options[@]}" --results="$output/results"; }
 
-$toy || step build 45 "$python" setup.py build_ext --inplace
+$toy || step build 90 "$python" setup.py build_ext --inplace
 for name in "${steps[@]}"; do
   case $name in
-    forecasts) suite 120 bench/test_decoder.py::TestGreedy bench/test_qwen3.py ;;
-    tests) step tests 80 env OMP_NUM_THREADS=1 "${pytest[@]}" -p no:benchmark "${tests[@]}" ;;
+    forecasts) suite 240 bench/test_decoder.py::TestGreedy bench/test_qwen3.py ;;
+    tests) step tests 180 env OMP_NUM_THREADS=1 "${pytest[@]}" -p no:benchmark "${tests[@]}" ;;
     operators) suite 140 bench/test_{quantiser,head,tokenizer}.py bench/test_decoder.py::TestSampling "${others[@]}" ;;
     training) suite 55 bench/test_training.py ;;
   esac

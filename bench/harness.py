@@ -1,13 +1,12 @@
-"""Times dualcast beside its peers. A suite is a pytest module with one test per contender:
+"""Times dualcast beside its peers. A suite is a pytest module, whose TABLE names a table of the page:
 
-    @pytest.mark.parametrize("contender", [OURS, "faiss"])
-    def test_search(bench, contender):
+    def test_search(bench):
         rows = bench.size(1_000_000, toy=100)        # bench.device and bench.toy are also there
-        search = ...                                 # pytest.importorskip("faiss") skips an absent peer
-        codes = bench.time("RVQ search", contender, search, target=2, flops=..., items=(rows, "patches"))
-        assert agree(codes, expected)                # a test that fails saves no row
-        bench.note(passes=4, acceptance=0.98)        # free fields, shown beside the time
+        ours, peer = ...                             # pytest.importorskip("faiss") skips an absent peer
+        codes = bench.race("RVQ search", {OURS: ours, "faiss": peer}, targets={"faiss": 2})
+        assert agree(codes[OURS], codes["faiss"])    # a test that fails saves no row
 
+Work that takes long, or whose peers may be absent, has a test for each contender and calls `bench.time`.
 A contender's ratio is its median time over that of OURS for the same work in the same run. The `settings`
 fixture gives device, toy and size to fixtures of wider scope.
 
@@ -17,9 +16,9 @@ Rows are merged into bench/results/, or DIR. Toy rows are saved only if DIR is g
 """
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -31,7 +30,7 @@ __all__ = ["OURS", "Bench", "Settings"]
 
 T = TypeVar("T")
 
-_SECONDS = 1.5
+_SECONDS = 1.0
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 2000
 
 
@@ -49,8 +48,12 @@ class Settings:
 
 @dataclass
 class Bench(Settings):
-    benchmark: Any
-    row: Row | None = None
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def row(self) -> Row:
+        """The last that was timed."""
+        return self.rows[-1]
 
     def time(
         self,
@@ -70,51 +73,14 @@ class Bench(Settings):
 
         `target` is the least ratio wanted over this peer (0.2 for "within 5 x"). `items` is what one call
         processes, with its unit. `flops` in `dtype` and `bytes_moved` are what one call needs, and give the
-        share of the machine's limit. Without `rounds`, it runs for a second or two, and three times or more.
+        share of the machine's limit. Without `rounds`, it runs for a second, and three times or more.
         """
-
-        def call() -> T:
-            result = function()
-            machine.wait_for(self.device)
-            return result
-
-        if warm_up:
-            call()
-        if self.toy:
-            rounds = 1
-        elif rounds is None:
-            start = time.perf_counter()
-            call()
-            rounds = min(max(int(_SECONDS / (time.perf_counter() - start)), _MIN_ROUNDS), _MAX_ROUNDS)
-        self.benchmark.group = work
-        result = self.benchmark.pedantic(call, rounds=rounds)
-
-        stats = self.benchmark.stats.stats
-        self.row = Row(work, contender, stats.median, stats.iqr, rounds)
-        self.row.target = None if contender == OURS else target
-        if items is not None:
-            self.row.rate, self.row.unit = items[0] / stats.median, items[1]
-        self._compare_with_limits(self.row, flops, dtype, bytes_moved)
-        return result
-
-    def record(self, work: str, contender: str, seconds: list[float], *, target: float | None = None) -> None:
-        """A row for rounds that another program timed."""
-        low, median, high = np.percentile(seconds, [25, 50, 75]).tolist()
-        self.row = Row(work, contender, median, high - low, len(seconds), target=target)
-
-    def note(self, **fields: float | str) -> None:
-        """Add free fields to the row that was just timed."""
-        assert self.row is not None, "call time() first"
-        self.row.notes.update(fields)
-        self.benchmark.extra_info.update(fields)
-
-    def aim(self, seconds: float, wording: str) -> None:
-        """Say whether the row that was just timed meets a target that is set for an H100."""
-        assert self.row is not None, "call time() first"
-        if self.device.type == "cuda" and not self.toy:
-            self.note(target=f"{wording}: {'met' if self.row.seconds <= seconds else '**missed**'}")
-
-    def _compare_with_limits(self, row: Row, flops: float, dtype: torch.dtype, bytes_moved: float) -> None:
+        machine.settle()
+        first = self._rounds(function, 1)[0][0] if warm_up else _SECONDS
+        if rounds is None:
+            rounds = min(max(int(_SECONDS / first), _MIN_ROUNDS), _MAX_ROUNDS)
+        seconds, result = self._rounds(function, 1 if self.toy else rounds)
+        row = self.record(work, contender, seconds, target=target, items=items)
         shares = []
         if flops:
             shares.append((flops / row.seconds, machine.matmul_rate(self.device, dtype, self.toy)))
@@ -122,3 +88,66 @@ class Bench(Settings):
             shares.append((bytes_moved / row.seconds, machine.bandwidth(self.device, self.toy)))
         if shares:
             row.share, row.limit = max((rate / limit.per_second, limit.label) for rate, limit in shares)
+        return result
+
+    def race(
+        self,
+        work: str,
+        functions: Mapping[str, Callable[[], T]],
+        *,
+        blocks: int = 3,
+        rounds: Mapping[str, int] | None = None,
+        targets: Mapping[str, float] | None = None,
+    ) -> dict[str, T]:
+        """Time the contenders in turns, so that drift in the machine hits them all. Returns the last results.
+
+        A block has a contender's `rounds`, by default one, and starts once the threads of the block before
+        are asleep. A block of several rounds begins with one more, which fills the caches and is not counted.
+        """
+        seconds: dict[str, list[float]] = {name: [] for name in functions}
+        results = {}
+        for _ in range(1 if self.toy else blocks):
+            for name, function in functions.items():
+                count = 1 if self.toy else (rounds or {}).get(name, 1)
+                machine.settle()
+                own, results[name] = self._rounds(function, count + (count > 1))
+                seconds[name] += own[-count:]
+        for name, own in seconds.items():
+            self.record(work, name, own, target=(targets or {}).get(name))
+        return results
+
+    def record(
+        self,
+        work: str,
+        contender: str,
+        seconds: list[float],
+        *,
+        target: float | None = None,
+        items: tuple[int, str] | None = None,
+    ) -> Row:
+        """A row for rounds that were timed elsewhere."""
+        low, median, high = np.percentile(seconds, [25, 50, 75]).tolist()
+        row = Row(work, contender, median, high - low, len(seconds))
+        row.target = None if contender == OURS else target
+        if items is not None:
+            row.rate, row.unit = items[0] / median, items[1]
+        self.rows.append(row)
+        return row
+
+    def note(self, contender: str | None = None, /, **fields: float | str) -> None:
+        """Add free fields to a contender's row, or to the last."""
+        next(row for row in self.rows[::-1] if contender in (None, row.contender)).notes.update(fields)
+
+    def aim(self, seconds: float, wording: str) -> None:
+        """Say whether the last row meets a target that is set for an H100."""
+        if self.device.type == "cuda" and not self.toy:
+            self.row.goal, self.row.met = wording, self.row.seconds <= seconds
+
+    def _rounds(self, function: Callable[[], T], count: int) -> tuple[list[float], T]:
+        seconds = []
+        for _ in range(count):
+            start = time.perf_counter()
+            result = function()
+            machine.wait_for(self.device)
+            seconds.append(time.perf_counter() - start)
+        return seconds, result

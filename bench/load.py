@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pandas as pd
 import psutil
-import uvloop
+import pyarrow as pa
 
 _PATIENCE = 300
 
@@ -84,6 +84,14 @@ def post(
     return f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content
 
 
+def in_arrow(prices: pd.DataFrame, fields: Mapping[str, object], route: str) -> bytes:
+    table = pa.Table.from_pandas(prices, preserve_index=False)
+    table, sink = table.replace_schema_metadata({"options": json.dumps(fields)}), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return post(sink.getvalue().to_pybytes(), route, "application/vnd.apache.arrow.stream")
+
+
 @dataclass
 class Crowd:
     """Some clients who share a list of requests. Each sends its next when it has read its last answer."""
@@ -115,6 +123,8 @@ class Crowd:
 
 def load(port: int, crowd: Crowd, beside: Sequence[Crowd] = ()) -> float:
     """The seconds until `crowd` has all its answers. Those `beside` it keep sending until then."""
+
+    import uvloop  # A GPU's machine need not have it.
 
     async def run() -> float:
         over = asyncio.Event()

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import time
 import timeit
 from collections.abc import Callable
 from functools import cache
@@ -24,6 +25,10 @@ _PACKAGES = {
     "faiss-cpu",
     "vector-quantize-pytorch",
     "chronos-forecasting",
+    "openvino",
+    "scivol",
+    "arch",
+    "pandas",
 }
 
 
@@ -45,6 +50,15 @@ def versions() -> dict[str, str]:
     return {"dualcast": dualcast.__version__, "python": platform.python_version(), **libraries}
 
 
+def settle() -> None:
+    """Wait, for a second at most, until no thread of this process is spinning in a library's pool."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.001:
+            return
+
+
 def wait_for(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -61,7 +75,7 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, toy: bool) -> Limit:
         products.append(lambda: F.linear(packed, packed))
     rate = 2 * size**3 / min(_best_seconds(product, device) for product in products)
     name = "sgemm" if dtype == torch.float32 else f"{str(dtype).removeprefix('torch.')} gemm"
-    return Limit(rate, f"{name} ({rate / 1e9:,.0f} GFLOP/s)")
+    return Limit(rate, name)
 
 
 @cache
@@ -69,11 +83,11 @@ def bandwidth(device: torch.device, toy: bool) -> Limit:
     """The rate of reading a buffer far larger than any cache."""
     values = torch.ones(2**16 if toy else 2**28, device=device)
     rate = values.nbytes / _best_seconds(values.sum, device)
-    return Limit(rate, f"memory ({rate / 1e9:,.0f} GB/s)")
+    return Limit(rate, "bandwidth")
 
 
 def _best_seconds(function: Callable[[], object], device: torch.device) -> float:
-    return min(timeit.repeat(lambda: (function(), wait_for(device)), number=1, repeat=8))
+    return min(timeit.repeat(lambda: (function(), wait_for(device)), number=1, repeat=5))
 
 
 def _processor() -> str:

@@ -1,4 +1,4 @@
-"""The models that the whole-job suites time: dualcast-mini on a CPU, Qwen3-8B's shape on a GPU."""
+"""The large models that are timed: SmolLM2 at full depth on a CPU, and Qwen3-8B's shape on a GPU."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -66,12 +66,10 @@ def random_backbone(device: torch.device, toy: bool) -> Frozen:
 def load(
     settings: Settings, recipe: str = RECIPES[0], *, held_acceptance: bool = True, slow: bool = False
 ) -> DualCast:
-    """dualcast-mini, or a recipe's model with random weights.
+    """A recipe's model with random weights. That of `qwen3-8b-fast` forecasts in one pass.
 
     Random heads say nothing of how many drafts are kept, so that share can be held fixed.
     """
-    if uses_mini(settings):
-        return DualCast.from_pretrained(device="cpu")
     backbone, mini = random_backbone(settings.device, settings.toy), Checkpoint.load()
     config, width = load_recipe(recipe).model, backbone.settings["hidden_size"]
     by_patch = config.vocabulary.position == "patch"

@@ -9,6 +9,8 @@ from dualcast.files import atomic_path
 
 RESULTS = Path(__file__).parent / "results"
 OURS = "dualcast"
+GPU = "gpu"
+"""The one table of a GPU's rows."""
 
 
 @dataclass
@@ -27,12 +29,12 @@ class Row:
     share: float | None = None
     limit: str | None = None
     """The measured limit of which `share` is a fraction."""
-    p99: float | None = None
-    """Seconds that all but one in a hundred rounds stayed within."""
     goal: str | None = None
     """A target that is no ratio."""
     met: bool | None = None
     notes: dict[str, float | str] = field(default_factory=dict)
+    table: str = ""
+    """Where on the page it stands."""
     date: str = ""
     versions: dict[str, str] = field(default_factory=dict)
 

@@ -16,6 +16,7 @@ from dualcast.model.backbone import load_backbone
 from dualcast.train.fast.network import Batch, FastNetwork
 from dualcast.train.loop import without_cudnn
 
+TABLE = "operators"
 PATCHES = 4
 GREEDY = "16 greedy tokens at full depth"
 
@@ -88,7 +89,6 @@ class TestGreedy:
             bytes_moved=4 * PATCHES * models.weight_bytes(timed),
             rounds=bench.size(None, toy=1, cuda=len(whole) * (3 if contender == OURS else 1)),
         )
-        bench.note(passes=4 * PATCHES, prompt_tokens=1 + whole.numel(), precision=timed.precision)
         if contender == OURS:
             bench.aim(0.085, "85 ms")
 
@@ -126,13 +126,12 @@ class TestSampling:
         drawn = [draw(history, contender == OURS) for history in histories]
         passes, queue = np.mean([d.passes for d in drawn]), cycle(histories)
         bench.time(
-            "Trajectories at full depth, horizon 64, one series",
+            "Sampling at full depth, horizon 64",
             contender,
             lambda: draw(next(queue), contender == OURS),
             rounds=count,
             bytes_moved=passes * models.weight_bytes(model),
         )
-        bench.note(passes=float(passes))
         if contender == OURS:
-            bench.note(acceptance=float(np.mean([d.acceptance for d in drawn])))
+            bench.note(passes=float(passes))
         assert torch.equal(drawn[0].tokens, draw(histories[0], contender != OURS).tokens)

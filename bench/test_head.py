@@ -9,12 +9,9 @@ import torch.nn.functional as F
 from bench.harness import OURS
 from dualcast.ops import head_loss, head_sample
 
+TABLE = "operators"
 KINDS, SIZE = 4, 1024
-FULL, EAGER, COMPILED = (
-    "torch, full vocabulary",
-    "torch on the subset, eager",
-    "torch on the subset, compiled",
-)
+FULL, EAGER = "torch, full vocabulary", "torch on the subset"
 
 
 def head(bench, rows):
@@ -49,12 +46,10 @@ def loss_of(bench, contender, hidden):
     if contender == FULL:
         text_rows = hidden.new_empty(bench.size(49_152, toy=100, cuda=151_936), hidden.shape[1]).normal_()
         return partial(full_vocabulary_loss, text_rows)
-    if contender == COMPILED:
-        return torch.compile(subset_loss, backend=bench.size("inductor", toy="eager"))
     return head_loss if contender == OURS else subset_loss
 
 
-@pytest.mark.parametrize("contender", [OURS, FULL, EAGER, COMPILED])
+@pytest.mark.parametrize("contender", [OURS, FULL, EAGER])
 def test_loss(bench, contender):
     rows = bench.size(1024, toy=16, cuda=8192)
     leaves = [tensor.requires_grad_() for tensor in head(bench, rows)]
@@ -67,13 +62,10 @@ def test_loss(bench, contender):
         return nats, *torch.autograd.grad(nats.sum(), leaves)
 
     results = bench.time(
-        f"Head loss and gradients, {rows:,} rows of width {hidden.shape[1]:,}",
+        f"Head loss and gradients, {rows:,} rows",
         contender,
         partial(step, loss_of(bench, contender, hidden)),
-        target=({EAGER: 1.5} if hidden.is_cuda else {FULL: 10, EAGER: 1, COMPILED: 1}).get(contender),
-        items=(rows, "rows"),
-        flops=3 * 2 * hidden.numel() * SIZE,
-        dtype=hidden.dtype,
+        target=1.5 if contender == EAGER else None,
     )
     expected = step(subset_loss if contender == OURS else head_loss)
     for got, wanted in zip(results, expected, strict=True):
@@ -105,12 +97,10 @@ def test_sampling(bench, contender, rows, graphed):
     arguments = hidden, weight[0], bias[0], torch.rand(rows, device=bench.device)
     sample = partial(head_sample if contender == OURS else eager_sample, *arguments)
     tokens, probs = bench.time(
-        f"Head sampling, batch {rows}, width {hidden.shape[1]:,}" + (", in a CUDA graph" if graphed else ""),
+        f"Head sampling, batch {rows}" + (", in a CUDA graph" if graphed else ""),
         contender,
         replayed(sample) if graphed else sample,
-        target=3 if hidden.is_cuda else None,
-        flops=2 * hidden.numel() * SIZE,
-        dtype=hidden.dtype,
+        target=3 if hidden.is_cuda else 1.5,
     )
     # torch rounds bfloat16 logits, which moves a draw to a neighbouring token now and then.
     other_tokens, other_probs = (eager_sample if contender == OURS else head_sample)(*arguments)

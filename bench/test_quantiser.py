@@ -9,6 +9,7 @@ import torch
 from bench.harness import OURS
 from dualcast.ops import afe_rebalance, codebook_stats, rvq_encode
 
+TABLE = "operators"
 LEVELS, SIZE, DIM = 3, 1024, 16
 
 
@@ -48,14 +49,6 @@ def with_faiss(latents, codebooks):
     return search
 
 
-def with_vector_quantize(latents, codebooks):
-    package = pytest.importorskip("vector_quantize_pytorch")
-    model = package.ResidualVQ(dim=DIM, num_quantizers=LEVELS, codebook_size=SIZE).to(latents.device).eval()
-    for layer, book in zip(model.layers, codebooks, strict=True):
-        layer.codebook = book
-    return in_blocks(torch.inference_mode()(lambda block: model(block[None])[1][0]), latents)
-
-
 def with_torch(latents, codebooks):
     half_norms = codebooks.square().sum(2) / 2
 
@@ -77,7 +70,6 @@ def in_blocks(search, latents):
 SEARCHES = {
     OURS: lambda latents, codebooks: partial(rvq_encode, latents, codebooks),
     "faiss flat search": with_faiss,
-    "vector-quantize-pytorch": with_vector_quantize,
     "torch addmm + argmin": with_torch,
 }
 
@@ -91,15 +83,12 @@ def test_search(bench, problem, contender):
         contender,
         SEARCHES[contender](latents, codebooks),
         target=targets.get(contender),
-        items=(len(latents), "patches"),
         flops=2 * len(latents) * codebooks.numel(),
     )
     # Libraries round differently, so they part on codewords that are equally near to within float32.
     other = rvq_encode(latents, codebooks, backend="torch" if contender == OURS else None)
     differing = int((codes != other).any(1).sum())
     assert differing <= 1 + len(latents) // 10_000
-    if contender != OURS:
-        bench.note(patches_with_other_codes=differing)
 
 
 BACKENDS = {OURS: None, "torch reference": "torch"}
@@ -114,8 +103,6 @@ def test_statistics(bench, problem, contender):
         contender,
         partial(codebook_stats, latents, codebooks, codes, backend=BACKENDS[contender]),
         target=5 if latents.is_cuda else None,
-        items=(len(latents), "patches"),
-        bytes_moved=latents.nbytes + codes.nbytes,
     )
     other = codebook_stats(latents, codebooks, codes, backend="torch" if contender == OURS else None)
     torch.testing.assert_close(result, other, rtol=1e-4, atol=1e-2)
@@ -137,10 +124,8 @@ def test_rebalance(bench, problem, contender):
         contender,
         partial(rebalance, BACKENDS[contender]),
         target=5 if latents.is_cuda else None,
-        bytes_moved=latents.nbytes + codes.nbytes,
     )
     other_moved, other = rebalance("torch" if contender == OURS else None)
     assert moved == other_moved > 0
     # One point that rounds to the other side sends its family's k-means along another path.
     assert torch.isclose(rebalanced, other, atol=1e-3).all(1).float().mean() > 0.97
-    bench.note(entries_relocated=moved)

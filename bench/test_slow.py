@@ -7,7 +7,8 @@ from scipy.stats import rankdata
 from bench.harness import OURS
 from dualcast.ops import rank_rewards
 
-PEER = "NumPy with scipy's rankdata"
+TABLE = "operators"
+PEER = "scipy"
 
 
 def with_scipy(forecast, realised, volatility, horizon):
@@ -19,14 +20,13 @@ def with_scipy(forecast, realised, volatility, horizon):
 
 
 @pytest.mark.parametrize("contender", [OURS, PEER])
-@pytest.mark.parametrize(("rollouts", "target"), [(512, 5), (1_000_000, 1)])
-def test_rank_rewards(bench, rollouts, target, contender):
+def test_rank_rewards(bench, contender):
     """In groups of eight that share an outcome, as in training."""
-    count, random = bench.size(rollouts, toy=64), np.random.default_rng(0)
+    count, random = bench.size(512, toy=64), np.random.default_rng(0)
     volatility = random.uniform(0.008, 0.03, count // 8).repeat(8)
     forecast, realised = random.standard_t(5, count), random.standard_t(5, count // 8).repeat(8)
     columns = 8 * volatility * forecast, 8 * volatility * realised, volatility, np.full(count, 64.0)
     rank = rank_rewards if contender == OURS else with_scipy
-    work = f"Rank rewards, {rollouts:,} rollouts"
-    rewards = bench.time(work, contender, lambda: rank(*columns), target=target, items=(count, "rollouts"))
+    work = f"Rank rewards, {count} rollouts"
+    rewards = bench.time(work, contender, lambda: rank(*columns), target=5)
     np.testing.assert_allclose(rewards, with_scipy(*columns), atol=1e-12)

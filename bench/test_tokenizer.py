@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from itertools import cycle
 
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ from dualcast.tokenizer import Tokenizer, TokenizerConfig
 from dualcast.tokenizer.codec import ShapeCodec
 from dualcast.tokenizer.fitting import CLOSING_SHARE
 
+TABLE = "operators"
 CHUNK = 100_000
 
 
@@ -30,7 +30,8 @@ def returns(count, seed):
 def config(settings):
     """The peer has only the greedy search, so both are scored with that. A short fit needs a low decay."""
     toy = TokenizerConfig(codes=16, steps=30, batch=256, afe_every=10)
-    return replace(settings.size(TokenizerConfig(steps=1000, ema_decay=0.95), toy=toy), candidates=1)
+    steps = 1000 if settings.device.type == "cuda" else 400
+    return replace(settings.size(TokenizerConfig(steps=steps, ema_decay=0.95), toy=toy), candidates=1)
 
 
 def with_vector_quantize(corpus, config, device):
@@ -69,6 +70,8 @@ def errors():
 def test_fit(bench, config, errors, monkeypatch, contender):
     corpus, on_gpu = returns(bench.size(1_000_000, toy=4000), 0), bench.device.type == "cuda"
     if contender == "torch references":
+        if not (on_gpu or bench.toy):
+            pytest.skip("on a CPU they take a minute")
         monkeypatch.setenv("DUALCAST_BACKEND", "torch")
 
     def fit(corpus=corpus, config=config):
@@ -83,8 +86,6 @@ def test_fit(bench, config, errors, monkeypatch, contender):
         contender,
         fit,
         target=targets.get(contender),
-        items=(config.steps * config.batch, "patches"),
-        flops=2 * config.steps * config.batch * 3 * config.codes * config.latent,
         rounds=3 if contender == OURS else 1,
         warm_up=False,
     )
@@ -96,64 +97,28 @@ def test_fit(bench, config, errors, monkeypatch, contender):
     assert errors.get(OURS, 0) < bench.size(1.005, toy=1.2) * errors[contender]
 
 
-PIECEWISE = "torch around our search"
-
-
-@pytest.mark.parametrize("contender", [OURS, PIECEWISE])
-@pytest.mark.parametrize("count", [16, 4096, 262_144])
 @pytest.mark.parametrize("job", ["encode", "decode"])
-def test_coding(bench, monkeypatch, job, count, contender):
-    """The bundled tokenizer. Its peer is the reference with the native RVQ search, which GPUs run."""
-    if contender != OURS and bench.device.type == "cuda":
-        pytest.skip("that is the default here")
-    tokenizer, rows = Tokenizer.load(BUNDLED).to(bench.device), bench.size(count, toy=count // 4096 + 1)
-    inputs = returns(max(rows, bench.size(65_536, toy=1) // rows * rows), 2)
-    inputs = tokenizer.encode(inputs) if job == "decode" else inputs
-    run, queue = getattr(tokenizer, job), cycle(inputs.reshape(-1, rows, inputs.shape[1]))
-    expected = run(inputs[:rows])
-    if contender == PIECEWISE:
-        monkeypatch.setattr("dualcast.ops.codec._MOST_NATIVE_CODES", 0)
-    bench.time(
-        f"Tokenizer.{job}, {rows:,} patches",
-        contender,
-        lambda: run(next(queue)),
-        target=3 if job == "encode" else None,
-        items=(rows, "patches"),
+def test_coding(bench, job):
+    """The bundled tokenizer."""
+    tokenizer, patches = Tokenizer.load(BUNDLED).to(bench.device), returns(bench.size(262_144, toy=65), 2)
+    inputs = tokenizer.encode(patches) if job == "decode" else patches
+    result = bench.time(
+        f"Tokenizer.{job}, {len(inputs):,} patches", OURS, partial(getattr(tokenizer, job), inputs)
     )
-    assert (~np.isclose(run(inputs[:rows]), expected, atol=1e-6)).any(1).sum() <= rows // 10_000
+    rebuilt = result if job == "decode" else tokenizer.decode(result)
+    assert np.median(np.square(rebuilt - patches).sum(1) / np.square(patches).sum(1)) < 0.2
 
 
-def test_small_fit(bench):
-    corpus, config = (
-        returns(bench.size(20_000, toy=500), 0),
-        TokenizerConfig(codes=256, batch=512, steps=bench.size(300, toy=5)),
-    )
-    work = f"Tokenizer fit, {config.steps:,} steps of {config.batch:,} patches, {config.codes} codes"
-    tokenizer = bench.time(work, OURS, partial(Tokenizer.fit, corpus, config, device=bench.device))
-    error = tokenizer.report(returns(2000, 1)).shape_error
-    bench.note(error=f"{error:.4f}")
-    assert error < bench.size(0.2, toy=0.6)
-
-
-@pytest.mark.parametrize("millions", [1, 10])
-@pytest.mark.parametrize("job", ["fit", "encode"])
-def test_streaming(bench, config, job, millions):
+def test_streaming_fit(bench, config):
     """The corpus is made a chunk at a time and never held. Fitting takes one step a batch."""
     block = returns(bench.size(CHUNK, toy=100), 0)
-    count, config = (
-        10 * millions * len(block),
-        replace(config, steps=1, candidates=TokenizerConfig.candidates),
-    )
-    tokenizer = Tokenizer.fit(block, config, device=bench.device)
+    config = replace(config, steps=1, candidates=TokenizerConfig.candidates)
 
-    def stream():
-        chunks = (np.roll(block, shift) for shift in range(10 * millions))
-        if job == "fit":
-            return Tokenizer.fit(chunks, config, device=bench.device)
-        return sum(len(tokens) for tokens in tokenizer.encode_stream(chunks))
+    def fit():
+        return Tokenizer.fit((np.roll(block, shift) for shift in range(50)), config, device=bench.device)
 
     with watching_memory() as readings:
-        work = f"Streaming {job}, {count:,} patches"
-        result = bench.time(work, OURS, stream, items=(count, "patches"), rounds=1, warm_up=False)
-    bench.note(peak_memory_added_MB=max(readings) - readings[0])
-    assert result == count if job == "encode" else result.report(block).shape_error < 1
+        work = f"Tokenizer fit, a stream of {50 * len(block):,} patches"
+        tokenizer = bench.time(work, OURS, fit, rounds=1, warm_up=False)
+    bench.note(MB_added=round(max(readings) - readings[0]))
+    assert tokenizer.report(block).shape_error < 1

@@ -27,6 +27,7 @@ from dualcast.train.slow.grpo import grpo_stage
 from dualcast.train.slow.sft import sft_stage
 from dualcast.train.slow.windows import NewsWindows
 
+TABLE = "qwen3"
 GPUS = 8
 
 
@@ -88,13 +89,12 @@ def time_step(bench, name, stage, tokens):
     on_gpu = bench.device.type == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    work = f"One {stage.name} step of {name}, batch {stage.schedule.batch}"
+    work = f"One {stage.name} step, `{name}`, batch {stage.schedule.batch}"
     loop.take_step(stage, optimiser, 0, ALONE)
-    with models.captures() as captured:
-        step = partial(loop.take_step, stage, optimiser, 1, ALONE)
-        loss = bench.time(work, OURS, step, items=(tokens, "tokens"), rounds=1, warm_up=False)
+    step = partial(loop.take_step, stage, optimiser, 1, ALONE)
+    loss = bench.time(work, OURS, step, items=(tokens, "tokens"), rounds=1, warm_up=False)
     if on_gpu:
-        bench.note(peak_memory_GB=torch.cuda.max_memory_allocated() / 1e9, graphs_captured=len(captured))
+        bench.note(GB_at_peak=torch.cuda.max_memory_allocated() / 1e9)
     assert np.isfinite(loss)
     assert not all(map(torch.equal, before, stage.trained.parameters()))
 
