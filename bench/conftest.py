@@ -34,12 +34,12 @@ def bench(settings: Settings) -> Bench:
     return Bench(settings.device, settings.toy)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def mini() -> DualCast:
     return DualCast.from_pretrained(device="cpu")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def server() -> Generator[Server]:
     with started("--device=cpu") as server:
         server.wait_for("is ready")

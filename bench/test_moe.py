@@ -65,7 +65,7 @@ def test_pass(bench, networks, passes, contender):
     work = f"`moe-113m`, a pass over {bars} bars"
     outlooks = bench.time(work, contender, run)
     sizes = {name: sum(p.numel() for p in network.parameters()) for name, network in networks.items()}
-    bench.note(GFLOP=flops / 1e9)
+    bench.note(**{"GFLOP" if contender == OURS else "for_the_peer": flops / 1e9})
     assert sizes[DENSE] == pytest.approx(sizes[OURS], rel=0.005)
     assert all(outlook.isfinite().all() for outlook in outlooks.values())
 

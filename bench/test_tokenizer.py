@@ -93,7 +93,7 @@ def test_fit(bench, config, errors, monkeypatch, contender):
         shapes = normalise(torch.from_numpy(returns(CHUNK, 1)).to(bench.device))[2]
         codes = rvq_encode(codec.encoder(shapes), codec.codebooks)
         errors[contender] = F.mse_loss(codec.decode(codes), shapes).item()
-    bench.note(error=f"{errors[contender]:.4f}")
+    bench.note(**{"error" if contender == OURS else "for_the_peer": f"{errors[contender]:.4f}"})
     assert errors.get(OURS, 0) < bench.size(1.005, toy=1.2) * errors[contender]
 
 
