@@ -88,7 +88,7 @@ def test_one_revision(bench, recipe, monkeypatch):
 @pytest.mark.parametrize(("recipe", "series"), list(zip(models.RECIPES[::-1], (2048, 256), strict=True)))
 def test_many_forecasts(bench, recipe, series):
     count = bench.size(series, toy=3)
-    time_forecasts(bench, models.load(bench, recipe), f"Forecast, `{recipe}`, {count:,} series", 3, count)
+    time_forecasts(bench, models.load(bench, recipe), f"Forecast, `{recipe}`, {count:,} series", 6, count)
     if recipe == "qwen3-8b-fast":
         bench.aim(count / 10_000, "10,000 series a second")
 
