@@ -4,7 +4,7 @@
 #pragma once
 
 #include "decoder.h"
-#include "features.h"
+#include "standardise.h"
 
 namespace dualcast::paths {
 

@@ -17,8 +17,8 @@ inline int rungs_below(const int16_t* ladder, int16_t mark) {
 
 #include "paths_loops.h"
 // These build on it.
-#include "features_loops.h"
 #include "forecast_loops.h"
+#include "standardise_loops.h"
 
 DUALCAST_END_TARGET
 }  // namespace

@@ -1,7 +1,7 @@
 """What is plain in a history is taken out before the model reads it, and put back into the paths.
 
 Each return loses any plain drift and persistence, and is divided by its bar's scale and by the volatility
-filter's factor. `dualcast.ops.dynamics` is the inverse. The arithmetic is in csrc/features_loops.h, which
+filter's factor. `dualcast.ops.dynamics` is the inverse. The arithmetic is in csrc/standardise_loops.h, which
 training and forecasts share. A series' numbers depend on no other series.
 """
 
@@ -92,7 +92,7 @@ def volatility_filter(config: SamplingConfig) -> VolatilityFilter:
 
 @cache
 def filter_settings(config: SamplingConfig) -> np.ndarray:
-    """In the order of FilterSettings in csrc/features.h."""
+    """In the order of FilterSettings in csrc/standardise.h."""
     own, trends = config.bars, config.trends
     return np.hstack(
         [

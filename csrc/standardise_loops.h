@@ -247,7 +247,7 @@ void describe(const FilterSettings& s, const Patches& patches, int64_t count, fl
       const Floats still = patch_mean(kPlain, [&](int t) { return x[t] == 0 ? splat(1) : Floats{}; });
       const Floats level = 1 / inverse_root(lesser(means[1], splat(kUsualVariance)));
       for (int t = 0; t < kPatch; ++t)
-        x[t] = (still > 0.5f) & (x[t] == 0) ? level * float(s.still_bars[t]) : x[t];
+        x[t] = ((still > 0.5f) & (x[t] == 0)) ? level * float(s.still_bars[t]) : x[t];
     }
     const Floats drift = patch_mean(kPlain, [&](int t) { return x[t]; });
     const Floats power = patch_mean(kPlain, [&](int t) { return x[t] * x[t]; }) + 1e-10f;
