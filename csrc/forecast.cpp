@@ -105,7 +105,8 @@ class FirstBar {
 
 // Summarises one step from `value`, which gives the paths' returns by rank.
 template <typename F>
-void summarise(const Question& q, const Answer& answer, int64_t row, F value) {
+void summarise(const Question& q, const Answer& answer, int64_t series, int64_t step, F value) {
+  const int64_t row = series * q.steps + step - 1;
   for (int64_t level = 0; level < q.level_count; ++level) {
     const double rank = std::clamp(q.levels[level] * q.paths - 0.5, 0.0, q.paths - 1.0);
     const auto below = static_cast<int64_t>(rank);
@@ -116,7 +117,10 @@ void summarise(const Question& q, const Answer& answer, int64_t row, F value) {
   for (int64_t span = q.paths; span > 1; span -= span / 2)
     falls += value(falls + span / 2 - 1) > 0 ? 0 : span / 2;
   answer.rise[row] = static_cast<double>(q.paths - falls - !(value(falls) > 0)) / q.paths;
-  for (int64_t i = 0; answer.ordered && i < q.paths; ++i) answer.ordered[row * q.paths + i] = value(i);
+  const int64_t place = std::find(answer.chosen, answer.chosen + answer.chosen_count, step) - answer.chosen;
+  if (place == answer.chosen_count) return;
+  float* ordered = answer.ordered + (series * answer.chosen_count + place) * q.paths;
+  for (int64_t i = 0; i < q.paths; ++i) ordered[i] = value(i);
 }
 
 // The steps from 2 on. Between two knots, returns of one rank lie on a line against the root of the variance
@@ -138,7 +142,7 @@ void summarise_later(const Tables& tables, const Question& q, const Answer& answ
     const double back = step == to ? 0 : (clock[to] - clock[step]) / (clock[to] - clock[from]);
     const double offset = centres[step] - centres[to] - back * (centres[from] - centres[to]);
     const float *before = column(earlier), *after = column(knot);
-    summarise(q, answer, series * q.steps + step - 1, [=](int64_t rank) -> float {
+    summarise(q, answer, series, step, [=](int64_t rank) -> float {
       return (1 - back) * after[rank * lanes] + back * before[rank * lanes] + offset;
     });
   }
@@ -147,11 +151,10 @@ void summarise_later(const Tables& tables, const Question& q, const Answer& answ
 void simulate_one(const Tables& tables, const VolatilityFilter& filter, const Outlook& outlook, int64_t s,
                   const Question& q, const Answer& answer) {
   const int64_t patches = ceil_div(q.ahead, kPatch), rank = tables.summaries.inputs;
-  const int64_t codes = kBands * tables.band_size, tiles = ceil_div(q.paths, kColumns),
-                padded = tiles * kColumns;
+  const int64_t codes = kBands * tables.band_size, padded = ceil_div(q.paths, kColumns) * kColumns;
   const float* scales = outlook.scales + s * q.ahead;
   const Start& start = outlook.starts[s];
-  int64_t room = kColumns, knots = 0;
+  int64_t tiles = padded / kColumns, room = kColumns, knots = 0;
   while (room < q.paths) room *= 2;
   while (tables.knots[knots++] < q.ahead) continue;
 
@@ -181,24 +184,23 @@ void simulate_one(const Tables& tables, const VolatilityFilter& filter, const Ou
                            ladders);
     if (patch == 0) {
       FirstBar first(tables, summaries, bands, given, filter, start, scales[0]);
-      summarise(q, answer, s * q.steps, [&](int64_t stratum) { return first.at(stratum, q.paths); });
-      if (q.steps == 1 && !answer.walks) return;
+      summarise(q, answer, s, 1, [&](int64_t stratum) { return first.at(stratum, q.paths); });
+      if (q.steps == 1) tiles = ceil_div(answer.kept, kColumns);
       std::for_each(walkers, walkers + tiles, [&](Walkers& own) { own.begin(start); });
     }
     const int64_t done = patch * kPatch, bars = std::min(kPatch, q.ahead - done);
     for (int64_t tile = 0; tile < tiles; ++tile) {
       float* out[kPatch] = {};
-      for (int64_t t = 0; answer.walks && t < bars; ++t) out[t] = whole + t * kColumns;
+      const int64_t first = tile * kColumns, kept = std::min(kColumns, answer.kept - first);
+      for (int64_t t = 0; kept > 0 && t < bars; ++t) out[t] = whole + t * kColumns;
       for (int64_t knot = 0; knot < knots; ++knot) {
         const int64_t t = tables.knots[knot] - 1 - done;
         if (0 <= t && t < bars) out[t] = at_knots + (tile * kPatch + knot) * kColumns;
       }
-      const int64_t first = tile * kColumns;
       forecast_loops().walk(tables, ladders, filter, start, scales + done,
                             q.marks + patch * kMarks * padded + first, padded, bars, walkers[tile], out);
-      for (int64_t t = 0; answer.walks && t < std::min(bars, q.steps - done); ++t) {
-        std::copy_n(out[t], std::min(kColumns, q.paths - first),
-                    answer.walks + (s * q.steps + done + t) * q.paths + first);
+      for (int64_t t = 0; kept > 0 && t < std::min(bars, q.steps - done); ++t) {
+        std::copy_n(out[t], kept, answer.walks + (s * q.steps + done + t) * answer.kept + first);
       }
     }
   }

@@ -64,9 +64,12 @@ struct Question {
 
 // Each has a row for each series.
 struct Answer {
-  double* quantiles;       // [steps, levels]
-  double* rise;            // [steps]
-  float *ordered, *walks;  // [steps, paths], or null
+  double* quantiles;                // [steps, levels]
+  double* rise;                     // [steps]
+  float* ordered = nullptr;         // [chosen_count, paths]: the returns at some steps, in rising order
+  float* walks = nullptr;           // [steps, kept]: the first paths as they were drawn
+  const int64_t* chosen = nullptr;  // Those steps, rising from 1.
+  int64_t chosen_count = 0, kept = 0;
 };
 
 // What the model has made of some series.

@@ -163,18 +163,27 @@ struct Asked {
 py::tuple simulate_paths(const TableArrays& arrays, const Floats& readouts, const Floats& scales,
                          const Floats& starts, const std::array<float, 4>& filter,
                          const Array<int16_t>& marks, int64_t paths, int64_t steps, const Doubles& levels,
-                         bool whole, int threads) {
+                         const Array<int64_t>& chosen, int64_t kept, int threads) {
   const Tables tables = view(arrays);
   const int64_t series = scales.shape(0);
   require(readouts.size() == series * tables.summary_units.inputs &&
               starts.nbytes() == series * int64_t{sizeof(Start)},
           "the readouts and the dynamics must be those of the same series");
   Asked asked(arrays, marks, paths, steps, scales.shape(1), levels, series);
-  Floats ordered({series * whole, steps, paths}), walks({series * whole, steps, paths});
+  for (int64_t at = 0; at < chosen.size(); ++at) {
+    require((at ? chosen.at(at - 1) : 0) < chosen.at(at) && chosen.at(at) <= steps, "the steps must rise");
+  }
+  kept = std::clamp<int64_t>(kept, 0, paths);
+  Floats ordered({series, int64_t{chosen.size()}, paths}), walks({series, steps, kept});
   const Outlook outlook{const_cast<float*>(readouts.data()), const_cast<float*>(scales.data()),
                         reinterpret_cast<Start*>(const_cast<float*>(starts.data()))};
-  const Answer answer{asked.quantiles.mutable_data(), asked.rise.mutable_data(),
-                      whole ? ordered.mutable_data() : nullptr, whole ? walks.mutable_data() : nullptr};
+  const Answer answer{asked.quantiles.mutable_data(),
+                      asked.rise.mutable_data(),
+                      ordered.mutable_data(),
+                      walks.mutable_data(),
+                      chosen.data(),
+                      chosen.size(),
+                      kept};
   {
     const py::gil_scoped_release released;
     simulate(tables, {filter[0], filter[1], filter[2], filter[3]}, outlook, series, asked.question, answer,
@@ -212,7 +221,7 @@ py::tuple forecast_windows(const Doubles& settings_array, const EncoderArrays& e
   Floats starts({series, int64_t{sizeof(Start) / sizeof(float)}});
   const Outlook outlook{readouts.mutable_data(), scales.mutable_data(),
                         reinterpret_cast<Start*>(starts.mutable_data())};
-  const Answer answer{asked.quantiles.mutable_data(), asked.rise.mutable_data(), nullptr, nullptr};
+  const Answer answer{asked.quantiles.mutable_data(), asked.rise.mutable_data()};
   {
     const py::gil_scoped_release released;
     forecast(windows, settings, encoder, tables, asked.question, outlook, answer, threads);

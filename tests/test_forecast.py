@@ -8,6 +8,7 @@ import pytest
 
 from dualcast.data import as_prices, histories_at
 from dualcast.errors import InputError
+from dualcast.ops.forecast import Marginals
 from dualcast.results.forecast import Forecast
 
 DAYS = pd.date_range("2024-01-01", periods=30)
@@ -52,11 +53,11 @@ def test_editing_the_frame_leaves_the_forecast():
 def test_paths_are_made_once_and_only_when_asked_for():
     calls = []
 
-    def log_returns(steps):
+    def marginals(rows, steps, kept):
         calls.append(1)
-        yield np.arange(2), np.zeros((2, steps, 16))
+        return Marginals.of(np.zeros((2, steps[-1], 16)), steps, kept)
 
-    source = SimpleNamespace(log_returns=log_returns, persistence=np.zeros(2), heeds_events=False)
+    source = SimpleNamespace(marginals=marginals, number=16, persistence=np.zeros(2), seasonality=None)
     forecast = replace(make_forecast(), source=source)
     forecast.to_frame(), forecast.summary(), forecast.plot()
     assert not calls

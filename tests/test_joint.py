@@ -2,7 +2,7 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -12,8 +12,10 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from dualcast import DualCast
 from dualcast.data import as_prices, histories_at, market_named
 from dualcast.errors import InputError
+from dualcast.ops.forecast import Marginals
 from dualcast.results.forecast import Forecast
 from dualcast.results.joint import threads
+from dualcast.seasonality_config import SeasonalityConfig
 
 KNOWN = np.array(
     [
@@ -32,15 +34,18 @@ class Walks:
 
     sizes: np.ndarray
     persistence: np.ndarray
-    heeds_events: bool = True
-    paths: int = 1024
+    seasonality: SeasonalityConfig = field(default_factory=SeasonalityConfig)
+    number: int = 1024
+
+    def marginals(self, rows, steps, kept):
+        return Marginals.of(self.log_returns(steps[-1])[rows], steps, kept)
 
     def log_returns(self, steps):
-        shocks = np.random.default_rng(0).standard_t(6, (steps, self.paths)) / np.sqrt(1.5)
+        shocks = np.random.default_rng(0).standard_t(6, (steps, self.number)) / np.sqrt(1.5)
         moves = self.sizes[:, :steps, None] * shocks
         for step in range(1, steps):
             moves[:, step] += self.persistence[:, None] * moves[:, step - 1]
-        yield np.arange(len(moves)), moves.cumsum(1)
+        return moves.cumsum(1)
 
 
 def prices_of(returns, stamps=None, names=None):
@@ -154,7 +159,7 @@ def test_blas_is_freed_when_the_last_to_leave_was_not_the_first_to_come(two_blas
 
 def test_a_lone_series_keeps_its_own_paths():
     forecast = forecast_of(prices_of(one_factor(100, 1, 0.0)))
-    ((_, own),) = forecast.source.log_returns(10)
+    own = forecast.source.log_returns(10)
     np.testing.assert_allclose(forecast.paths[0], forecast.histories[0].close[-1] * np.exp(own[0].T))
 
 

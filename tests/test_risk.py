@@ -41,9 +41,9 @@ def test_risk_is_that_of_the_scenarios(forecast):
             for level, worst in (0.975, 25), (0.99, 10):
                 var, es = -np.quantile(returns, 1 - level, method="hazen"), -returns.nsmallest(worst).mean()
                 assert risk.loc[name, step, level].tolist() == pytest.approx([var, es, returns.std(ddof=0)])
-    assert risk.loc["=1+1", 10, 0.99]["var"] == pytest.approx(
-        1 - forecast.quantiles[0, -1, 0] / last[0], rel=1e-4
-    )
+    # Between two paths, a forecast's quantile is interpolated in log returns, and a VaR in simple ones.
+    lowest = np.quantile(np.log(forecast.paths[..., -1]), 0.01, 1, method="hazen")
+    np.testing.assert_allclose(np.exp(lowest), forecast.quantiles[:, -1, 0], rtol=1e-6)
 
 
 def test_risk_is_the_same_before_and_after_the_paths_are_made(model):

@@ -52,11 +52,13 @@ def series_scales(history: History, config: SeasonalityConfig | None = None) -> 
     return table[rows[0]]
 
 
-def event_returns(windows: Windows, past: int, horizon: int) -> np.ndarray:
+def event_returns(
+    windows: Windows, past: int, horizon: int, config: SeasonalityConfig | None = None
+) -> np.ndarray:
     """[window, past + horizon]: whether an event falls, or may fall, on each return of `bar_scales`."""
     falls = np.zeros((len(windows), past + horizon), bool)
     for rows, own in (
-        _scales(windows, EventColumns.of(windows), past, horizon, None)[2] if windows.events else ()
+        _scales(windows, EventColumns.of(windows), past, horizon, config)[2] if windows.events else ()
     ):
         falls[rows] = own
     return falls

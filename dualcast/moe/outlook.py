@@ -1,6 +1,6 @@
 """A forecast's distribution, and what lies behind it: the effect of each item and the use of each expert."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
@@ -14,6 +14,7 @@ from dualcast.moe.checkpoint import Calibration, MoeCheckpoint
 from dualcast.moe.network import Network
 from dualcast.moe.rollout import MoeWindow, roll_out, stack
 from dualcast.ops.dynamics import sorted_quantiles
+from dualcast.ops.forecast import Marginals
 
 ITEM_COLUMNS = [
     "item_id",
@@ -27,7 +28,6 @@ ITEM_COLUMNS = [
     "raw_effect",
 ]
 _SHARED = "shared"
-_AT_ONCE = 16
 _LARGEST_MOVE = 300.0
 """Of the log price, so that no price overflows."""
 
@@ -46,7 +46,7 @@ class MoeOutlook:
     """[2, step, path]: the same, sorted."""
     has_text: np.ndarray
     """[series]: 0 or 1."""
-    heeds_events = False
+    seasonality = None
 
     @classmethod
     def of(
@@ -82,17 +82,18 @@ class MoeOutlook:
     def persistence(self) -> np.ndarray:
         return np.zeros(len(self.centre))
 
-    def log_returns(self, steps: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Some rows at a time, and their own paths [series, step, path]."""
-        strays = self.strays[..., :steps].swapaxes(1, 2).copy()
-        for rows in np.split(np.arange(len(self.centre)), range(_AT_ONCE, len(self.centre), _AT_ONCE)):
-            yield rows, self._returns(self.centre[rows, :steps, None] + strays[self.has_text[rows]], rows)
+    @property
+    def number(self) -> int:
+        return self.strays.shape[1]
+
+    def marginals(self, rows: slice, steps: np.ndarray, kept: int) -> Marginals:
+        strays = self.strays[..., : steps[-1]].swapaxes(1, 2).copy()[self.has_text[rows]]
+        return Marginals.of(self._returns(self.centre[rows, : steps[-1], None] + strays, rows), steps, kept)
 
     def rise(self) -> np.ndarray:
         """[series]: the chance that the last step is above the last close."""
         falls = [ends.searchsorted(-self.centre[:, -1], side="right") for ends in self.ordered[:, -1]]
-        paths = self.strays.shape[1]
-        return (self.volatility > 0) * (paths - np.choose(self.has_text, falls)) / paths
+        return (self.volatility > 0) * (self.number - np.choose(self.has_text, falls)) / self.number
 
     def _returns(self, moves: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         return (self.volatility[rows, None, None] * moves).clip(-_LARGEST_MOVE, _LARGEST_MOVE)

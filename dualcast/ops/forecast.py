@@ -6,7 +6,8 @@ the returns of each rank are interpolated, which makes the fan smooth. The first
 tokens and not drawn. All is in log returns since the origin. forecast_torch.py holds the reference.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -21,14 +22,27 @@ class Simulated(NamedTuple):
     rise: Array
     """[series, step]: the share of the paths that lie above the origin."""
     ordered: Array
-    """[series, step, path]: each step's returns in rising order. Empty unless asked for, like `walks`."""
     walks: Array
-    """[series, step, path]: the paths as they were drawn."""
+    """Both as in `Marginals`."""
 
-    def paths(self) -> np.ndarray:
-        """Each path with the return of its rank, so that the quantiles are exactly the paths'."""
-        paths = np.empty_like(self.walks)
-        np.put_along_axis(paths, self.walks.argsort(), self.ordered, -1)
+
+class Marginals(NamedTuple):
+    """What joint paths need of some series' own."""
+
+    ordered: np.ndarray
+    """[series, chosen step, path]: the returns in rising order."""
+    walks: np.ndarray
+    """[series, step, path]: the first few paths as they were drawn, up to the last chosen step."""
+
+    @classmethod
+    def of(cls, paths: np.ndarray, steps: np.ndarray, kept: int) -> Self:
+        """At some rising steps, counted from 1."""
+        return cls(np.sort(paths[:, steps - 1]), paths[:, : steps[-1], :kept])
+
+    def paths(self, steps: np.ndarray) -> np.ndarray:
+        """If all were kept: each walk with the return of its rank, so that the quantiles are the paths'."""
+        paths = np.empty_like(self.ordered)
+        np.put_along_axis(paths, self.walks[:, steps - 1].argsort(), self.ordered, -1)
         return paths
 
 
@@ -41,16 +55,17 @@ def simulate(
     steps: int,
     levels: np.ndarray,
     *,
-    whole: bool = False,
+    chosen: Sequence[int] | np.ndarray = (),
+    kept: int = 0,
     backend: str | None = None,
 ) -> Simulated:
     """From readouts [series, bottleneck]. The dynamics reach `tables.ahead(steps)` or further."""
     marks, dynamics = tables.marks(seed, paths, steps), dynamics.take(slice(None), tables.ahead(steps))
+    chosen = np.asarray(chosen, np.int64)
     if (backend := choose("paths", "cpu", backend)) != "cpp":
         from dualcast.ops.forecast_torch import simulate_on_host
 
-        return Simulated(
-            *simulate_on_host(tables, readouts, dynamics, marks[..., :paths], steps, levels, backend)
-        )
-    question = marks, paths, steps, levels, whole, thread_count()
+        whole = simulate_on_host(tables, readouts, dynamics, marks[..., :paths], steps, levels, backend)
+        return Simulated(whole[0], whole[1], whole[2][:, chosen - 1], whole[3][..., :kept])
+    question = marks, paths, steps, levels, chosen, kept, thread_count()
     return Simulated(*native().simulate_paths(tables.packed, readouts, *dynamics, *question))

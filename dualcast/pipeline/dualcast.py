@@ -25,18 +25,19 @@ from dualcast.news.text import TextTokenizer
 from dualcast.ops.backends import needs_torch
 from dualcast.ops.decoder_int8 import gains_from_int8
 from dualcast.ops.dynamics import sorted_quantiles
+from dualcast.ops.forecast import Marginals
 from dualcast.pipeline.base import Configured, Device, Outcome, Pipeline, Request, check_choice
 from dualcast.results.joint import prices_from
 from dualcast.results.revision import Revision
 from dualcast.runtime.base import Paths, Runtime, Sample
 from dualcast.runtime.cpu import CpuRuntime, runs_natively
+from dualcast.seasonality_config import SeasonalityConfig
 
 if TYPE_CHECKING:
     from dualcast.paper.reviser import WriterPath
 
 _METHOD = 4
 """Raise it when one checkpoint and seed come to give other forecasts, so that stored ones are made again."""
-_MADE_AT_ONCE = 2**18
 _MOST_PATH_STEPS = 2**32
 _MEDIAN = len(DECILES) // 2
 
@@ -128,7 +129,8 @@ class DualCast(Pipeline):
         if not request.greedy:
             self._check_paths(request.paths or runtime.paths, levels, count * horizon)
         quantiles, rise = np.empty((count, horizon, len(levels))), np.empty(count)
-        paths, revisions = PricePaths([], {}, self.config.sampling.rhythm), {}
+        sampling, revisions = self.config.sampling, {}
+        paths = PricePaths([], {}, sampling.seasonality if sampling.rhythm else None)
         wanted = self._wanted(histories, request)
 
         with progress_bar("forecast", count, "series", progress) as advance:
@@ -202,8 +204,7 @@ class DualCast(Pipeline):
             before = after = fast.forecast.quantiles[at, :horizon]
             rise = fast.forecast.rise[at, horizon - 1]
             if revised.move.moves:
-                paths = fast.forecast.paths.log_returns(horizon, slice(at, at + 1))[0].astype(np.float64)
-                paths = np.sort(revised.move.apply(paths))
+                paths = np.sort(_moved(fast.forecast.paths, at, horizon, revised.move))
                 after, rise = sorted_quantiles(paths, np.array([*DECILES, *levels])), np.mean(paths[-1] > 0)
             revision = _revision(histories[at], revised, before, after, request.mode == "slow")
             yield _Result(after[:, len(DECILES) :], float(rise), revised.move, revision)
@@ -275,23 +276,37 @@ class PricePaths:
     parts: list[tuple[np.ndarray, Paths]]
     """Each batch's rows and paths."""
     moves: dict[int, Move]
-    heeds_events: bool
+    seasonality: SeasonalityConfig | None
+
+    @property
+    def number(self) -> int:
+        return self.parts[0][1].number
 
     @property
     def persistence(self) -> np.ndarray:
         rows = np.concatenate([rows for rows, _ in self.parts])
         return np.concatenate([part.dynamics.start[:, 1] for _, part in self.parts])[rows.argsort()]
 
-    def log_returns(self, steps: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for rows, part in self.parts:
-            size = max(_MADE_AT_ONCE // (steps * part.number), 1)
-            for some in (slice(first, first + size) for first in range(0, len(rows), size)):
-                returns = part.log_returns(steps, some)
-                if self.moves:
-                    returns = returns.astype(np.float64)
-                    for own, row in zip(returns, rows[some].tolist(), strict=True):
-                        own[:] = self.moves[row].apply(own) if row in self.moves else own
-                yield rows[some], returns
+    def marginals(self, rows: slice, steps: np.ndarray, kept: int) -> Marginals:
+        count, kind = rows.stop - rows.start, np.float64 if self.moves else np.float32
+        ordered = np.empty((count, len(steps), self.number), kind)
+        walks = np.empty((count, steps[-1], min(kept, self.number)), kind)
+        for own, part in self.parts:
+            first, stop = own.searchsorted([rows.start, rows.stop])
+            if len(places := own[first:stop] - rows.start):
+                ordered[places], walks[places] = part.marginals(slice(first, stop), steps, kept)
+            for at, place in enumerate(places.tolist(), first):
+                if move := self.moves.get(rows.start + place):
+                    moved = _moved(part, at, int(steps[-1]), move)[None]
+                    ordered[place], walks[place] = Marginals.of(moved, steps, kept)
+        return Marginals(ordered, walks)
+
+
+def _moved(paths: Paths, at: int, horizon: int, move: Move) -> np.ndarray:
+    """One series' revised paths, [step, path]."""
+    steps = np.arange(1, horizon + 1)
+    own = paths.marginals(slice(at, at + 1), steps, paths.number).paths(steps)
+    return move.apply(own[0].astype(np.float64))
 
 
 @dataclass(frozen=True)

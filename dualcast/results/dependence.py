@@ -10,6 +10,7 @@ import numpy as np
 from dualcast.data.alignment import Cohort, bars_compared
 from dualcast.data.panel import Windows
 from dualcast.features.seasonality import event_returns
+from dualcast.seasonality_config import SeasonalityConfig
 
 _BLOCK = 16  # A return is measured against the volatility of its block of bars and the two beside it.
 _CLIP = 4.0
@@ -39,9 +40,9 @@ class Dependence(NamedTuple):
     """[series]: the share of a bar's news that comes after its close, and so falls in its next bar."""
 
 
-def dependence_of(histories: Windows, cohort: Cohort) -> Dependence:
+def dependence_of(histories: Windows, cohort: Cohort, config: SeasonalityConfig | None = None) -> Dependence:
     """For the cohort's rows, in their order."""
-    pairs = _Pairs(histories, cohort)
+    pairs = _Pairs(histories, cohort, config)
     count = len(pairs.evidence)
     anchors = np.sort(np.argsort(-pairs.evidence.round(-1) - _spread(count), kind="stable")[:_ANCHORS])
     among = pairs.correlations(anchors, anchors)
@@ -74,9 +75,9 @@ def dependence_of(histories: Windows, cohort: Cohort) -> Dependence:
 class _Pairs:
     """Correlations, each over the returns of two series that cover the same time."""
 
-    def __init__(self, histories: Windows, cohort: Cohort) -> None:
+    def __init__(self, histories: Windows, cohort: Cohort, config: SeasonalityConfig | None) -> None:
         rows = cohort.rows
-        shocks = _standardised(histories.take(rows), bars_compared(len(rows)))
+        shocks = _standardised(histories.take(rows), bars_compared(len(rows)), config)
         spans = [timing.spans[-shocks.shape[1] :] for timing in cohort.timings]
         sizes = np.repeat([len(timing.rows) for timing in cohort.timings], list(map(len, spans)))
         columns = np.unique(np.concatenate(spans), return_inverse=True)[1]
@@ -155,7 +156,7 @@ def _spread(count: int) -> np.ndarray:
     return np.arange(count) * 0.6180339887 % 1
 
 
-def _standardised(windows: Windows, bars: int) -> np.ndarray:
+def _standardised(windows: Windows, bars: int, config: SeasonalityConfig | None) -> np.ndarray:
     """[series, bar]: the last returns in units of their volatility. NaN before the first, and on events."""
     lengths = windows.ends - windows.starts - 1
     bars = -(-min(bars, int(lengths.max())) // _BLOCK) * _BLOCK
@@ -164,7 +165,7 @@ def _standardised(windows: Windows, bars: int) -> np.ndarray:
     )
     drifts = (logs[:, -1] - logs[:, 0]) / np.minimum(lengths, bars)
     returns = (np.diff(logs) - drifts[:, None]).astype(np.float32)
-    returns[(np.arange(bars) < bars - lengths[:, None]) | event_returns(windows, bars, 0)] = np.nan
+    returns[(np.arange(bars) < bars - lengths[:, None]) | event_returns(windows, bars, 0, config)] = np.nan
     blocks = returns.reshape(len(windows), -1, _BLOCK)
     known = ~np.isnan(blocks)
     sums = np.stack([np.square(np.where(known, blocks, np.float32(0))), known]) @ np.ones(_BLOCK, np.float32)

@@ -23,7 +23,9 @@ from dualcast.display import named_reasons
 from dualcast.distributed import ForkSafeLock
 from dualcast.features.seasonality import own_event_factors
 from dualcast.ops.backends import thread_count
+from dualcast.ops.forecast import Marginals
 from dualcast.results.dependence import Dependence, dependence_of
+from dualcast.seasonality_config import SeasonalityConfig
 
 _DEGREES = 5.0
 """Of the Student's t whose one scale all series share, so that they crash together. 10 scores the same."""
@@ -36,6 +38,7 @@ _FEW = 32
 """Up to so many series, their own shocks are drawn as factors are, and so freed of chance correlations."""
 _AT_ONCE = 2**17
 """Values that are worked on together, so that they stay in the cache."""
+_MADE_AT_ONCE = 2**20  # Returns of the series' own paths.
 _MOST_KEPT = 2**22  # Random numbers: 16 MB.
 _MEASURED = 256  # The paths from which the size of a step is taken.
 _LARGEST_LOG_PRICE = 700.0
@@ -44,15 +47,20 @@ _LARGEST_LOG_PRICE = 700.0
 class PathSource(Protocol):
     """Plain data from which each series' own paths can be made."""
 
-    def log_returns(self, steps: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Some rows at a time, and their returns since the origin [series, step, path]."""
+    def marginals(self, rows: slice, steps: np.ndarray, kept: int) -> Marginals:
+        """Of some series that it has, at some rising steps, with up to `kept` walks."""
+
+    @property
+    def number(self) -> int:
+        """Of paths."""
 
     @property
     def persistence(self) -> np.ndarray:
         """[series]: the share of a step's return that the next repeats."""
 
     @property
-    def heeds_events(self) -> bool: ...
+    def seasonality(self) -> SeasonalityConfig | None:
+        """By which the paths were widened at events, if they were."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,26 +109,28 @@ class Joint:
 
     def at(self, steps: Sequence[int] | np.ndarray, *, together: bool = True) -> np.ndarray:
         """[series, step, path] at some rising steps. Unless `together`, the paths are in no useful order."""
-        wanted = np.asarray(steps) - 1
+        wanted, source = np.asarray(steps, np.int64), self.source
         if "whole" in vars(self):
-            return self.whole[:, wanted]
-        if not together or len(self.histories) == 1:
+            return self.whole[:, wanted - 1]
+        if not together:
             return self._own(wanted)[0]
+        if len(self.histories) == 1:
+            return source.marginals(slice(0, 1), wanted, source.number).paths(wanted)
         with threads() as each:
             jobs: list[Callable[[], Any]] = [partial(self._own, wanted), lambda: self._dependences]
             (values, sizes), dependences = each(call, jobs)
             events = np.ones_like(sizes)
-            if self.source.heeds_events:
-                events[:] = own_event_factors(self.histories, sizes.shape[1])
+            if source.seasonality:
+                events[:] = own_event_factors(self.histories, sizes.shape[1], source.seasonality)
             for number, (cohort, dependence) in enumerate(zip(self.cohorts, dependences, strict=True)):
                 rows, seed, paths = cohort.rows, (self.seed, number), values.shape[-1]
                 if dependence is None or paths == 1:
                     values[rows] = values[rows][..., np.random.default_rng(seed).permutation(paths)]
                     continue
-                market = _Market(dependence, self.source.persistence[rows], paths)
+                market = _Market(dependence, source.persistence[rows], paths)
                 for step, draw in enumerate(market.draws(seed, sizes.shape[1])):
                     advance = market.step(draw, sizes[rows, step], events[rows, step])
-                    target = values[:, wanted.searchsorted(step)] if step in wanted else None
+                    target = values[:, wanted.searchsorted(step + 1)] if step + 1 in wanted else None
                     each(partial(_follow, advance, target, rows), market.blocks)
         return values
 
@@ -131,17 +141,20 @@ class Joint:
                 "these series cannot be aligned with the rest, so their paths are drawn apart: %s",
                 named_reasons(strays),
             )
-        return [dependence_of(self._pasts, own) if len(own.rows) > 1 else None for own in self.cohorts]
+        pasts, config = self._pasts, self.source.seasonality
+        return [dependence_of(pasts, own, config) if len(own.rows) > 1 else None for own in self.cohorts]
 
     def _own(self, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The model's own paths at those steps, and the size of the shocks [series, step] up to the last."""
-        steps, persistence = wanted[-1] + 1, self.source.persistence.astype(np.float32)
-        values, sizes = None, np.empty((len(self.histories), steps), np.float32)
-        for rows, returns in self.source.log_returns(steps):
+        """The model's sorted returns at those steps, and the shocks' size [series, step] up to the last."""
+        count, persistence = len(self.histories), self.source.persistence.astype(np.float32)
+        values, sizes = None, np.empty((count, wanted[-1]), np.float32)
+        for first in range(0, count, size := max(_MADE_AT_ONCE // (wanted[-1] * self.source.number), 1)):
+            rows = slice(first, min(first + size, count))
+            ordered, walks = self.source.marginals(rows, wanted, _MEASURED)
             if values is None:
-                values = np.empty((len(sizes), len(wanted), returns.shape[-1]), returns.dtype)
-            values[rows] = returns if len(wanted) == steps else returns[:, wanted]
-            shocks = np.diff(returns[..., :_MEASURED].astype(np.float32), axis=1, prepend=np.float32(0))
+                values = np.empty((count, *ordered.shape[1:]), ordered.dtype)
+            values[rows] = ordered
+            shocks = np.diff(walks.astype(np.float32), axis=1, prepend=np.float32(0))
             if persistence[rows].any():
                 shocks[:, 1:] -= persistence[rows, None, None] * shocks[:, :-1]
             shocks -= shocks.mean(-1, keepdims=True)
@@ -292,7 +305,7 @@ def _student_quantiles(degrees: float, paths: int) -> np.ndarray:
 def _follow(
     advance: Callable[[slice], np.ndarray], values: np.ndarray | None, rows: np.ndarray, block: slice
 ) -> None:
-    """Move a block of the market on, and put its rows of `values`, if that step is wanted, in its order."""
+    """Move a block of the market on, and put its sorted rows of `values`, if any are wanted, in its order."""
     guide = advance(block)
     if values is None:
         return
@@ -303,7 +316,6 @@ def _follow(
     bits &= ~mask
     bits |= np.arange(paths, dtype=bits.dtype)
     keys.sort()
-    ordered.sort()
     bits &= mask
     ranked = np.empty_like(ordered)
     ranked.ravel()[(bits + paths * np.arange(len(bits))[:, None]).ravel()] = ordered.ravel()

@@ -11,6 +11,7 @@ from dualcast.data import Windows
 from dualcast.features.standardise import Past
 from dualcast.grammar import MIN_PATHS, PATCH, patches_for
 from dualcast.ops.dynamics import Dynamics
+from dualcast.ops.forecast import Marginals
 
 
 class Paths(Protocol):
@@ -22,8 +23,8 @@ class Paths(Protocol):
     @property
     def number(self) -> int: ...
 
-    def log_returns(self, steps: int, rows: slice) -> np.ndarray:
-        """[series, step, path] in float32."""
+    def marginals(self, rows: slice, steps: np.ndarray, kept: int) -> Marginals:
+        """In float32."""
 
 
 class Sample(NamedTuple):
@@ -48,8 +49,8 @@ class GreedyPath(NamedTuple):
     dynamics: Dynamics
     number: int = 1
 
-    def log_returns(self, steps: int, rows: slice) -> np.ndarray:
-        return self.returns[rows, :steps].copy()
+    def marginals(self, rows: slice, steps: np.ndarray, kept: int) -> Marginals:
+        return Marginals.of(self.returns[rows], steps, kept)
 
     def sample(self, horizon: int, levels: np.ndarray) -> Sample:
         """Every quantile follows it."""

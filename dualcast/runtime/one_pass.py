@@ -11,7 +11,7 @@ from dualcast.features.standardise import Past
 from dualcast.grammar import PATCH, patches_for
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.ops.dynamics import Dynamics
-from dualcast.ops.forecast import simulate
+from dualcast.ops.forecast import Marginals, simulate
 from dualcast.ops.heads import BANDS
 from dualcast.ops.tables import Tables, decode_shapes
 from dualcast.runtime.base import GreedyPath, Runtime, Sample
@@ -28,9 +28,10 @@ class TablePaths(NamedTuple):
     seed: int
     number: int
 
-    def log_returns(self, steps: int, rows: slice) -> np.ndarray:
-        own = self.readouts[rows], self.dynamics.take(rows, self.tables.ahead(steps))
-        return simulate(self.tables, *own, self.seed, self.number, steps, _NO_LEVELS, whole=True).paths()
+    def marginals(self, rows: slice, steps: np.ndarray, kept: int) -> Marginals:
+        own = self.readouts[rows], self.dynamics.take(rows, self.tables.ahead(last := int(steps[-1])))
+        question = self.seed, self.number, last, _NO_LEVELS
+        return Marginals(*simulate(self.tables, *own, *question, chosen=steps, kept=kept)[2:])
 
 
 class OnePassRuntime(Runtime):

@@ -23,6 +23,7 @@ from dualcast.model.patchwise import PatchVocabulary
 from dualcast.model.weights import Frozen
 from dualcast.ops.dense import COLUMNS
 from dualcast.ops.dynamics import Dynamics
+from dualcast.ops.forecast import Marginals
 from dualcast.ops.paths import (
     SHAPE_BINS,
     SHAPE_RANGE,
@@ -55,12 +56,12 @@ class TokenPaths(NamedTuple):
     def number(self) -> int:
         return self.tokens.shape[-1]
 
-    def log_returns(self, steps: int, rows: slice = slice(None)) -> np.ndarray:
-        patches = patches_for(steps)
+    def marginals(self, rows: slice, steps: np.ndarray, kept: int) -> Marginals:
+        patches = patches_for(int(steps[-1]))
         dynamics = self.dynamics.take(rows, patches * PATCH)
-        returns = decode_paths(self.tables, self.tokens[rows, :patches], dynamics)[:, :steps]
+        returns = decode_paths(self.tables, self.tokens[rows, :patches], dynamics)
         np.put_along_axis(returns[:, 0], returns[:, 0].argsort(), self.first[rows], -1)
-        return returns
+        return Marginals.of(returns, steps, kept)
 
 
 def _shares(given: Distributions) -> Sequence[np.ndarray]:

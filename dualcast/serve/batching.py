@@ -4,16 +4,17 @@ A series' numbers depend on no other series, so a run can be cut up afterwards. 
 request, such as its joint paths, is worked out from its own part.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from dualcast.data import Windows
+from dualcast.ops.forecast import Marginals
 from dualcast.pipeline.base import Outcome, Pipeline, PreparedRequest
 from dualcast.results.joint import PathSource
+from dualcast.seasonality_config import SeasonalityConfig
 
 _MOST_PATH_STEPS = 2**23
 """Of a shared run: 128 series at the default paths and horizon 64. A larger one is no faster."""
@@ -35,7 +36,7 @@ class BatchItem(NamedTuple):
             return None
         return (
             prepared.horizon,
-            prepared.levels.tobytes(),
+            tuple(prepared.levels),
             prepared.request,
             self.needs_paths,
             bool(self.revised),
@@ -69,44 +70,35 @@ def run_together(model: Pipeline, items: Sequence[BatchItem]) -> list[Outcome] |
         return [whole]
     if whole.notes:
         return None
-    decoded, outcomes, start = _DecodedPaths(whole.paths, first.horizon), [], 0
+    outcomes, start = [], 0
     for item in items:
         rows = slice(start, start := start + len(item.prepared.histories))
         revisions = {item_id: own for item_id, own in whole.revisions.items() if item_id in item.revised}
         outcomes.append(
-            Outcome(whole.quantiles[rows], whole.rise[rows], _OwnPaths(decoded, rows), revisions, [])
+            Outcome(whole.quantiles[rows], whole.rise[rows], _OwnPaths(whole.paths, rows), revisions, [])
         )
     return outcomes
 
 
 @dataclass(frozen=True)
-class _DecodedPaths:
-    """A run's paths. They are decoded once, when the first request needs them."""
+class _OwnPaths:
+    """One request's rows of a run's paths, as a `PathSource`."""
 
     source: PathSource
-    horizon: int
-
-    @cached_property
-    def log_returns(self) -> np.ndarray:
-        rows, parts = zip(*self.source.log_returns(self.horizon), strict=True)
-        return np.concatenate(parts)[np.concatenate(rows).argsort()]
-
-
-@dataclass(frozen=True)
-class _OwnPaths:
-    """One request's rows of them, as a `PathSource`."""
-
-    decoded: _DecodedPaths
     rows: slice
 
-    def log_returns(self, steps: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        returns = self.decoded.log_returns[self.rows, :steps].copy()
-        yield np.arange(len(returns)), returns
+    def marginals(self, rows: slice, steps: np.ndarray, kept: int) -> Marginals:
+        first = self.rows.start
+        return self.source.marginals(slice(first + rows.start, first + rows.stop), steps, kept)
+
+    @property
+    def number(self) -> int:
+        return self.source.number
 
     @property
     def persistence(self) -> np.ndarray:
-        return self.decoded.source.persistence[self.rows]
+        return self.source.persistence[self.rows]
 
     @property
-    def heeds_events(self) -> bool:
-        return self.decoded.source.heeds_events
+    def seasonality(self) -> SeasonalityConfig | None:
+        return self.source.seasonality

@@ -16,7 +16,7 @@ from dualcast.model.one_pass import OnePassVocabulary
 from dualcast.model.vocabulary import token_features
 from dualcast.ops import backends
 from dualcast.ops.dynamics import Dynamics, VolatilityFilter, sorted_quantiles
-from dualcast.ops.forecast import simulate
+from dualcast.ops.forecast import Marginals, simulate
 from dualcast.ops.forecast_torch import placed_tables, simulate_tensors
 from dualcast.ops.paths import placed
 from dualcast.ops.tables import Tables, decode_shapes
@@ -76,6 +76,11 @@ def problem(series=3, seed=0):
     )
 
 
+def whole(tables, readouts, dynamics, seed, paths, steps, levels, backend=None):
+    wanted = {"chosen": range(1, steps + 1), "kept": paths, "backend": backend}
+    return simulate(tables, readouts, dynamics, seed, paths, steps, levels, **wanted)
+
+
 def assert_alike(ours, expected):
     """A draw on the very edge of a token may fall to its other side, which changes that one path."""
     strays = (abs(ours.walks - expected.walks) > 1e-4).any(1)
@@ -91,9 +96,12 @@ def assert_alike(ours, expected):
 @given(st.sampled_from([2, 17, 64, 507]), st.integers(1, 100), st.integers(0, 99))
 def test_cpp_gives_the_references_paths_and_quantiles(any_tables, isa, paths, steps, seed):
     question = *problem(seed=seed), seed, paths, steps, LEVELS
-    ours, expected = (simulate(any_tables, *question, whole=True, backend=name) for name in ("cpp", "torch"))
+    ours, expected = (whole(any_tables, *question, backend=name) for name in ("cpp", "torch"))
     assert_alike(ours, expected)
-    assert (np.diff(ours.ordered) >= 0).all() and np.array_equal(np.sort(ours.paths()), ours.ordered)
+    assert np.array_equal(np.sort(Marginals(*ours[2:]).paths(np.arange(1, steps + 1))), ours.ordered)
+    some = simulate(any_tables, *question, chosen=(chosen := np.arange(steps, 0, -3)[::-1]), kept=70)
+    assert np.array_equal(some.ordered, ours.ordered[:, chosen - 1])
+    assert np.array_equal(some.walks, ours.walks[..., :70])
     np.testing.assert_allclose(ours.quantiles, sorted_quantiles(ours.ordered, LEVELS), rtol=1e-12, atol=1e-15)
     assert np.array_equal(ours.rise, (ours.ordered > 0).mean(-1))
     assert np.array_equal(ours.quantiles, simulate(any_tables, *question).quantiles)
@@ -107,7 +115,7 @@ def test_a_device_draws_what_cpp_draws(tables, steps):
     given, draws, levels = (torch.tensor(own, device=device) for own in (readouts, marks, LEVELS))
     there = placed(dynamics.take(slice(None), steps), device)
     ours = simulate_tensors(placed_tables(tables, device), given, there, draws, levels, "triton")
-    expected = simulate(tables, readouts, dynamics, 0, 70, steps, LEVELS, whole=True, backend="cpp")
+    expected = whole(tables, readouts, dynamics, 0, 70, steps, LEVELS, backend="cpp")
     assert_alike(expected._make(own.cpu().numpy() for own in ours), expected)
 
 
@@ -116,18 +124,16 @@ def test_a_series_has_the_same_bits_in_any_batch_and_a_shorter_forecast_begins_a
 ):
     readouts, dynamics = problem(series=7)
     set_threads(3)
-    together = simulate(tables, readouts, dynamics, 1, 100, 256, LEVELS, whole=True)
+    together = whole(tables, readouts, dynamics, 1, 100, 256, LEVELS)
     set_threads(1)
     for steps in (1, 2, 7, 16, 17, 70):
-        alone = simulate(
-            tables, readouts[6:], dynamics.take(slice(6, 7), 256), 1, 100, steps, LEVELS, whole=True
-        )
-        assert all(np.array_equal(whole[6:, :steps], own) for whole, own in zip(together, alone, strict=True))
+        alone = whole(tables, readouts[6:], dynamics.take(slice(6, 7), 256), 1, 100, steps, LEVELS)
+        assert all(np.array_equal(long[6:, :steps], own) for long, own in zip(together, alone, strict=True))
 
 
 def test_the_summed_first_step_is_that_of_many_drawn_paths_whatever_the_seed(tables):
     levels = np.array([0.01, 0.1, 0.5, 0.9, 0.99])
-    ours, other = (simulate(tables, *problem(), seed, 65_536, 1, levels, whole=True) for seed in (0, 1))
+    ours, other = (whole(tables, *problem(), seed, 65_536, 1, levels) for seed in (0, 1))
     errors = (ours.quantiles[:, 0] - np.quantile(ours.walks[:, 0], levels, 1).T) / ours.walks.std(-1)
     assert (abs(errors) < [0.08, 0.03, 0.02, 0.03, 0.08]).all()
     assert np.array_equal(ours.quantiles, other.quantiles)
@@ -140,7 +146,7 @@ def test_between_knots_quantiles_are_near_those_of_the_walks_even_across_an_even
     )
     scales, levels = np.ones_like(dynamics.scales), np.array([0.025, 0.1, 0.5, 0.9, 0.975])
     scales[:, 6], scales[:, 40] = 4, 4
-    ours = simulate(tables, readouts, dynamics._replace(scales=scales), 0, 32_768, 64, levels, whole=True)
+    ours = whole(tables, readouts, dynamics._replace(scales=scales), 0, 32_768, 64, levels)
     errors = (ours.quantiles[0] - np.quantile(ours.walks[0], levels, 1).T) / ours.walks[0].std(
         1, keepdims=True
     )
@@ -150,7 +156,7 @@ def test_between_knots_quantiles_are_near_those_of_the_walks_even_across_an_even
 def test_paths_draw_each_summary_as_often_as_the_head_says_and_remember_their_volatility(tables):
     readouts, _ = problem(series=1)
     plain = Dynamics(np.ones((1, 32), np.float32), np.float32([[0, 0, 0, 1, 1, 9]]), VolatilityFilter())
-    walks = simulate(tables, readouts, plain, 0, 16_384, 32, LEVELS, whole=True).walks[0]
+    walks = whole(tables, readouts, plain, 0, 16_384, 32, LEVELS).walks[0]
     patches = np.diff(walks, axis=0, prepend=0).reshape(2, 16, -1)
     logits = torch.tensor(tables.heads.logits(tables.heads.units(readouts, 2))[0][0])
     shares, regimes, logs = logits.softmax(-1).numpy(), tables.regimes.reshape(-1, 4), np.log(patches.std(1))
