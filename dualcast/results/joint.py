@@ -36,7 +36,7 @@ _POOL = 32
 """Random numbers for each series and step. A series reads its own shocks from its own place among them."""
 _FEW = 32
 """Up to so many series, their own shocks are drawn as factors are, and so freed of chance correlations."""
-_AT_ONCE = 2**17
+_AT_ONCE = 2**16
 """Values that are worked on together, so that they stay in the cache."""
 _MADE_AT_ONCE = 2**20  # Returns of the series' own paths.
 _MOST_KEPT = 2**22  # Random numbers: 16 MB.
@@ -309,21 +309,20 @@ def _follow(
     guide = advance(block)
     if values is None:
         return
-    paths, ordered = guide.shape[1], values[rows[block]]
+    paths = guide.shape[1]
     # With each path's number in its last bits a plain sort will do, in a quarter of argsort's time.
     keys = guide.astype(np.float32 if paths <= 4096 else np.float64)
     bits, mask = keys.view(f"i{keys.itemsize}"), 2 ** (paths - 1).bit_length() - 1
     bits &= ~mask
     bits |= np.arange(paths, dtype=bits.dtype)
     keys.sort()
-    bits &= mask
-    ranked = np.empty_like(ordered)
-    ranked.ravel()[(bits + paths * np.arange(len(bits))[:, None]).ravel()] = ordered.ravel()
-    values[rows[block]] = ranked
+    for row, places in zip(rows[block].tolist(), (bits & mask).astype(np.intp), strict=True):
+        own = values[row]
+        own[places] = own.copy()
 
 
-def blocks_of(values: np.ndarray) -> list[slice]:
-    rows = max(_AT_ONCE // values[0].size, 1)
+def blocks_of(values: np.ndarray, least: int = 1) -> list[slice]:
+    rows = max(_AT_ONCE // values[0].size, least)
     return [slice(first, first + rows) for first in range(0, len(values), rows)]
 
 

@@ -44,7 +44,9 @@ def tail_weights(paths: int, levels: np.ndarray) -> np.ndarray:
 
 def measures(returns: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """VaR, ES and volatility [3, ..., level] of simple returns [..., path]."""
-    ordered, weights = np.sort(returns), tail_weights(returns.shape[-1], levels)
+    weights = tail_weights(returns.shape[-1], levels)
+    ordered = np.partition(returns, len(weights))
+    ordered[..., : len(weights)].sort()
     shortfall = np.einsum("...r,rl->...l", ordered[..., : len(weights)], weights)
     volatility = np.broadcast_to(ordered.std(-1, keepdims=True), shortfall.shape)
     return np.stack([0 - sorted_quantiles(ordered, 1 - levels), 0 - shortfall, volatility])
@@ -134,22 +136,28 @@ class Risk:
     def of(cls, joint: Joint, failures: Mapping[str, str], weights: Any, levels: Any, steps: Any) -> Self:
         levels = check_risk_levels(levels)
         steps = check_steps([1, joint.horizon] if steps is None else steps, joint.horizon)
-        item_ids = joint.histories.item_ids
+        item_ids, held = joint.histories.item_ids, np.zeros(len(joint.histories))
         if weights is not None:
             if PORTFOLIO in item_ids:
                 raise InputError(f"a series is called {PORTFOLIO}, which names the whole; rename it")
             holdings = as_book(weights).among(item_ids, failures)
             sizes, value, basis = weights_at(joint.histories, joint.cohorts, holdings)
+            held[holdings.rows] = sizes
         returns = joint.at(steps, together=weights is not None)
         if (needed := paths_for(levels)) > returns.shape[-1]:
             remedy = f"sample {needed:,} or more" if needed <= MAX_PATHS else "no number of them can"
             raise InputError(f"{returns.shape[-1]:,} paths cannot resolve the level {levels[-1]:g}; {remedy}")
+
+        def measure(block: slice) -> tuple[np.ndarray, np.ndarray]:
+            simple = simple_returns(returns[block])
+            return measures(simple, levels), np.tensordot(held[block], simple, 1)
+
         with threads() as each:
-            figures = each(lambda block: measures(simple_returns(returns[block]), levels), blocks_of(returns))
+            figures, parts = map(list, zip(*each(measure, blocks_of(returns, 8)), strict=True))
         if weights is None:
             return cls(joint, levels, steps, np.concatenate(figures, 1), None)
 
-        total = portfolio_returns(returns, holdings.rows, sizes)
+        total = sum(parts)
         figures.append(measures(total[None], levels))
         tail = tail_weights(total.shape[-1], levels)
         worst = returns[
@@ -168,14 +176,15 @@ class Risk:
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each series, step and level. A portfolio adds its rows, `weight` and `es_share`."""
-        index = pd.MultiIndex.from_product([self.item_ids, self.steps, self.levels], names=COLUMNS[:3])
-        columns = dict(zip(COLUMNS[3:], self.figures, strict=True))
+        row, step, level = np.indices(self.figures.shape[1:])
+        labels = pd.Index(self.item_ids)[row.ravel()], self.steps[step], self.levels[level]
+        columns = dict(zip(COLUMNS, (*labels, *self.figures), strict=True))
         if portfolio := self.portfolio:
             weights, shares = np.zeros((2, *self.figures.shape[1:]))
             weights[portfolio.rows], weights[-1] = portfolio.weights[:, None, None], portfolio.weights.sum()
             shares[portfolio.rows], shares[-1] = portfolio.shares, 1
             columns |= {"weight": weights, "es_share": shares}
-        return pd.DataFrame({name: values.ravel() for name, values in columns.items()}, index).reset_index()
+        return pd.DataFrame({name: values.ravel() for name, values in columns.items()})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `to_frame()` as CSV, Parquet or JSON, by the path's extension."""

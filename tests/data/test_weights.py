@@ -1,5 +1,7 @@
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from dualcast.data import as_book, read_weights
 from dualcast.errors import InputError
@@ -148,3 +150,22 @@ def test_two_series_that_are_spelled_alike_stay_apart():
     assert as_book({"BRK.B": 0.6, "ab": 0.4}).among(ids, {}).rows.tolist() == [1, 2]
     with pytest.raises(InputError, match="it may be BRK"):
         as_book({"BRK/B": 1}).among(ids, {})
+
+
+@settings(max_examples=60)
+@given(
+    st.dictionaries(
+        st.sampled_from(["A", "B", " A", "'7", "cash", "Total", "sum", "SUM", "short", "", "-", "put"]),
+        st.floats(-2, 2) | st.sampled_from([float("nan"), 1e-300, 60.0]),
+        max_size=4,
+    )
+)
+def test_a_dict_of_weights_is_read_as_its_table_is(weights):
+    def read(data):
+        try:
+            book = as_book(data)
+        except InputError as error:
+            return str(error)
+        return book
+
+    assert read(weights) == read(pd.DataFrame(weights.items(), columns=["item_id", "weight"], dtype=object))

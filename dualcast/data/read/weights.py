@@ -45,6 +45,7 @@ _VAGUE = r"positions?|holdings?|amount|size"
 _SIDE = r"side|direction|longshort|ls|(position)?type|buysell|方向|多空"
 _SHORT, _LONG = r"(?i)short|s|sell|sold|空|空头|卖出?", r"(?i)long|l|b|buy|bought|多|多头|买入?"
 _TOTAL = r"(grand|sub|account|portfolio)?totals?|summe|gesamt|合计|总计|合計"
+_NO_ID = f"|sum|long|short|{_TOTAL}"
 _BLANK, _PERCENT = r"|-+|(?i)n/?a", r".*[%％]\)?"
 _NUMBER = re.compile(r"\W{0,4}\d[\d.,\s]*(e[+-]?\d+)?[kKmM\W]{0,3}")
 _PERCENTAGES = 20.0, 500.0
@@ -80,7 +81,7 @@ def as_book(data: Any) -> Book:
     if isinstance(data, pd.Series):
         return _series_book(list(data.items()), data.name)
     if isinstance(data, Mapping) and all(map(pd.api.types.is_scalar, data.values())):
-        return _book(_as_table(list(data.items())), ReadOptions())
+        return _pairs_book(list(data.items()))
     if not isinstance(frame := in_pandas(data), pd.DataFrame):
         raise InputError(f"weights must be a path, a frame or a dict by id, not a {type(data).__name__}")
     return _book(table_from_frame(frame, "weights"), ReadOptions())
@@ -89,10 +90,10 @@ def as_book(data: Any) -> Book:
 def _series_book(pairs: Sequence[tuple[Any, Any]], name: Any) -> Book:
     """A Series keeps its name through arithmetic, so the name decides only what cannot be weights."""
     if not (isinstance(name, str) and _kind_named(name)):
-        return _book(_as_table(pairs), ReadOptions())
+        return _pairs_book(pairs)
     book = _book(_as_table(pairs, name), ReadOptions())
     try:
-        weights = _book(_as_table(pairs), ReadOptions())
+        weights = _pairs_book(pairs)
     except InputError:
         return book
     counts = np.array([*book.amounts.values()])
@@ -105,6 +106,16 @@ def _series_book(pairs: Sequence[tuple[Any, Any]], name: Any) -> Book:
             "pass series.rename('weight') if they are, or else series.to_frame()"
         )
     return book
+
+
+def _pairs_book(pairs: Sequence[tuple[Any, Any]]) -> Book:
+    """Plain fractions by plain ids skip the table, whose reading takes as long as their risk."""
+    if all(isinstance(name, str) and isinstance(size, float) for name, size in pairs):
+        book = {name: float(size) for name, size in pairs if name == clean_id(name)}
+        plain = len(book) == len(pairs) and not any(re.fullmatch(_NO_ID, key(name)) for name in book)
+        if plain and 0 < np.abs([*book.values()]).sum() <= 3:
+            return Book(book)
+    return _book(_as_table(pairs), ReadOptions())
 
 
 def _as_table(pairs: Sequence[tuple[Any, Any]], name: str = "weight") -> Table:
