@@ -109,10 +109,12 @@ class WindowBuilder:
         """
         floors, ids = panel.offsets[series], list(map(panel.ids.__getitem__, series.tolist()))
         evidence = evidence_at(panel.stamps, floors, ends)
-        reach = np.full(len(ids), 0 if callable(context) else context)
-        if callable(context):
-            for size, row in dict(zip(evidence.tolist(), range(len(ids)), strict=True)).items():
-                reach[evidence == size] = context(panel.stamps[floors[row] : ends[row]])
+        sizes = evidence.tolist()
+        reaches = {
+            size: context(panel.stamps[floors.item(row) : ends.item(row)]) if callable(context) else context
+            for size, row in dict(zip(sizes, range(len(ids)), strict=True)).items()
+        }
+        reach = np.array([*map(reaches.__getitem__, sizes)], np.int64)
         starts = np.maximum(ends - reach, floors)
         looked_at = np.maximum(starts - MARGIN, floors)
         firsts = np.minimum(np.maximum(ends - evidence, floors), looked_at)

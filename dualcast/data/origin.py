@@ -59,7 +59,8 @@ def cut_at(origin: Any, panel: Panel, calendar: str | None) -> Cut:
     cutter = None if origin is None else Cutter(origin, panel, calendar)
     series, ends = np.arange(len(panel.ids)), cutter.ends() if cutter else panel.offsets[1:]
     counts, failures = ends - panel.offsets[:-1], {}
-    if np.count_nonzero(short := counts < MIN_PRICES):
+    if min(counts.tolist(), default=MIN_PRICES) < MIN_PRICES:
+        short = counts < MIN_PRICES
         until = "" if origin is None else " up to the origin"
         for row in series[short]:
             failures[panel.ids[row]] = (

@@ -202,6 +202,11 @@ class Windows(Sequence[History]):
     def axis(self, row: int) -> TimeAxis:
         return self.axes[self.axis_of[row]]
 
+    def future(self, horizon: int) -> np.ndarray:
+        """`joined_future`, as `instants` gives it."""
+        stamps = [axis.future(horizon) for axis in self.axes]
+        return np.concatenate([stamps[at] for at in self.axis_of.tolist()])
+
     @property
     def last_close(self) -> np.ndarray:
         return self.close[self.ends - 1]
@@ -248,8 +253,7 @@ class Windows(Sequence[History]):
 def joined_future(histories: Sequence[History], horizon: int) -> pd.Index:
     """The stamps of the `horizon` bars after each history, end to end."""
     windows = Windows.of(histories)
-    stamps = np.array([axis.future(horizon) for axis in windows.axes])[windows.axis_of]
-    return as_axis(stamps.ravel(), windows.axes[0].zone)
+    return as_axis(windows.future(horizon), windows.axes[0].zone)
 
 
 def future_notes(histories: Sequence[History], horizon: int) -> list[str]:

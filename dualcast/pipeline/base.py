@@ -79,7 +79,7 @@ class PreparedRequest:
 
     histories: Windows
     horizon: int
-    levels: np.ndarray
+    levels: list[float]
     request: Request
     failures: dict[str, str]
     notes: list[str]
@@ -88,14 +88,14 @@ class PreparedRequest:
     @property
     def run_levels(self) -> np.ndarray:
         """Those asked for, and then those that every forecast has."""
-        return np.concatenate([self.levels, _EDGES_AND_MEDIAN])
+        return np.array([*self.levels, *_EDGES_AND_MEDIAN])
 
     def assemble(self, outcome: Outcome) -> Forecast:
         """The last step, from the outcome of its histories at `run_levels`."""
         greedy = self.request.greedy
         return Forecast(
             histories=self.histories,
-            levels=self.levels.tolist(),
+            levels=self.levels,
             quantiles=outcome.quantiles[..., :-3],
             median=outcome.quantiles[..., -1],
             rise=None if greedy else outcome.rise,
@@ -210,7 +210,7 @@ class Pipeline(ABC):
         **known: Any,
     ) -> PreparedRequest:
         """The first step of `forecast`, with all its checks. `known` holds keywords of `histories_at`."""
-        levels = np.array(sorted(set(check_levels(horizon, quantiles).tolist())))
+        levels = sorted(set(check_levels(horizon, quantiles).tolist()))
         self._check(request)
         windows, failures, notes = self._prepare(panel, origin, known)
         notes += future_notes(windows, horizon)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -125,24 +125,32 @@ class DualCast(Pipeline):
     def run(
         self, histories: Windows, horizon: int, levels: np.ndarray, request: Request, progress: bool
     ) -> Outcome:
-        count, last, runtime = len(histories), histories.last_close, self.runtime
+        count, runtime = len(histories), self.runtime
         if not request.greedy:
             self._check_paths(request.paths or runtime.paths, levels, count * horizon)
-        quantiles, rise = np.empty((count, horizon, len(levels))), np.empty(count)
-        sampling, revisions = self.config.sampling, {}
+        sampling, revisions, wanted = self.config.sampling, {}, self._wanted(histories, request)
         paths = PricePaths([], {}, sampling.seasonality if sampling.rhythm else None)
-        wanted = self._wanted(histories, request)
 
+        def unrevised(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            own = histories if len(rows) == count else histories.take(rows)
+            past = runtime.read(own, horizon)
+            sample = (
+                runtime.greedy(past, horizon).sample(horizon, levels)
+                if request.greedy
+                else runtime.sample(past, horizon, levels, request.seed, request.paths or runtime.paths)
+            )
+            paths.parts.append((rows, sample.paths))
+            return prices_from(own.last_close, sample.quantiles), sample.rise[:, -1].copy()
+
+        unused = request.mode == "auto" and not wanted and histories.news and histories.has_news.any()
+        notes = [self._unused_news(histories, request)] if unused else []
+        if not wanted and 0 < count <= runtime.batch(horizon):
+            return Outcome(*unrevised(np.arange(count)), paths, {}, notes)
+
+        quantiles, rise, last = np.empty((count, horizon, len(levels))), np.empty(count), histories.last_close
         with progress_bar("forecast", count, "series", progress) as advance:
-            for rows in _in_batches((~wanted).nonzero()[0], runtime.batch(horizon)):
-                past = runtime.read(histories if len(rows) == count else histories.take(rows), horizon)
-                sample = (
-                    runtime.greedy(past, horizon).sample(horizon, levels)
-                    if request.greedy
-                    else runtime.sample(past, horizon, levels, request.seed, request.paths or runtime.paths)
-                )
-                quantiles[rows], rise[rows] = prices_from(last[rows], sample.quantiles), sample.rise[:, -1]
-                paths.parts.append((rows, sample.paths))
+            for rows in _in_batches(np.delete(np.arange(count), wanted), runtime.batch(horizon)):
+                quantiles[rows], rise[rows] = unrevised(rows)
                 advance(len(rows))
 
             for rows in self._slow_batches(wanted):
@@ -155,18 +163,13 @@ class DualCast(Pipeline):
                     if result.move.moves:
                         paths.moves[row] = result.move
                 advance(len(rows))
+        return Outcome(quantiles, rise, paths, revisions, notes)
 
-        unused = request.mode == "auto" and not revisions and histories.has_news.any()
-        return Outcome(
-            quantiles, rise, paths, revisions, [self._unused_news(histories, request)] if unused else []
-        )
-
-    def _wanted(self, windows: Windows, request: Request) -> np.ndarray:
-        """Which go down the slow path. Only one with news is made into a `History` to ask."""
-        wanted = np.full(len(windows), request.mode == "slow")
-        for row in windows.has_news.nonzero()[0] if request.mode == "auto" else ():
-            wanted[row] = self.wants_revision(windows[row], request)
-        return wanted
+    def _wanted(self, windows: Windows, request: Request) -> list[int]:
+        """Those that go down the slow path. Only one with news is made into a `History` to ask."""
+        if request.mode != "auto" or windows.news is None:
+            return list(range(len(windows) * (request.mode == "slow")))
+        return [row for row in windows.has_news.nonzero()[0] if self.wants_revision(windows[row], request)]
 
     def wants_revision(self, history: History, request: Request) -> bool:
         if not self.config.adapters or request.mode != "auto":
@@ -192,8 +195,8 @@ class DualCast(Pipeline):
             )
         return Start(shown, view)
 
-    def _slow_batches(self, wanted: np.ndarray) -> Iterator[np.ndarray]:
-        return _in_batches(np.flatnonzero(wanted), self.slow.series_at_once if wanted.any() else 1)
+    def _slow_batches(self, rows: list[int]) -> Iterator[np.ndarray]:
+        return _in_batches(np.array(rows), self.slow.series_at_once if rows else 1)
 
     def _revise(
         self, histories: Sequence[History], fast: Start, horizon: int, levels: np.ndarray, request: Request
@@ -224,7 +227,7 @@ class DualCast(Pipeline):
             check_choice("adapter", request.adapter, *self.config.adapters)
 
     def _check_paths(self, paths: int, levels: np.ndarray, steps: int) -> None:
-        if (needed := paths_for(levels)) > paths:
+        if (needed := _paths_for(levels.tobytes())) > paths:
             remedy = (
                 f"ask for {needed:,} or more with --paths" if needed <= MAX_PATHS else "no number of them can"
             )
@@ -363,13 +366,20 @@ class Studied(Configured):
                 replace(request, adapter="sft") if name == "SFT" else request,
             )
             judged = seen if model.slow.has_gate else histories
-            for rows in model._slow_batches(np.array([model.wants_revision(h, own) for h in judged], bool)):
+            for rows in model._slow_batches(
+                [at for at, h in enumerate(judged) if model.wants_revision(h, own)]
+            ):
                 some = [seen[row] for row in rows]
                 fast = model.start(some, horizon, levels, own)
                 for row, result in zip(rows, model._revise(some, fast, horizon, levels, own), strict=True):
                     results[name][row] = prices_from(last[row], result.quantiles)
                     results[name][row, :, -1] = result.revision.raw
         return results
+
+
+@lru_cache(maxsize=16)
+def _paths_for(levels: bytes) -> int:
+    return paths_for(np.frombuffer(levels))
 
 
 def _in_batches(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:

@@ -95,15 +95,17 @@ class Forecast:
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each series and step: item_id, timestamp, predictions (the median), and each quantile."""
-        ids = pa.array(self.item_ids, pa.large_string()).take(np.arange(self.median.size) // self.horizon)
-        stamps, numbers = self._timestamps, np.empty((1 + len(self.levels), *self.median.shape))
+        windows, horizon = self.histories, self.horizon
+        names = [item_id.encode() for item_id in windows.item_ids]
+        edges = np.array([0, *map(len, names)]).repeat(horizon)[horizon - 1 :].cumsum()
+        text = pa.py_buffer(edges), pa.py_buffer(b"".join([name * horizon for name in names]))
+        ids = pa.LargeStringArray.from_buffers(self.median.size, *text)
+        stamps = self._timestamps.array.copy() if windows.axes[0].zone else windows.future(horizon)[None]
+        numbers = np.empty((1 + len(self.levels), *self.median.shape))
         numbers[0], numbers[1:] = self.median, self.quantiles.transpose(2, 0, 1)
         blocks = [
             (pd.arrays.ArrowStringArray(ids, dtype=_TEXT), np.array([0])),
-            (
-                stamps.array.copy() if getattr(stamps, "tz", None) else stamps.values.copy()[None],
-                np.array([1]),
-            ),
+            (stamps, np.array([1])),
             (numbers.reshape(len(numbers), -1), np.arange(2, 2 + len(numbers))),
         ]
         # The constructor's checks would take longer than the forecast.

@@ -99,6 +99,8 @@ def evidence_in(stamps: np.ndarray) -> int:
 
 def evidence_at(stamps: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """`evidence_in` each run of a flat column."""
+    if len(ends) == 1:
+        return np.array([evidence_in(stamps[starts.item() : ends.item()])])
     if stamps.dtype.kind != "M":
         return np.full(len(ends), DAILY_EVIDENCE)
     ticks, lasts = stamps.view(np.int64), ends - 1
