@@ -2,7 +2,7 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -228,8 +228,11 @@ def test_steps_keep_their_size_their_persistence_and_their_clustering():
 def test_an_earnings_move_is_the_companys_own():
     prices = prices_of(one_factor(600, 3, 0.6))
     events = pd.DataFrame({"item_id": ["S0000"], "timestamp": ["2024-06-14"], "timing": ["after_close"]})
-    found = correlations(forecast_of(prices, events=events), 1)
+    found = correlations(forecast := forecast_of(prices, events=events), 1)
     assert found[0, 1:] == pytest.approx([0.6 / 4] * 2, abs=0.08) and found[1, 2] > 0.5
+    for config, size in (SeasonalityConfig(earnings=2), 2), (None, 1):
+        found = correlations(replace(forecast, source=replace(forecast.source, seasonality=config)), 1)
+        assert found[0, 1:] == pytest.approx([0.6 / size] * 2, abs=0.08)
 
 
 def two_markets(names=(("A.T", "B.T"), ("C", "D"))):

@@ -48,6 +48,8 @@ def test_auto_revises_only_series_with_recent_news(revising, prices):
     assert np.ptp(np.log(auto.band[0])) == pytest.approx(revision.widening * np.ptp(np.log(fast.band[0])))
     np.testing.assert_allclose(np.median(auto.paths[0], 0), revision.final, rtol=1e-5)
     assert auto.rise[0] == np.mean(auto.paths[0, :, -1] > revision.last_close)
+    chosen = replace(auto).scenarios(5).to_numpy().T
+    np.testing.assert_allclose(auto.histories.last_close[:, None] * (1 + chosen), auto.paths[..., 4])
     everyone = revising.forecast(prices, news=SOME, mode="slow")
     assert np.array_equal(everyone.quantiles[0], auto.quantiles[0])
     assert "no recent news" in repr(everyone.revisions["walk02"])

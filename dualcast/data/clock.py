@@ -148,7 +148,7 @@ class _Index:
         return slice(self._ends[code] if code >= 0 else 0, self._ends[code + 1])
 
     def _unmatched(self, what: str, none: str) -> list[str]:
-        if self.universe is None or not self._ids:
+        if self.universe is None or not self._ids or all(map(self._spelled, self.universe.ids)):
             return []
         notes = []
         if not any(map(self.concerns, self.universe.ids)):

@@ -5,6 +5,7 @@ bench/checks.py measures the thresholds, and csrc/screen.cpp must doubt whatever
 """
 
 from collections.abc import Iterator
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ _SMALLEST_TICK, _GROSS = 0.002, np.log(1.8)
 _BUSY = 3
 _OUTSIDE = 1.02
 """A settlement price or a rounded one may lie this far outside its bar."""
-_WIDE = np.log(1.25)
+_WIDE = 1.25
 _LONGEST_RUN = 16
 """More closes than this in a row outside their bars are on another basis, and not wrong."""
 _SMALLEST_JUMP, _ANY_RATIO = np.log(1.4), np.log(5.5)
@@ -34,7 +35,8 @@ class Bars(NamedTuple):
     volume: np.ndarray
 
     def take(self, rows: np.ndarray) -> "Bars":
-        return Bars(*(column[rows] for column in self))
+        """Some rising rows."""
+        return self if len(rows) == len(self.close) else Bars(*(column[rows] for column in self))
 
 
 class Jump(NamedTuple):
@@ -51,7 +53,7 @@ def bad_ticks(bars: Bars) -> list[tuple[int, int]]:
     """The first bar and the stop of the narrowest spikes. A real one comes in a storm or on heavy volume."""
     moves = np.diff(np.log(bars.close))
     sizes, found = np.abs(moves), list[tuple[int, int]]()
-    for width in (1, 2, 3):
+    for width in (1, 2, 3) if sizes.max(initial=0) > _GROSS else (1,):
         size = np.minimum(sizes[width:], sizes[:-width])
         least = _SMALLEST_TICK if width == 1 else _GROSS
         undone = np.flatnonzero(size > np.maximum(4 * np.abs(moves[width:] + moves[:-width]), least))
@@ -67,14 +69,15 @@ def bad_ticks(bars: Bars) -> list[tuple[int, int]]:
 
 def wrong_ranges(bars: Bars) -> np.ndarray:
     """Whether each bar's open, high and low contradict each other, or span far more than anything nearby."""
-    sizes = np.abs(np.diff(np.log(bars.close)))
     known = ~np.isnan(bars.high + bars.low)
     top, bottom = np.fmax(bars.high, bars.open), np.fmin(bars.low, bars.open)
     wrong = known & ((np.fmax(top, bars.low) > _OUTSIDE * bars.high) | (bars.low > _OUTSIDE * bottom))
     wrong |= known & ~((bottom > 0) & (top < np.inf))
     with np.errstate(all="ignore"):
-        widths = np.log(bars.high / bars.low)[1:]  # a listing's first bar is often wide, and is never read
-    wide = np.flatnonzero(widths > _WIDE)
+        spans = (bars.high / bars.low)[1:]  # a listing's first bar is often wide, and is never read
+    if not len(wide := np.flatnonzero(spans > _WIDE)):
+        return wrong
+    sizes, widths = np.abs(np.diff(np.log(bars.close))), np.log(spans.clip(1))
     for at in wide[widths[wide] > _EXTREME * _usual(sizes, wide)].tolist():
         storm = min(_ALONE * sizes[max(at - _RECENT, 0) : at + 1].max(), np.log(3) + 2 * sizes[at])
         # Flash crashes have spanned up to 1.8-fold on 2.5 times the usual volume.
@@ -90,7 +93,7 @@ def strays(bars: Bars) -> Iterator[tuple[int, int, bool]]:
     neighbours do. So each is compared with the one before. The side that jumped away is the wrong one.
     """
     rows = np.flatnonzero(~np.isnan(bars.high + bars.low))
-    if len(rows) < 2:
+    if len(rows) < 2 or not ((bars.close > bars.high) | (bars.close < bars.low)).any():
         return
     logs = np.log(bars.close)
     above, below = logs[rows] - np.log(bars.high[rows]), np.log(bars.low[rows]) - logs[rows]
@@ -132,7 +135,7 @@ def jumps(bars: Bars, days: np.ndarray) -> Iterator[Jump]:
         if usual == sizes[at] and np.count_nonzero(sizes) == 1:
             usual = 0.0  # a peg's only move is not its usual one
         # A session's first bar is always busy, so an intraday volume says nothing of a split.
-        daily = np.median(np.diff(days[max(bar - _RECENT, 0) : bar + 1])) > 0.8
+        daily = median(np.diff(days[max(bar - _RECENT, 0) : bar + 1]).tolist()) > 0.8
         surge = _surge(bars.volume, bar) if daily else np.nan
         body = _body(bars, bar)
         quiet = sizes[at] > _ANY_RATIO if np.isnan(surge) else surge < _BUSY and sizes[at] > 20 * usual
@@ -189,4 +192,4 @@ def _surge(volume: np.ndarray, bar: int) -> float:
     """A bar's volume over the usual one. NaN if either is unknown."""
     before = volume[max(bar - _NEARBY, 0) : bar]
     before = before[before > 0]
-    return float(volume[bar] / np.median(before)) if volume[bar] > 0 and len(before) else np.nan
+    return float(volume[bar] / median(before.tolist())) if volume[bar] > 0 and len(before) else np.nan
