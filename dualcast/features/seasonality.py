@@ -98,10 +98,10 @@ def _scales(
     sessions: dict[Market | None, _Sessions] = {}
     for number, axis in enumerate(windows.axes):
         bars = len(axis.recent) // 8
-        if axis.run and axis.run.unbroken and not windows.events:
+        if axis.run and not windows.events:
             (market, stop, _), known = axis.run, min(bars - 1, past)
             own = sessions.get(market) or sessions.setdefault(market, _sessions(market, config))
-            shared[number, past - known : past] = own.past[stop - 1 - known : stop - 1]
+            shared[number, past - known : past] = own.behind(axis, known, config)
             shared[number, past:] = own.coming[stop - 1 : stop - 1 + horizon]
             continue
         groups = groups or windows.rows_by_axis()
@@ -157,6 +157,18 @@ class _Sessions(NamedTuple):
     past: np.ndarray
     coming: np.ndarray
 
+    def behind(self, axis: TimeAxis, count: int, config: SeasonalityConfig) -> np.ndarray:
+        """That of an axis' last `count` returns. One across a halt spans the sessions that it missed."""
+        assert axis.run
+        if axis.run.unbroken:
+            return self.past[axis.run.stop - 1 - count : axis.run.stop - 1]
+        at = self.ends.searchsorted(axis.stamps[-count - 1 :].view(np.int64), "right")
+        past = self.past[at[:-1]]
+        for halt in (at[1:] - at[:-1] > 1).nonzero()[0].tolist():
+            missed = self.past[at[halt] : at[halt + 1]]
+            past[halt] = min(missed @ missed, config.longest_halt) ** 0.5
+        return past
+
 
 @lru_cache(maxsize=64)
 def _sessions(market: Market | None, config: SeasonalityConfig) -> _Sessions:
@@ -170,11 +182,7 @@ def _prior(axis: TimeAxis, count: int, config: SeasonalityConfig) -> _Prior:
     """For the axis' last `count` bars."""
     if axis.run:
         own, stop = _sessions(axis.run.market, config), axis.run.stop
-        days = axis.stamps[-count:].view(np.int64)
-        at = np.arange(stop - count, stop) if axis.run.unbroken else own.ends[:stop].searchsorted(days + _DAY)
-        past = own.past[at[:-1]]
-        for halt in (at[1:] - at[:-1] > 1).nonzero()[0]:
-            past[halt] = np.sqrt(min(np.square(own.past[at[halt] : at[halt + 1]]).sum(), config.longest_halt))
+        days, past = axis.stamps[-count:].view(np.int64), own.behind(axis, count - 1, config)
         ends = np.concatenate([days + _DAY, own.ends[stop : stop + MAX_HORIZON]])
         return _Prior(ends, np.concatenate([past, own.coming[stop - 1 : stop - 1 + MAX_HORIZON]]), 1)
     schedule, stamps = axis.schedule, np.concatenate([axis.stamps[-count:], axis.future(MAX_HORIZON)])

@@ -211,13 +211,12 @@ def _session_run(stamps: bytes, calendar: str | None, hint: str | None) -> Sessi
     if not (pointed_to or holidays >= CONVINCING) or not 0 < stop < len(sessions.ticks) - MAX_HORIZON:
         return None
     own, listed = np.frombuffer(stamps, np.int64), np.frombuffer(sessions.packed, np.int64)
-    listed, days = (
-        listed[bisect_left(sessions.ticks, ticks[0], hi=stop - 1) : stop],
-        own[-seen:] / MICROSECONDS_A_DAY,
-    )
+    listed = listed[bisect_left(sessions.ticks, ticks[0], hi=stop - 1) : stop]
+    if listed.take(listed.searchsorted(own), mode="clip").tobytes() != stamps:
+        return None
+    days = own[-seen:] / MICROSECONDS_A_DAY
     daily = 2 * np.count_nonzero(days[1:] - days[:-1] == 1) > seen
-    fits = daily and (listed.take(listed.searchsorted(own), mode="clip") == own).all()
-    return _with_halts(SessionRun(market, stop)) if fits and not size_changes(days) else None
+    return _with_halts(SessionRun(market, stop)) if daily and not size_changes(days) else None
 
 
 def _with_halts(run: SessionRun) -> SessionRun | None:

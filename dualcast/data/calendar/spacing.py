@@ -73,7 +73,7 @@ def size_changes(days: np.ndarray) -> list[int]:
 
     Only blocks of steady gaps have a size, so weekends, nights and thin trading change nothing.
     """
-    gaps = np.diff(days)
+    gaps = days[1:] - days[:-1]
     if len(gaps) <= _BLOCK or b"\1\1\1\1" not in (gaps > 1.13 * gaps.min()).tobytes():
         return []
     blocks = np.sort(np.lib.stride_tricks.sliding_window_view(gaps, _BLOCK))
