@@ -179,7 +179,7 @@ class _Market:
             loadings, self._own_size = np.hstack([loadings, self._own_size[:, None] * shocks]), None
         self._totals = np.zeros((series, paths), np.float32)
         self._common = np.empty_like(self._totals)
-        self._moves = np.zeros_like(self._totals) if persistence.any() else None
+        self._moves = np.zeros((series, paths), np.float32)
         hours, groups = np.unique(dependence.earliness, return_inverse=True)
         # Each closing hour has factors of its own, in columns of its own.
         self._loadings = np.hstack([loadings * (groups == at)[:, None] for at in range(len(hours))])
@@ -212,7 +212,7 @@ class _Market:
                     own[at] = linked[block.start + at]
                 own *= (ordinary[block] * self._own_size[block])[:, None]
                 moves += np.multiply(own, scale, out=own)
-            if self._moves is not None:
+            if self._persistence[block].any():
                 moves = self._moves[block] = moves + self._persistence[block] * self._moves[block]
             self._totals[block] += moves
             return self._totals[block]
