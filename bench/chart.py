@@ -18,7 +18,9 @@ def draw(rows: list[Row], target: Path) -> None:
         colours = ["#2b6cb0" if row.contender == OURS else "#a0aec0" for row in own]
         bars = axes.barh([row.contender.replace("`", "") for row in own], rates, color=colours)
         axes.bar_label(bars, fmt="{:,.0f}", padding=4)
-        axes.set_title(f"{work}: series a second", loc="left", fontsize=11, fontweight="bold")
+        axes.set_title(
+            f"Forecasts a second, {work.lower()} a call", loc="left", fontsize=11, fontweight="bold"
+        )
         axes.set(xticks=[], xlim=(0, 1.12 * max(rates)))
         axes.tick_params(length=0)
         axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -23,7 +23,6 @@ _PACKAGES = {
     "numpy",
     "scipy",
     "faiss-cpu",
-    "vector-quantize-pytorch",
     "chronos-forecasting",
     "openvino",
     "scivol",

@@ -69,7 +69,8 @@ def contenders(bench, model, example):
     for own in FilteredT(), GarchT():
         each[f"our `{own.name}`"] = histories_of, partial(own.predict, horizon=HORIZON, quantiles=DECILES)
     for package, one in {"scivol": with_scivol, "arch": with_arch}.items():
-        if find_spec(package):
+        # arch takes several times as long as scivol, which is too long to repeat for a batch.
+        if find_spec(package) and (package == "scivol" or len(example) == prices.BARS):
             each[f"GARCH-t, {package}"] = closes_of, lambda closes, one=one: np.stack(list(map(one, closes)))
     return each, settings
 

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from itertools import count, cycle, islice
+from itertools import cycle, islice
 
 import numpy as np
 import pandas as pd
@@ -101,7 +101,7 @@ def test_fast_requests_beside_news(bench, mini, server, market):
     if bench.toy:
         pytest.skip("the reader takes long to load")
     load(server.port, Crowd([request(CASES["News"], 1, turn) for turn in range(4)], 4))
-    readers = Crowd((request(CASES["News"], 1, turn % 300) for turn in count()), 4)
+    readers = Crowd([request(CASES["News"], 1, turn) for turn in range(300)], 4)
     crowd = Crowd(singles(market, 1000), 4, pause=0.005)
     load(server.port, crowd, [readers])
     row = bench.record("Server, 4 clients beside 4 that send news", OURS, crowd.seconds)

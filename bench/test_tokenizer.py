@@ -1,4 +1,4 @@
-"""The tokenizer: fitting beside the same model on vector-quantize-pytorch, coding, and streaming."""
+"""The tokenizer: fitting beside the torch references, coding, and streaming."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,10 +12,8 @@ from bench.harness import OURS
 from bench.memory import watching_memory
 from dualcast.model.checkpoint import BUNDLED
 from dualcast.ops import rvq_encode
-from dualcast.ops.codec import normalise, renormalise
+from dualcast.ops.codec import normalise
 from dualcast.tokenizer import Tokenizer, TokenizerConfig
-from dualcast.tokenizer.codec import ShapeCodec
-from dualcast.tokenizer.fitting import CLOSING_SHARE
 
 TABLE = "operators"
 CHUNK = 100_000
@@ -28,37 +26,9 @@ def returns(count, seed):
 
 @pytest.fixture(scope="module")
 def config(settings):
-    """The peer has only the greedy search, so both are scored with that. A short fit needs a low decay."""
+    """A short fit needs a low decay."""
     toy = TokenizerConfig(codes=16, steps=30, batch=256, afe_every=10)
-    steps = 1000 if settings.device.type == "cuda" else 400
-    return replace(settings.size(TokenizerConfig(steps=steps, ema_decay=0.95), toy=toy), candidates=1)
-
-
-def with_vector_quantize(corpus, config, device):
-    """Our encoder, decoder, loss and schedule. It is spared the summary codebook and AFE."""
-    package = pytest.importorskip("vector_quantize_pytorch")
-    codec = ShapeCodec(config).to(device)
-    quantiser = package.ResidualVQ(
-        dim=config.latent,
-        num_quantizers=3,
-        codebook_size=config.codes,
-        kmeans_init=True,
-        decay=0.97,
-        threshold_ema_dead_code=0.1,
-        rotation_trick=True,
-        commitment_weight=config.commitment / 3,
-    ).to(device)
-    optimiser = torch.optim.Adam(codec.parameters(), config.learning_rate, fused=True)
-    shapes = normalise(torch.from_numpy(corpus).to(device))[2]
-    for left in range(config.steps, 0, -1):
-        optimiser.param_groups[0]["lr"] = config.learning_rate * min(1, left / (CLOSING_SHARE * config.steps))
-        batch = shapes[torch.randint(len(shapes), (config.batch,), device=device)]
-        quantised, _, commitment = quantiser(codec.encoder(batch)[None])
-        optimiser.zero_grad()
-        (F.mse_loss(renormalise(codec.decoder(quantised[0])), batch) + commitment.sum()).backward()
-        optimiser.step()
-    codec.codebooks.copy_(quantiser.codebooks)
-    return codec
+    return replace(settings.size(TokenizerConfig(steps=1000, ema_decay=0.95), toy=toy), candidates=1)
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +36,7 @@ def errors():
     return {}
 
 
-@pytest.mark.parametrize("contender", [OURS, "vector-quantize-pytorch", "torch references"])
+@pytest.mark.parametrize("contender", [OURS, "torch references"])
 def test_fit(bench, config, errors, monkeypatch, contender):
     corpus, on_gpu = returns(bench.size(1_000_000, toy=4000), 0), bench.device.type == "cuda"
     if contender == "torch references":
@@ -75,17 +45,14 @@ def test_fit(bench, config, errors, monkeypatch, contender):
         monkeypatch.setenv("DUALCAST_BACKEND", "torch")
 
     def fit(corpus=corpus, config=config):
-        if contender == "vector-quantize-pytorch":
-            return with_vector_quantize(corpus, config, bench.device)
         return Tokenizer.fit(corpus, config, device=bench.device).codec
 
     fit(corpus[: 2 * config.batch], replace(config, steps=3, afe_every=2))
-    targets = {"torch references": 5} if on_gpu else {"vector-quantize-pytorch": 25}
     codec = bench.time(
         f"Tokenizer fit, {config.steps:,} steps of {config.batch:,} patches",
         contender,
         fit,
-        target=targets.get(contender),
+        target=5,
         rounds=3 if contender == OURS else 1,
         warm_up=False,
     )
