@@ -29,9 +29,9 @@ def settings(pytestconfig: pytest.Config) -> Settings:
 
 
 @pytest.fixture
-def bench(settings: Settings) -> Bench:
+def bench(settings: Settings, request: pytest.FixtureRequest) -> Bench:
     torch.manual_seed(0)
-    return Bench(settings.device, settings.toy)
+    return Bench(settings.device, settings.toy, lambda: request.getfixturevalue("benchmark"))
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,8 @@ Rows are merged into bench/results/, or DIR. Toy rows are saved only if DIR is g
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -48,6 +49,8 @@ class Settings:
 
 @dataclass
 class Bench(Settings):
+    benchmark: Callable[[], Any]
+    """Gives the test's pytest-benchmark fixture, which can time one function."""
     rows: list[Row] = field(default_factory=list)
 
     @property
@@ -79,7 +82,8 @@ class Bench(Settings):
         first = self._rounds(function, 1)[0][0] if warm_up else _SECONDS
         if rounds is None:
             rounds = min(max(int(_SECONDS / first), _MIN_ROUNDS), _MAX_ROUNDS)
-        seconds, result = self._rounds(function, 1 if self.toy else rounds)
+        run = self._rounds if self.rows else partial(self._benchmarked, work)
+        seconds, result = run(function, 1 if self.toy else rounds)
         row = self.record(work, contender, seconds, target=target, items=items)
         shares = []
         if flops:
@@ -142,6 +146,12 @@ class Bench(Settings):
         """Say whether the last row meets a target that is set for an H100."""
         if self.device.type == "cuda" and not self.toy:
             self.row.goal, self.row.met = wording, self.row.seconds <= seconds
+
+    def _benchmarked(self, work: str, function: Callable[[], T], count: int) -> tuple[list[float], T]:
+        """Through pytest-benchmark, so that its options save and compare these rounds."""
+        (timer := self.benchmark()).group = work
+        result = timer.pedantic(lambda: self._rounds(function, 1)[1], rounds=count)
+        return list(timer.stats.stats.data), result
 
     def _rounds(self, function: Callable[[], T], count: int) -> tuple[list[float], T]:
         seconds = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -177,4 +178,5 @@ def check_risk_levels(levels: Any) -> np.ndarray:
 
 def paths_for(levels: np.ndarray) -> int:
     """The fewest paths that put one beyond every level."""
-    return int(np.ceil(1 / np.minimum(levels, 1 - levels).min(initial=0.5) - 1e-6))
+    each = [0.5, *levels.tolist()]
+    return math.ceil(1 / min(min(each), 1 - max(each)) - 1e-6)

@@ -65,7 +65,7 @@ class ShapeGroups(nn.Module):
         return (1 - _UNSEEN) / GROUP_SIZE * counts + _UNSEEN * frequencies
 
     def _shapes(self, tokens: Tensor) -> Tensor:
-        return F.layer_norm(sum(words[own] for words, own in zip(self.words, tokens.T, strict=True)), [PATCH])
+        return F.layer_norm(self.words.take_along_dim(tokens.T[..., None], 1).sum(0), [PATCH])
 
     def _describe(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Whether each is skewed upwards, and what matters to a forecast of the one of its pair that is."""

@@ -6,6 +6,7 @@ so a GPU gives the same result again.
 
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ _ON_DEVICE = "regimes", "drift_classes", "shapes", "first_bars", "surprise_edges
 
 def placed_tables(tables: Tables, device: torch.device | None = None) -> Tables:
     """With tensors in place of the arrays that a step reads."""
-    arrays = {name: torch.tensor(getattr(tables, name), device=device) for name in _ON_DEVICE}
+    arrays: dict[str, Any] = {name: torch.tensor(getattr(tables, name), device=device) for name in _ON_DEVICE}
     return replace(tables, heads=Heads(*(torch.tensor(own, device=device) for own in tables.heads)), **arrays)
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -227,7 +227,7 @@ class DualCast(Pipeline):
             check_choice("adapter", request.adapter, *self.config.adapters)
 
     def _check_paths(self, paths: int, levels: np.ndarray, steps: int) -> None:
-        if (needed := _paths_for(levels.tobytes())) > paths:
+        if (needed := paths_for(levels)) > paths:
             remedy = (
                 f"ask for {needed:,} or more with --paths" if needed <= MAX_PATHS else "no number of them can"
             )
@@ -375,11 +375,6 @@ class Studied(Configured):
                     results[name][row] = prices_from(last[row], result.quantiles)
                     results[name][row, :, -1] = result.revision.raw
         return results
-
-
-@lru_cache(maxsize=16)
-def _paths_for(levels: bytes) -> int:
-    return paths_for(np.frombuffer(levels))
 
 
 def _in_batches(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
