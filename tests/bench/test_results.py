@@ -53,7 +53,7 @@ def test_a_partial_run_replaces_only_its_own_rows(tmp_path):
 
 
 def test_contenders_take_turns_and_a_blocks_first_round_is_not_counted():
-    bench, calls = Bench(torch.device("cpu"), False), []
+    bench, calls = Bench(torch.device("cpu"), False, None), []
     functions = {name: lambda name=name: calls.append(name) or len(calls) for name in "ab"}
     assert bench.race("Work", functions, blocks=2, rounds={"a": 2}, targets={"b": 3}) == {"a": 7, "b": 8}
     assert "".join(calls) == "aaabaaab"
