@@ -303,3 +303,11 @@ def test_numbers_alone_are_numbered(numbers):
 def test_rows_of_an_array_keep_their_order():
     prices = as_prices([np.full(3 + row, row + 1.0) for row in range(12)])
     assert prices.groupby("item_id")["close"].first().tolist() == list(range(1, 13))
+
+
+def test_masked_values_are_missing():
+    masked = np.ma.masked_equal([[10, 11, 12, 8], [20, 8, 21, 22]], 8)
+    for data in masked, list(masked), masked.astype(float):
+        assert as_prices(data)["close"].tolist() == [10, 11, 12, 20, 21, 22]
+    for data in masked[0], {"date": pd.bdate_range("2024-01-02", periods=4), "close": masked[0]}:
+        assert as_prices(data)["close"].tolist() == [10, 11, 12]

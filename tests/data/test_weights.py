@@ -38,6 +38,27 @@ def from_text(tmp_path, text, name="book.csv", encoding="utf-8"):
         'Symbol,Shares\nAAPL,"2,500"\nXOM,"-1,000"\n',
         "Symbol,Position\nAAPL,250\nXOM,-100\n",
         "Symbol,Side,Qty\nAAPL,Long,250\nXOM,Short,100\n",
+        *(
+            f"Symbol,{heading},Qty\nAAPL,{long},250\nXOM,{short},100\n"
+            for heading, long, short in [
+                ("Side", "B", "SS"),
+                ("Side", "BOT", "SLD"),
+                ("Side", "1", "-1"),
+                ("Side", "Long", "Short Sell"),
+                ("B/S", "B", "S"),
+                ("Action", "Buy", "Sell Short"),
+                ("Book", "L", "S"),
+                ("Position Type", "Margin", "Short Sale"),
+                ("Short", "N", "Y"),
+                ("Is Short", "False", "True"),
+                ("Is Long", "1", "0"),
+            ]
+        ),
+        "Symbol,Term,Rating,Qty\nAAPL,Short,Sell,250\nXOM,Long,Buy,-100\n",
+        "Long Positions\nSymbol,Qty\nAAPL,250\n\nShort Positions\nSymbol,Qty\nXOM,-100\n",
+        "Long/Short Equity Fund\nSymbol,Qty\nAAPL,250\nXOM,-100\n",
+        "Symbol,Weight (bps)\nAAPL,12500\nXOM,-2500\n",
+        "Symbol,Level,Qty\nAAPL,SUMMARY,250\nAAPL,LOT,150\nAAPL,LOT,100\nXOM,SUMMARY,-100\n",
         "Symbol,Quantity,Value\nAAPL,1,50000\nXOM,-1,10000\n",
         "Symbol,Bought,Shares\nAAPL,2021-03-01,100\nXOM,2022-01-05,-100\nAAPL,2023-05-02,150\n",
         "symbol,weight\nAAPL,1.25\nXOM,-0.25\nNEW,0\nGONE,0\n",
@@ -111,6 +132,13 @@ def test_what_the_weights_are_shares_of(tmp_path, text, wanted):
         ("id,weight\ncash,1\nAAPL,0\n", "nothing but cash"),
         ("id,weight\nAAPL,5\nXOM,4\n", "unit is unclear"),
         ("id,weight\nAAPL,5.5\nXOM,-3.5\n", "unit is unclear"),
+        ("id,weight (%)\nAAPL,1.5\nXOM,1.0\n", "may be 2.5% or 250%"),
+        ("id,side,qty\nAAPL,1,5\nXOM,2,5\n", "row 3: '2' under 'side' is no known side"),
+        ("id,short,qty\nAAPL,N,5\nXOM,maybe,5\n", "no known side"),
+        ("Longs\nid,qty\nAAPL,5\n\nShort Positions\nid,qty\nXOM,5\n", "'XOM' is positive under a title"),
+        ("Short Positions\nid,qty\nXOM,5\n\nLongs\nid,qty\nAAPL,5\n", "'XOM' is positive under a title"),
+        ("id,level,qty\nAAPL,Summary,100\nAAPL,Lot,60\n", "do not add up"),
+        ("id,value ($m)\nAAPL,1.2M\n", "has a unit"),
         ("id,value\nAAPL,$500\nXOM,€400\n", "several currencies"),
         ("id,shares,ccy\nAAPL,5,GBp\nXOM,4,GBP\n", "several currencies"),
         ("id,type,shares\nAAPL,Stock,100\nAAPL,Put,5\n", "row 3: 'AAPL' is an option"),
@@ -124,6 +152,27 @@ def test_what_the_weights_are_shares_of(tmp_path, text, wanted):
 def test_what_is_unclear_is_refused(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         from_text(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("heading", "wanted"),
+    [
+        ("Weight (bps)", 0.025),
+        ("weight_bp", 0.025),
+        ("Market Value ($000)", 250e3),
+        ("Shares (in thousands)", 250e3),
+        ("Value (EURm)", 250e6),
+        ("市值(万元)", 250e4),
+        ("Market Value (USD)", 250),
+        ("Value (31 Dec 2000)", 250),
+    ],
+)
+def test_a_heading_gives_the_unit(heading, wanted):
+    assert as_book(pd.DataFrame({"id": ["AAPL"], heading: [250]})).amounts == pytest.approx({"AAPL": wanted})
+
+
+def test_tickers_are_not_sides():
+    assert as_book(pd.DataFrame({"ticker": ["S", "L"], "shares": [5, 7]})).amounts == {"S": 5, "L": 7}
 
 
 def test_equal_weights_need_every_series():

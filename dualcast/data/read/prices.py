@@ -198,7 +198,12 @@ def _told_apart(found: list[tuple[Bars, str]], reports: list[FileReport]) -> lis
 def _array_bars(data: Any) -> Bars:
     try:
         several = np.ndim(data[0]) > 0
-        rows = [np.asarray(row, dtype=np.float64) for row in (data if several else [data])]
+        rows = [
+            row.astype(np.float64).filled(np.nan)
+            if isinstance(row, np.ma.MaskedArray)
+            else np.asarray(row, np.float64)
+            for row in (data if several else [data])
+        ]
     except (TypeError, ValueError, LookupError):
         rows = []
     if not rows or any(row.ndim != 1 for row in rows):

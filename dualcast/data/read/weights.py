@@ -32,7 +32,8 @@ from dualcast.data.read.tables import Table, in_pandas, load_table, table_from_f
 from dualcast.errors import InputError
 
 _COLUMNS: dict[Kind, str] = {
-    "weight": r"(target|portfolio|net|current|pct|%)?(weights?|weighting|wg?t|alloc(ation)?)(pct|percent|%)?"
+    "weight": r"(target|portfolio|net|current|pct|%)?(weights?|weighting|wg?t|alloc(ation)?)"
+    r"(pct|percent|%|bps?)?"
     r"|w|%|pct|percent(age)?|(%|pct|percent)(of)?(nav|netassets|assets|portfolio|account|acct)"
     r"|gewicht(ung)?%?|poids%?|peso%?|权重%?|權重%?|仓位%?|占比%?|比率%?",
     "value": r"(market|mkt|current|position|net|total)?(value|val|exposure|notional)(in)?(usd|eur|gbp)?"
@@ -42,8 +43,24 @@ _COLUMNS: dict[Kind, str] = {
 }
 """An earlier kind of column beats a later one, which would need a currency or a contract's size."""
 _VAGUE = r"positions?|holdings?|amount|size"
-_SIDE = r"side|direction|longshort|ls|(position)?type|buysell|方向|多空"
-_SHORT, _LONG = r"(?i)short|s|sell|sold|空|空头|卖出?", r"(?i)long|l|b|buy|bought|多|多头|买入?"
+_SIDE = r"(?i:(position|trade|order)?(side|direction)|longshort|ls|buysell|bs|(买卖|持仓)?方向|多空)"
+_FLAG = r"(is)?(short|long)(ed|flag|position|sale|yn)?"
+_NO_SIDE = r"term|period|duration|maturity|rating|recommend|analyst|consensus|signal"
+"""Such columns say long and short, or buy and sell, of something else."""
+_SHORT_SALE = r"(?i)(?:sell|sold)[ _-]?short|short[ _-]?(?:sale|sell|position)|sshort"
+_SHORT = rf"{_SHORT_SALE}|short|s|ss|sh|sell|sold|sld|空|空头|卖出?"
+_LONG = r"(?i)long(?: position)?|l|b|buy|bought|bot|多|多头|买入?"
+_SHORTS_TITLE = (
+    r"(?i)^(?!.*\blong).*(\bshorts\b|\bshort\W*($|\(|position|book|holding|sale|equit|stock|securit)|空头)"
+)
+_SCALES = {
+    1e9: r"bn|[$€£]b|billions?|十[亿億]",
+    1e8: r"[亿億]",
+    1e7: r"千万",
+    1e6: r"m[mn]?|mio|millions?|000\W?000s?|百万",
+    1e4: r"[万萬]",
+    1e3: r"k|thousands?|tsd|1?000s?|千",
+}
 _TOTAL = r"(grand|sub|account|portfolio)?totals?|summe|gesamt|合计|总计|合計"
 _NO_ID = f"|sum|long|short|{_TOTAL}"
 _BLANK, _PERCENT = r"|-+|(?i)n/?a", r".*[%％]\)?"
@@ -140,6 +157,7 @@ def _header(rows: Sequence[Row], notes: list[str]) -> tuple[list[Name], int]:
     headers = [at for at in wordy if any(map(_kind_named, rows[at]))] or titled
     if headers or (wide and wide[0] in wordy and len(wide) > 1):
         line = (headers or wide)[0]
+        notes += filter(str.strip, map(" ".join, rows[:line]))
         return list(rows[line]), line + 1
     if not wide:
         raise InputError("it needs a column of ids and one of weights, values or shares")
@@ -151,7 +169,7 @@ def _kind_named(name: str) -> Kind | None:
 
 
 def _book(table: Table, options: ReadOptions) -> Book:
-    cells, tables = _without_headers(table.cells)
+    cells, tables, shorts = _without_headers(table)
     has_titles = not any(name.startswith("(column") or _kind_named(name) == "shares" for name in cells)
     if len(cells) == 1 and has_titles and not named("id", cells) and all(_is_amount(cells[n]) for n in cells):
         cells = _as_table(list(cells.iloc[0].items())).cells
@@ -159,12 +177,12 @@ def _book(table: Table, options: ReadOptions) -> Book:
         cells[name].replace("", None).nunique() > 1 for name in _called(_ACCOUNT, cells)
     )
     try:
-        return _positions(cells, pooled, table.delimiter, options)
+        return _positions(cells, pooled, shorts, table.delimiter, options)
     except _SeveralWholesError:
         if not _called(_COLUMNS["value"], cells):
             raise
     return _positions(
-        cells.drop(columns=_called(_COLUMNS["weight"], cells)), pooled, table.delimiter, options
+        cells.drop(columns=_called(_COLUMNS["weight"], cells)), pooled, shorts, table.delimiter, options
     )
 
 
@@ -172,15 +190,20 @@ class _SeveralWholesError(InputError):
     """The weights are not shares of one whole."""
 
 
-def _without_headers(cells: pd.DataFrame) -> tuple[pd.DataFrame, int]:
-    """The filled rows, less each repeat of the header and the title above it; and the number of tables."""
+def _without_headers(table: Table) -> tuple[pd.DataFrame, int, pd.Index]:
+    """The filled rows, less repeats of the header and their titles; how many tables; rows titled as short."""
+    cells = table.cells
     text = np.array([as_text(cells[name]).to_pylist() for name in cells], object).reshape(cells.shape[::-1]).T
     cells, text = cells[(text != "").any(axis=1)], text[(text != "").any(axis=1)]
     if cells.empty:
         raise InputError("the portfolio is empty")
     repeats = (text == cells.columns.to_numpy()).sum(axis=1) > 1
-    titles = np.append(repeats[1:], False) & ((text != "").sum(axis=1) == 1)
-    return cells[~repeats & ~titles], 1 + int(repeats.sum())
+    lone = (text != "").sum(axis=1) == 1
+    titles = np.append(repeats[1:], False) & lone
+    # A broker's date or account may lie between the first title and its header.
+    above = [table.notes[-3:], *(["".join(row)] for row in text[lone])]
+    short = np.array([any(re.search(_SHORTS_TITLE, line[:200]) for line in lines) for lines in above])
+    return cells[~repeats & ~titles], 1 + int(repeats.sum()), cells.index[short[lone.cumsum()]]
 
 
 def _called(pattern: str, cells: pd.DataFrame) -> list[str]:
@@ -192,7 +215,9 @@ def _says(pattern: str, cells: pd.DataFrame, names: Iterable[str]) -> np.ndarray
     return np.any([np.zeros(len(cells), bool), *(matches(as_text(cells[n]), pattern) for n in names)], axis=0)
 
 
-def _positions(cells: pd.DataFrame, pooled: bool, delimiter: str | None, options: ReadOptions) -> Book:
+def _positions(
+    cells: pd.DataFrame, pooled: bool, shorts: pd.Index, delimiter: str | None, options: ReadOptions
+) -> Book:
     column = _amount_column(cells)
     id_name = _id_column(cells, column)
     # A footnote is a sentence with no amount.
@@ -223,8 +248,16 @@ def _positions(cells: pd.DataFrame, pooled: bool, delimiter: str | None, options
         cells, ids, amounts = cells[:-1], ids[:-1], amounts[:-1]
     if (ids == "").any():
         raise InputError(f"{first_cell(cells[column], ids == '')} has no id; give it one, or call it cash")
+    held = np.array([not re.fullmatch(CASH, key(name)) for name in ids], bool) & (amounts != 0)
+    amounts = _signed(cells.drop(columns=id_name), amounts, held)
+    if (unsigned := held & (amounts > 0) & cells.index.isin(shorts)).any():
+        raise InputError(
+            f"{first_cell(cells[id_name], unsigned)} is positive under a title of short positions; "
+            "make each short negative, in one table with no title"
+        )
+    kept = ~_summed_lots(cells.drop(columns=id_name), ids, amounts)
+    cells, ids, amounts = cells[kept], ids[kept], amounts[kept]
     _refuse_false_lots(cells, ids)
-    amounts = _signed(cells, amounts)
     kind, unit = _meaning(cells[column], amounts)
     of_account = re.search("account|acct", key(column))
     if (
@@ -246,7 +279,8 @@ def _positions(cells: pd.DataFrame, pooled: bool, delimiter: str | None, options
 
 def _id_column(cells: pd.DataFrame, column: str) -> str:
     """Tickers come before names. A fund's own ticker is the same in every row."""
-    others = [name for name in cells if name != column and not re.fullmatch(_SIDE, key(name))]
+    sides = _called(f"{_SIDE}|{_FLAG}|(position)?type", cells)
+    others = [name for name in cells if name != column and name not in sides]
     if not others:
         raise InputError(f"found no column of ids beside {column!r}")
     found = named("id", others)
@@ -308,18 +342,51 @@ def _amounts(
     return amounts
 
 
-def _signed(cells: pd.DataFrame, amounts: np.ndarray) -> np.ndarray:
+def _sides(column: pd.Series, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that a column calls short, and those that it calls long."""
+    name, text = key(str(column.name)), as_text(column)
+    blank = matches(text, _BLANK)
+    if re.fullmatch(_FLAG, name):
+        yes, no = matches(text, r"(?i)y|yes|t|true|x|1(?:\.0)?"), matches(text, r"(?i)n|no|f|false|0(?:\.0)?")
+        short, long = (yes, no) if "short" in name else (no, yes)
+    elif re.fullmatch(_SIDE, name):
+        short, long = matches(text, rf"{_SHORT}|-1(?:\.0)?"), matches(text, rf"{_LONG}|\+?1(?:\.0)?")
+    else:
+        short, long = matches(text, _SHORT), matches(text, _LONG)
+        plain = short.any() and (short | long | blank | ~held).all() and not re.search(_NO_SIDE, name)
+        if plain or re.fullmatch(f"(position)?type|{_VAGUE}", name):
+            return short, long
+        return matches(text, _SHORT_SALE), np.zeros_like(long)
+    if (unknown := held & ~(short | long | blank)).any():
+        raise InputError(
+            f"{first_cell(column, unknown)} under {column.name!r} is no known side; "
+            "write long or short under 'side'"
+        )
+    return short, long
+
+
+def _signed(cells: pd.DataFrame, amounts: np.ndarray, held: np.ndarray) -> np.ndarray:
     """A short may show in a column of sides, or only in the count of shares beside its value."""
     short = amounts < 0
     for name in cells:
-        text = as_text(cells[name])
-        if re.fullmatch(f"{_SIDE}|{_VAGUE}", key(name)) or matches(text, r"(?i)long|short").all():
-            short |= matches(text, _SHORT)
-            if (wrong := (amounts < 0) & matches(text, _LONG)).any():
-                raise InputError(f"{first_cell(cells[name], wrong)} stands beside a negative amount")
+        sold, bought = _sides(cells[name], held)
+        short |= sold
+        if (wrong := held & (amounts < 0) & bought).any():
+            raise InputError(f"{first_cell(cells[name], wrong)} stands beside a negative amount")
         if _kind_named(name):
-            short |= matches(text, r"\W?[-−(]\W?[\d.,]*[1-9].*|[\d.,]*[1-9][\d.,]*-")
+            short |= matches(as_text(cells[name]), r"\W?[-−(]\W?[\d.,]*[1-9].*|[\d.,]*[1-9][\d.,]*-")
     return np.where(short, -np.abs(amounts), amounts)
+
+
+def _summed_lots(cells: pd.DataFrame, ids: np.ndarray, amounts: np.ndarray) -> np.ndarray:
+    """The rows that a summary row of their id already counts."""
+    summary = _says(f"(?i)summary|aggregate|{_TOTAL}", cells, cells.columns)
+    lots = ~summary & pd.Index(ids).isin(ids[summary])
+    for item_id in dict.fromkeys(ids[lots]):
+        own = ids == item_id
+        if not np.isclose(amounts[own & lots].sum(), amounts[own & summary].sum(), 0.01):
+            raise InputError(f"the lots of {listing([item_id])} do not add up to its summary; keep either")
+    return lots
 
 
 def _refuse_false_lots(cells: pd.DataFrame, ids: np.ndarray) -> None:
@@ -392,20 +459,38 @@ def _refuse_derivatives(
             )
 
 
+def _scale(column: pd.Series) -> float:
+    """What a heading like `value ($000)` or `value (EURm)` multiplies its cells by."""
+    heading = re.sub(MONEY, " ", str(column.name).lower())
+    for scale, words in _SCALES.items():
+        if re.search(rf"(?<![a-z\d])({words})(?![a-z\d])", heading):
+            if (twice := matches(as_text(column), r"(?i).*\d ?(?:k|m[mn]?|bn?|万|亿)\W*")).any():
+                raise InputError(f"{first_cell(column, twice)} has a unit, as its heading does; keep one")
+            return scale
+    return 1
+
+
 def _meaning(column: pd.Series, amounts: np.ndarray) -> tuple[Kind, float]:
     """The kind of the amounts, and what stands for one."""
     name, gross, whole = str(column.name), np.abs(amounts).sum(), bool((amounts % 1 == 0).all())
     if matches(as_text(column), _PERCENT).any():
         return "weight", 100
+    if re.search(r"(?i)(?<![a-z])(bps?|basis.?points?)\b", name):
+        return "weight", 10_000
     if (kind := _kind_named(name)) in ("value", "shares"):
-        return kind, 1
+        return kind, 1 / _scale(column)
     if matches(as_text(column), r".*\p{Sc}.*").any():
-        return "value", 1
+        return "value", 1 / _scale(column)
     if kind is None and whole and key(name).startswith("position"):
         return "shares", 1
     # A spreadsheet holds 60% as 0.6, whatever its heading says.
-    if re.search(r"(?i)%|pct|percent", name) and gross > 3:
-        return "weight", 100
+    if re.search(r"(?i)%|pct|percent", name):
+        if gross > 3:
+            return "weight", 100
+        if abs(net := amounts.sum()) > 1.05:
+            raise InputError(
+                f"{name!r} adds up to {net:g}, which may be {net:g}% or {net:.0%}; write each amount with %"
+            )
     # 5 and 4 may be percentages. Many small weights may add up to as much, and so may a levered pair.
     largest = np.abs(amounts).max(initial=0)
     modest = largest < 1 or (largest <= 2 and abs(amounts.sum()) <= 2)
