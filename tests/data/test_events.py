@@ -129,6 +129,9 @@ def test_holidays_as_people_list_them(write):
 @pytest.mark.parametrize(
     ("kind", "size"),
     [(kind, "earnings") for kind in ("Q1 2025 Results", "Confirmed", "Earnings Conference Call", "決算", "")]
+    + [(kind, "earnings") for kind in ("Interim report and dividend", "Q1 report presentation")]
+    + [(kind, "earnings") for kind in ("Quarterly report and AGM", "Q1 2024 presentation", "Q4 & dividend")]
+    + [(kind, kind.lower()) for kind in ("Quarterly dividend", "Interim dividend", "Q1 2024 dividend")]
     + [(kind, kind.lower()) for kind in ("Ex-Dividend", "AGM", "Investor Day", "Stock Split")],
 )
 def test_a_companys_event_has_the_size_of_earnings_unless_it_says_otherwise(kind, size):
@@ -151,3 +154,35 @@ def test_one_report_under_two_names_and_spellings_counts_once():
     assert rows(EventIndex(pd.DataFrame(frame), None).of("BRK-B")) == [
         ("BRK-B", "2024-05-03", "unknown", "earnings")
     ]
+
+
+def test_a_timing_is_read_in_capitals_too():
+    said = {"symbol": "KO", "date": pd.date_range("2024-04-01", periods=4), "timing": ["AM", "B", "PM", "A"]}
+    assert as_events(said)["timing"].tolist() == ["before_open"] * 2 + ["after_close"] * 2
+
+
+@pytest.mark.parametrize("timed", [False, True])
+@pytest.mark.parametrize(
+    ("days", "other"),
+    [
+        ("Apr 23, 2024 - Apr 26, 2024", "Apr 30, 2024"),
+        ("Apr 23, 2024 10:59 AM - Apr 26, 2024 12:00 PM", "Apr 30, 2024"),
+        ("2024-04-23 to 2024-04-26", "2024-04-30"),
+        ("23.04.2024–26.04.2024", "30.04.2024"),
+    ],
+)
+def test_a_range_of_dates_is_its_first_day(notes, days, other, timed):
+    events = as_events(
+        {"symbol": ["TSLA", "KO"], "Earnings Date": [days, other]} | ({"when": "amc"} if timed else {})
+    )
+    assert [row[:3] for row in rows(events)] == [
+        ("TSLA", "2024-04-23", "unknown"),
+        ("KO", "2024-04-30", "after_close" if timed else "unknown"),
+    ]
+    assert "is a range" in notes.text
+
+
+@pytest.mark.parametrize("days", ["Apr 23 - Apr 26, 2024", "Apr 23-26, 2024", "23-26 Apr 2024"])
+def test_a_shortened_range_is_refused(days):
+    with pytest.raises(InputError, match="range; give one date"):
+        as_events({"symbol": ["TSLA", "KO"], "Earnings Date": [days, "Apr 30, 2024"]})

@@ -46,7 +46,13 @@ _TIMING = re.compile(
 )
 _KIND = re.compile(r"kind|(event)?type|event(name|kind)?|category")
 _RESULT = re.compile(r".*(eps|surprise|earning).*")
-_REPORT = re.compile(r"earning|result|guidance|trading (update|statement)|決算|業績|业绩|财报|실적|zahlen")
+_REPORT = re.compile(
+    r"earning|result|guidance|trading (update|statement)|決算|業績|业绩|财报|[季年]报|실적|zahlen|bericht"
+    r"|(?<!dividend )report(?! ?date)|rapport|financial statement|financials(?! conf)|accounts|figures"
+    r"|\b10-?[qk]\b|\b(q[1-4]|[1-4]q|h[12]|fy|quarter(ly)?|interim|(half|full).year)"
+    r"[ \d]*(and |[&+,/]|presentation|call|release|update|sales)"
+)
+"""A period alone tells nothing, since dividends are quarterly too."""
 _MINOR = re.compile(
     r"divid|(?<![a-z])(ex.?(div|date)|div|[ae]gm|fed|cpi|ppi|gdp|nfp|ecb|minor|other)(?![a-z])|split|spin.?off"
     r"|buy.?back|coupon|distribution|record date|pay(ment)?.?date|meeting|(?<!earnings )conference(?! call)"
@@ -61,6 +67,9 @@ _WORDS = {
     "unknown": r"|unknown|tns|tas|tb[ad]|na|nan|none|null|unspecified|notsupplied|unconfirmed",
 }
 _CLOCK = r"\d\d?(?::\d\d|\s*[AaPp]\.?[Mm]).*"
+_DAY = r"(?:\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|[\w.]+[ -][\w.,]+[ -]\d{4})"
+_RANGE = rf"({_DAY})(?:[ ,T][^-–]*)?\s*(?:[-–—~]|to)\s*{_DAY}.*"
+_SHORT_RANGE = r".*\d\.?(?: - |\s*(?:[–—~]|to)\s*).*\d.*|(?:.* )?\d\d?-\d\d?,? .*\d{4}"
 _TELLING = r"(?i)bmo|amc|盘[前后]|(?:time-)?(?:before|after|pre|post).{0,5}(?:market|open|close|hours|bell).*"
 _CODE = r"[A-Z0-9]*[A-Z][A-Z0-9.-]{0,8}|\d{4,6}(?:\.[A-Z]+)?"
 _AMERICAN = re.compile(r"[A-Za-z]{1,5}([.-][A-Za-z])?|")
@@ -179,8 +188,14 @@ def _events(options: ReadOptions, calendar: str | None, table: Table, report: Fi
     parts = []
     for date in dates:
         own = cells[dated_rows(cells, cells[date], report)]
+        if (ranged := matches(as_text(own[date]), _RANGE)).any():
+            report.note(f"{first_cell(own[date], ranged)} is a range; each is taken as its first day")
+            own[date] = text_of(own[date]).str.replace(f"^{_RANGE}$", r"\1", regex=True)
+            own[timings] = own[timings].astype("string").mask(pd.Series(ranged, own.index), "", axis=0)
         stamps = written_stamps(own[date], options.date_order)
         if (unread := unread_stamps(stamps, own[date], max(len(own) / 10, len(own) > 1))).any():
+            if (ranged := unread & matches(as_text(own[date]), _SHORT_RANGE)).any():
+                raise InputError(f"{first_cell(own[date], ranged)} seems to be a range; give one date")
             report.drop("its date cannot be read", own.index, unread)
             report.note(f"{first_cell(own[date], unread)} is not a date, so that row is no event")
             own, stamps = own[~unread], stamps.take(~unread)
@@ -304,7 +319,7 @@ def _only_id(table: Table, others: pd.DataFrame, options: ReadOptions, report: F
 
 def _from_words(said: pd.Series, report: FileReport) -> np.ndarray:
     codes, words = pd.factorize(said)
-    spelled = [key(word).removeprefix("time") for word in words]
+    spelled = [key(word.lower()).removeprefix("time") for word in words]
     found = [next((t for t, like in _WORDS.items() if re.fullmatch(like, word)), "") for word in spelled]
     timing = np.array(found, object)[codes]
     if (odd := timing == "").any():
