@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 #include <vector>
 
@@ -77,10 +78,10 @@ struct Prior {
 
 // As `EventColumns` holds them.
 struct Events {
-  Array<int64_t> dates, timings, kinds, earnings, offsets;
+  Array<int64_t> dates, timings, kinds, earnings, general, offsets;
 
   explicit Events(py::handle from) {
-    FIELD(dates), FIELD(timings), FIELD(kinds), FIELD(earnings), FIELD(offsets);
+    FIELD(dates), FIELD(timings), FIELD(kinds), FIELD(earnings), FIELD(general), FIELD(offsets);
   }
 };
 
@@ -109,10 +110,11 @@ Hits place(const Events& events, int64_t window, const Prior& prior) {
   const auto after = [&](int64_t time) {
     return std::upper_bound(ends.begin(), ends.end(), time) - ends.begin();
   };
+  // How much of a report the series already has on the spans that stop at each bar.
+  std::map<int64_t, double> reported;
   for (size_t event = 0; event < hits.rows.size(); ++event) {
     const int64_t midnight = dates[hits.rows[event]], timing = events.timings.data()[hits.rows[event]];
     const bool during = timing == kDuring;
-    const double weight = timing == kUnknown ? 0.5 : 1;
     for (int late = timing == kAfterClose; late <= (timing == kAfterClose || timing == kUnknown); ++late) {
       const int64_t first = after(midnight + (late ? prior.closes : prior.opens * during));
       if (first == 0 || first == bars) continue;
@@ -125,6 +127,13 @@ Hits place(const Events& events, int64_t window, const Prior& prior) {
         const int64_t stop = during ? midnight + prior.closes : day + prior.opens;
         length = std::max<int64_t>(after(stop) + !during - first, 1);
         in_full = stop > ends.back() ? std::max<double>(length, prior.per_day) : length;
+      }
+      double weight = timing == kUnknown ? 0.5 : 1;
+      if (events.earnings.data()[hits.rows[event]] && !events.general.data()[hits.rows[event]]) {
+        // A release after the close and its call the next morning are one report.
+        double& so_far = reported[first + length];
+        so_far += weight = std::min(weight, 1 - so_far);
+        if (weight == 0) continue;
       }
       hits.spans.push_back(
           {int64_t(event), first - 1, std::min(first + length, bars) - 1, weight, weight / in_full});

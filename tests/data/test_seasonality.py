@@ -306,3 +306,15 @@ def test_saved_models_keep_the_factors_that_they_were_trained_with(spring, minut
     events = events_on(dates, ["during", "unknown", "after_close", "before_open", "unknown"])
     history = series(bars_on(spring, minutes) if minutes else spring, events=events)
     np.testing.assert_allclose(coming(history, 16)[[0, 1, 2, 13, 15]], expected, rtol=1e-8)
+
+
+@pytest.mark.parametrize("intraday", [False, True])
+def test_a_release_and_its_call_on_one_bar_count_once(intraday):
+    days = pd.bdate_range("2024-03-04", "2024-03-22")
+    stamps = bars_on(days) if intraday else pd.bdate_range(end=days[-1], periods=300)
+    releases, calls = ["2024-03-12", "2024-03-25"], ["2024-03-13", "2024-03-26"]
+    release = events_on(releases, "after_close")
+    both = as_events(pd.concat([release, events_on(calls, "before_open")]))
+    once, twice = (coming(series(stamps, events=own), 100) for own in (release, both))
+    np.testing.assert_array_equal(twice, once)
+    assert (once / coming(series(stamps), 100)).max() > 2
