@@ -17,6 +17,7 @@ from dualcast.config import canonical
 from dualcast.data import Panel, Prepared, Windows, future_notes, histories_at, nothing_to_forecast
 from dualcast.data.alignment import earlier_bars
 from dualcast.data.calendar.days import is_guess
+from dualcast.data.read.options import collected_notes
 from dualcast.errors import InputError
 from dualcast.forecaster import History, Provenance, check_levels
 from dualcast.grammar import DECILES, MAX_PATHS, MIN_PATHS, PRECISIONS
@@ -192,12 +193,14 @@ class Pipeline(ABC):
         """
         request = Request(mode, decode, seed, paths=paths)
         known = {"news": news, "events": events, "calendar": calendar, "holidays": holidays, "jumps": jumps}
-        panel = Panel.of(prices)
-        prepared = self.prepare(panel, horizon, quantiles, request, origin=origin, as_of=as_of, **known)
+        with collected_notes() as logged:
+            panel = Panel.of(prices)
+            prepared = self.prepare(panel, horizon, quantiles, request, origin=origin, as_of=as_of, **known)
         outcome = self.run(prepared.histories, horizon, prepared.run_levels, request, progress)
         forecast = prepared.assemble(outcome)
         for note in forecast.notes:
             logger.log(logging.INFO if is_guess(note) else logging.WARNING, "%s", note)
+        forecast.notes[:0] = logged
         return forecast
 
     def prepare(

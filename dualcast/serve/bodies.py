@@ -233,7 +233,7 @@ def _from_files(form: Any, limits: Limits) -> Inputs:
     with limited_to(limits.body_bytes):
         files = unpacked({name: getattr(form, name, None) for name in _FILES}, limits.body_bytes)
         prices = scan_prices(files["prices"], **_read_options(form))
-        inputs = Inputs(tracks_of(prices.frame), dict.fromkeys(prices.empty_series, "it has no prices"))
+        inputs = Inputs(tracks_of(prices.log()), dict.fromkeys(prices.empty_series, "it has no prices"))
         inputs.readings["prices"] = prices
         for name, scan, extra in (
             ("news", scan_news, {}),
@@ -242,7 +242,7 @@ def _from_files(form: Any, limits: Limits) -> Inputs:
             if name in files:
                 own = partial(scan, files[name], **extra, **_read_options(form, f"{name}_"))
                 inputs.readings[name] = with_own_options(name, own)
-                inputs.known[name] = inputs.readings[name].frame
+                inputs.known[name] = inputs.readings[name].log()
         if "holidays" in files:
             inputs.known["holidays"] = tuple(
                 sorted({*chain.from_iterable(map(as_holidays, files["holidays"]))})

@@ -18,7 +18,7 @@ from dualcast import TextMoE
 from dualcast.data import as_news, stamp_text
 from dualcast.errors import CheckpointError
 from dualcast.serve.engine import Engine
-from dualcast.serve.wire import ARROW, BULK, CSV, FAST, SLOW, Call, Limits
+from dualcast.serve.wire import ARROW, BULK, CSV, FAST, FORM, SLOW, Call, Limits
 from dualcast.serve.worker import warm_up
 
 NEWS = [
@@ -354,3 +354,22 @@ def test_a_note_on_the_calendar_reaches_the_answer_on_risk(mini, bars):
     prices = bars("A", stamps=pd.bdate_range("2039-01-03", periods=60))
     notes = ask(mini, call(prices, "risk", calendar="XSHG"))["notes"]
     assert any("XSHG lacks holidays of 2039" in note for note in notes)
+
+
+def test_the_readers_notes_reach_the_forecast_and_the_answer_to_files(mini, bars, caplog):
+    prices = bars("A")[["item_id", "timestamp", "close"]]
+    prices.loc[prices.index[-1], "close"] = np.nan
+    events = pd.DataFrame({"symbol": "A", "date": ["2025-07-31", "2025-13-45"]})
+    with caplog.at_level(logging.ERROR, "dualcast"):
+        notes = mini.forecast(prices, events=events).notes
+    assert "1 (no price)" in notes[0] and any("is not a date" in note for note in notes)
+    body = "".join(
+        f'--x\r\nContent-Disposition: form-data; name="{name}"; filename="{name}.csv"\r\n\r\n'
+        f"{table.to_csv(index=False)}\r\n"
+        for name, table in (("prices", prices), ("events", events))
+    )
+    with caplog.at_level(logging.INFO, "dualcast"):
+        assert mini.forecast(prices, events=events).notes == notes
+        assert sorted(caplog.messages) == sorted(notes)
+        said = ask(mini, Call("risk", f"{body}--x--\r\n".encode(), FORM, boundary="x"))["notes"]
+    assert notes[0] in said and any("is not a date" in note for note in said)

@@ -109,6 +109,24 @@ class ReadOptions:
 
 
 log = logging.getLogger("dualcast")
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
+
+
+@contextmanager
+def collected_notes() -> Iterator[list[str]]:
+    """The notes that this thread's readers log meanwhile, at any level of logging."""
+    notes: list[str] = []
+    token = _collected.set(notes)
+    try:
+        yield notes
+    finally:
+        _collected.reset(token)
+
+
+def _tell(note: str, level: int = logging.INFO) -> None:
+    log.log(level, "%s", note)
+    if (notes := _collected.get()) is not None and note not in notes:
+        notes.append(note)
 
 
 @dataclass
@@ -149,14 +167,14 @@ class Reading:
         if self.repeats or any(file.dropped for file in self.files):
             dropped = sum((file.dropped for file in self.files), Counter({"repeated": self.repeats}))
             counts = ", ".join(f"{count:,} ({reason})" for reason, count in dropped.items())
-            log.info("rows left out: %s; `dualcast inspect` shows where", counts)
+            _tell(f"rows left out: {counts}; `dualcast inspect` shows where")
         for note in dict.fromkeys(note for file in self.files for note in file.notes):
-            log.info("%s", terminal_text(note, 300))
+            _tell(terminal_text(note, 300))
         return self.frame
 
     def warn_of_empty_series(self) -> None:
         if self.empty_series:
-            log.warning("no prices for %s", listing(self.empty_series))
+            _tell(f"no prices for {listing(self.empty_series)}", logging.WARNING)
 
 
 def with_own_options(kind: str, scan: Callable[[], Reading]) -> Reading:
