@@ -1,7 +1,7 @@
-"""What overnight news is worth: python -m bench.news DATA EVENTS --run RUN --moe MOE.
+"""What overnight news is worth: python -m bench.news DATA EVENTS [--windows N] [--ablations].
 
-DATA holds daily US prices and their news. RUN is a training run that stopped after `--stage sft`, on whose
-examples the baselines train, and MOE an FTS-Text-MoE. The figures go to bench/results/news/.
+DATA holds daily US prices and their news. `--run` adds baselines that train on the examples of a run that
+stopped after `--stage sft`, and `--moe` an FTS-Text-MoE. The figures go to bench/results/news/.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from dualcast.evaluate.inference import compare
 from dualcast.evaluate.panel import TAILS
 from dualcast.evaluate.scores import pinball
 from dualcast.evaluate.walk import Backtest
-from dualcast.forecaster import REMOVED, SHUFFLED, History
+from dualcast.forecaster import SHUFFLED, History
 from dualcast.grammar import DECILES
 from dualcast.pipeline.base import Request
 
@@ -80,15 +80,13 @@ def masked(news: pd.DataFrame) -> pd.DataFrame:
     return news.assign(text=texts)
 
 
-def variants(model: DualCast, news: pd.DataFrame, run: Path | None) -> list[Variant]:
-    default, real, nameless = model.forecaster().predict, NewsIndex(news), NewsIndex(masked(news))
+def ablations(model: DualCast, news: pd.DataFrame) -> dict[str, Predict]:
+    real, nameless = NewsIndex(news), NewsIndex(masked(news))
 
     def seeing(change: Callable[[Any], History]) -> Predict:
-        return lambda histories, *rest: default(list(map(change, histories)), *rest)
+        return lambda histories, *rest: model.predict(list(map(change, histories)), *rest)
 
-    predictors = {
-        "fast": model.forecaster(mode="fast").predict,
-        "dualcast-mini": default,
+    return {
         "SFT": model.forecaster(adapter="sft").predict,
         "no gate": model.forecaster(mode="slow").predict,
         "known at the close": seeing(
@@ -98,10 +96,6 @@ def variants(model: DualCast, news: pd.DataFrame, run: Path | None) -> list[Vari
             lambda own: replace(own, news=nameless.known(own.item_id, own.as_of), item_id="ACME")
         ),
     }
-    if run:
-        predictors |= {"count": Baseline(model, run, True), "bag of words": Baseline(model, run, False)}
-    controls = [Variant(control, model, default, control) for control in (SHUFFLED, REMOVED)]
-    return [Variant(name, model, predict) for name, predict in predictors.items()] + controls
 
 
 def against(result: Backtest, rival: str, since: str | None = None) -> dict[str, Any]:
@@ -167,34 +161,48 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("--start", default="2024-07-01")
     parser.add_argument("--end", default="2026-06-30")
+    parser.add_argument("--windows", type=int, default=3000, help="the most in each sample")
+    parser.add_argument(
+        "--ablations", action="store_true", help="also without GRPO, the gate, names or the night"
+    )
     parser.add_argument("--output", type=Path, default=RESULTS / "us_daily.json")
     args = parser.parse_args()
     prices, news, events = read_prices(args.data), read_news(args.data), read_events(args.events)
     model = DualCast.from_pretrained(args.model)
     model.reader.states.remembered = 2**20  # The variants read the same items.
-    models, routed = variants(model, news, args.run), []
+    fast, routed = model.forecaster(mode="fast"), []
 
     def counted(histories: Sequence[History], *rest: Any) -> np.ndarray:
         routed.extend(model.wants_revision(history, Request()) for history in histories)
-        return models[0].predict(histories, *rest)
+        return fast.predict(histories, *rest)
 
-    options = {"news": news, "horizons": [1], "start": args.start, "end": args.end, "windows": 10**5}
-    options |= {"as_of": "open", "news_within": 0, "allow_in_sample": args.start < "2024-07-01"}
+    predictors = {"fast": fast.predict, model.name: model.predict}
+    if args.ablations:
+        predictors |= ablations(model, news)
+    if args.run:
+        predictors["count"] = Baseline(model, args.run, True)
+        predictors["bag of words"] = Baseline(model, args.run, False)
+    real = [Variant(name, model, predict) for name, predict in predictors.items()]
+    shuffled = Variant(SHUFFLED, model, model.predict, SHUFFLED)
     second = [TextMoE.from_pretrained(args.moe).forecaster(name="FTS-Text-MoE")] if args.moe else []
-    plain = backtest(prices, [replace(models[0], predict=counted), *models[1:], *second], **options)
-    scheduled = [own for own in models if own.name not in ("names masked", SHUFFLED, REMOVED)]
+    options = {"news": news, "horizons": [1], "start": args.start, "end": args.end, "windows": args.windows}
+    options |= {"as_of": "open", "news_within": 0, "allow_in_sample": args.start < "2024-07-01"}
+    plain = backtest(prices, [replace(real[0], predict=counted), *real[1:], shuffled, *second], **options)
+    scheduled = backtest(prices, real, events=events, **options)
+    nights = backtest(prices, [*real, shuffled], events=events, events_within=1, **options)
     figures = {
         "routed": 100 * np.mean(routed),
         "no events": against(plain, "fast"),
         "no events, after the backbone's release": against(plain, "fast", RELEASE)
         if args.end > RELEASE
         else None,
-        "no events, against SFT": against(plain, "SFT"),
-        "no events, against the bag of words": against(plain, "bag of words") if args.run else None,
-        "events": against(backtest(prices, scheduled, events=events, **options), "fast"),
-        "earnings nights": against(
-            backtest(prices, models, events=events, events_within=1, **options), "fast"
-        ),
+        "events": against(scheduled, "fast"),
+        "earnings nights": against(nights, "fast"),
+        **{
+            f"no events, against {name}": against(plain, name)
+            for name in ("SFT", "bag of words", SHUFFLED)
+            if name in plain.forecasts
+        },
         "invented headlines": invented(model, prices, Path(__file__).with_name("headline_pairs.toml")),
     }
     args.output.parent.mkdir(parents=True, exist_ok=True)
