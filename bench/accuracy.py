@@ -17,6 +17,7 @@ RESULTS = Path(__file__).parent / "results" / "accuracy"
 HORIZONS = ("1", "5", "16", "64")
 REFERENCE = "garch-t"
 LOSSES = ("pinball", "tails")
+_SIMPLE = ("no-change", "drift", "ewma")
 _PROTOCOL = (
     "first_origin",
     "last_origin",
@@ -172,7 +173,7 @@ def tables(sets: Sets) -> Iterator[str]:
                 [name, rival, *(_interval(own[score].get(h)) for h in HORIZONS)]
                 for name, one in sets.items()
                 for rival, own in one["against"].items()
-                if any(own[score].values())
+                if rival not in _SIMPLE and any(own[score].values())
             ],
         )
     yield _table(
@@ -189,11 +190,11 @@ def tables(sets: Sets) -> Iterator[str]:
                 _row(own["mape"], "+z.1f"),
             ]
             for name, model, own in models
-            if model not in ("no-change", "drift", "ewma")
+            if model not in _SIMPLE
         ],
     )
     for name, one in sets.items():
-        shown = [model for model in one["models"] if model not in ("no-change", "drift", "ewma")]
+        shown = [model for model in one["models"] if model not in _SIMPLE]
         rows = [
             [
                 row["name"],

@@ -187,27 +187,27 @@ def main() -> None:
     second = [TextMoE.from_pretrained(args.moe).forecaster(name="FTS-Text-MoE")] if args.moe else []
     options = {"news": news, "horizons": [1], "start": args.start, "end": args.end, "windows": args.windows}
     options |= {"as_of": "open", "news_within": 0, "allow_in_sample": args.start < "2024-07-01"}
+    figures: dict[str, Any] = {}
+
+    def keep(name: str, found: Any) -> None:
+        """After each part, since a run is long."""
+        figures[name] = found
+        args.output.parent.mkdir(parents=True, exist_ok=True)
+        args.output.write_text(json.dumps(figures, indent=1) + "\n")
+        print(name, json.dumps(found), flush=True)
+
     plain = backtest(prices, [replace(real[0], predict=counted), *real[1:], shuffled, *second], **options)
-    scheduled = backtest(prices, real, events=events, **options)
-    nights = backtest(prices, [*real, shuffled], events=events, events_within=1, **options)
-    figures = {
-        "routed": 100 * np.mean(routed),
-        "no events": against(plain, "fast"),
-        "no events, after the backbone's release": against(plain, "fast", RELEASE)
-        if args.end > RELEASE
-        else None,
-        "events": against(scheduled, "fast"),
-        "earnings nights": against(nights, "fast"),
-        **{
-            f"no events, against {name}": against(plain, name)
-            for name in ("SFT", "bag of words", SHUFFLED)
-            if name in plain.forecasts
-        },
-        "invented headlines": invented(model, prices, Path(__file__).with_name("headline_pairs.toml")),
-    }
-    args.output.parent.mkdir(parents=True, exist_ok=True)
-    args.output.write_text(json.dumps(figures, indent=1) + "\n")
-    print(json.dumps(figures, indent=1))
+    keep("routed", 100 * np.mean(routed))
+    for rival in "fast", SHUFFLED, "SFT", "bag of words":
+        if rival in plain.forecasts:
+            keep(f"no events, against {rival}", against(plain, rival))
+    if args.end > RELEASE:
+        keep("no events, after the backbone's release", against(plain, "fast", RELEASE))
+    keep(
+        "earnings nights", against(backtest(prices, real, events=events, events_within=1, **options), "fast")
+    )
+    keep("invented headlines", invented(model, prices, Path(__file__).with_name("headline_pairs.toml")))
+    keep("events", against(backtest(prices, real, events=events, **options), "fast"))
 
 
 if __name__ == "__main__":
