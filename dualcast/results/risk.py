@@ -15,6 +15,7 @@ from dualcast.data import Windows, joined_future
 from dualcast.data.alignment import Cohort, abroad, strays_of
 from dualcast.data.book import Holdings
 from dualcast.data.calendar.schedule import all_stamps, schedule_of
+from dualcast.data.locales import locale_table
 from dualcast.data.read.weights import as_book
 from dualcast.data.stamps import stamp_text
 from dualcast.display import named_reasons, terminal_table, terminal_text
@@ -101,13 +102,9 @@ def _check_cash(history: History, currency: str | None) -> None:
             f"{name} trades on {market}, where prices may be in {_MINOR_UNITS[market]} and cannot be "
             "added to cash. Give weights, or values in one currency"
         )
-    if currency is not None:
-        from babel.core import get_global
-        from babel.numbers import get_territory_currencies
-
-        country = get_global("zone_territories").get(str(schedule.market.zone))
-        if country and currency not in (own := get_territory_currencies(country)):
-            raise InputError(f"the cash is in {currency}, and {name} trades in {own[0]}; convert the cash")
+    own = locale_table("currencies").get(str(schedule.market.zone))
+    if currency and own and currency != own:
+        raise InputError(f"the cash is in {currency}, and {name} trades in {own}; convert the cash")
 
 
 class Portfolio(NamedTuple):

@@ -18,6 +18,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dualcast.data.locales import locale_table
 from dualcast.data.read.cells import as_text, first_cell, matches
 from dualcast.data.stamps import DAY, Stamps, in_zones, zones_named
 from dualcast.errors import InputError
@@ -51,7 +52,6 @@ _FILLERS = frozenset(
 _ERAS = {"令和": 2018, "r": 2018, "平成": 1988, "h": 1988, "昭和": 1925, "s": 1925, "民國": 1911}
 _ENGLISH = "january february march april may june july august september october november december"
 _WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday"
-_LANGUAGES = "de fr es pt it nl pl tr ru uk cs sk sv da nb fi el hu ro bg hr sl id ms th ar he hi ja ko zh"
 _WEEKDAY = 0
 _EVERY_YEAR = "the two-digit years span a century, so theirs was taken from the rows' order"
 _EXCEL_EPOCH = np.datetime64("1899-12-30", "us")
@@ -272,7 +272,9 @@ def _days(rests: list[str], surely: bool = True) -> list[_Day]:
     words = {word.casefold() for word in _words(" ".join(rests)) if not zones_named(word)} - _FILLERS
     vocabulary = _vocabulary("en")
     if words - vocabulary.keys() - {"pm", "p", "m", "q", "w"}:
-        known = [{word: v[word] for word in words if word in v} for v in map(_vocabulary, _LANGUAGES.split())]
+        known = [
+            {word: v[word] for word in words if word in v} for v in map(_vocabulary, locale_table("dates"))
+        ]
         most = max(map(len, known))
         best = [meanings for meanings in known if len(meanings) == most][: None if surely else 1]
         # Listopad is November in Poland and October in Croatia.
@@ -284,23 +286,8 @@ def _days(rests: list[str], surely: bool = True) -> list[_Day]:
 @cache
 def _vocabulary(language: str) -> dict[str, int]:
     """The number of each month, and _WEEKDAY for each day of the week, by its name or the start of it."""
-    names = [
-        *((name, _WEEKDAY) for name in _WEEKDAYS.split()),
-        *zip(_ENGLISH.split(), range(1, 13), strict=True),
-    ]
-    if language != "en":
-        from babel import Locale
-
-        locale = Locale(language)
-        names = [
-            (_tidy(name).casefold().strip("."), number if table is locale.months else _WEEKDAY)
-            for table in (locale.days, locale.months)
-            for context in ("format", "stand-alone")
-            for width in ("wide", "abbreviated")
-            for number, name in table[context][width].items()
-        ]
-        names = [(word, at) for name, at in names for word in _words(name) if word not in _FILLERS]
-        names += [("mrz", 3), ("maerz", 3)] * (language == "de")
+    groups = [_WEEKDAYS, *_ENGLISH.split()] if language == "en" else locale_table("dates")[language]
+    names = [(name, at) for at, group in enumerate(groups) for name in group.split()]
     starts = [(name[:length], at) for name, at in names for length in range(3, len(name))]
     months: dict[str, set[int]] = {}
     for start, at in starts:
