@@ -105,9 +105,7 @@ def rewards(
 
 
 _BIAS_RATE_FACTOR = 15.0
-"""Every rollout informs a tilt's biases of spread, so they can take longer steps than the other weights."""
-_DIRECTION = 0
-"""The bias that moves the mean return."""
+"""Every rollout informs a tilt's four biases, so they can take longer steps than the other weights."""
 
 
 def grpo_stage(
@@ -147,10 +145,6 @@ def grpo_stage(
             divergence += kl.detach()
             surrogate = clipped_loss(nats, nats.new_tensor(sampled), nats.new_tensor(credit), config.clip)
             yield surrogate.sum() / choices + config.kl_weight * kl
-        # A batch shares a date, so its mean outcome is luck. Chasing it gave every series a drift, largest
-        # in the volatile ones, which drowned the drift that their news foretold.
-        if (tilt := policy.adapter.tilt) and tilt.bias.grad is not None:
-            tilt.bias.grad[_DIRECTION] = 0
         metrics.update(earned.means(), kl=world.add_up(divergence).item())
 
     def validate() -> dict[str, float]:
