@@ -14,6 +14,7 @@ from scipy.signal import lfilter
 from dualcast import DualCast
 from dualcast.cli import main
 from dualcast.model.checkpoint import BUNDLED
+from dualcast.ops.forecast import simulate
 
 
 @pytest.fixture(scope="module")
@@ -152,6 +153,19 @@ def test_the_fans_edges_are_smooth(mini):
     slopes = np.diff(np.log(forecast.quantiles[:, 4:]), axis=1) / np.diff(np.sqrt(np.arange(5, 65)))[:, None]
     assert (slopes * [-1, 1] > 0).all()
     assert ((abs(np.diff(slopes, axis=1)) > 0.01 * abs(slopes[:, 1:])).sum(1) <= 4).all()
+
+
+def test_between_knots_quantiles_are_near_those_of_the_walks_even_across_an_event(mini, walks):
+    ((_, (tables, readouts, dynamics, *_)),) = (
+        mini.forecast(walks[:700], 64).source.parts
+    )
+    scales, levels = np.ones_like(dynamics.scales), np.array([0.025, 0.1, 0.5, 0.9, 0.975])
+    scales[:, 6], scales[:, 40] = 4, 4
+    ours = whole(tables, readouts, dynamics._replace(scales=scales), 0, 32_768, 64, levels)
+    errors = (ours.quantiles[0] - np.quantile(ours.walks[0], levels, 1).T) / ours.walks[0].std(
+        1, keepdims=True
+    )
+    assert abs(errors).max() < 0.15 and abs(errors).mean() < 0.03
 
 
 def test_a_cash_funds_drift_is_followed(mini):

@@ -14,6 +14,7 @@ from bench import load
 from dualcast import DualCast
 from dualcast.model.checkpoint import MARKERS
 from dualcast.ops import backends
+from dualcast.ops.forecast import simulate
 from dualcast.pipeline.base import Request
 from dualcast.runtime.cpu import CpuRuntime
 
@@ -43,11 +44,15 @@ def bars(walks):
 def test_the_native_call_is_the_torch_runtime_up_to_int8(models, bars, select_isa, isa):
     select_isa(isa)
     assert [isinstance(model.runtime, CpuRuntime) for model in models] == [True, False]
-    (_, ours), (_, expected) = (model.forecast(bars, 40).source.parts[0] for model in models)
-    first = ours.readouts[:1]
-    assert np.linalg.norm(first - expected.readouts) < 0.05 * np.linalg.norm(first)
-    ours, expected = (np.log(model.forecast(bars, 40, paths=8192).quantiles) for model in models)
-    assert (abs(ours - expected) < 0.03 * np.ptp(expected, axis=-1, keepdims=True)).all()
+    windows, levels = models[0].forecast(bars).histories, np.array([0.1, 0.5, 0.9])
+    ours = models[0].runtime.sample(models[0].runtime.read(windows, 40), 40, levels, 0, 100)
+    _, readouts, dynamics, *_ = ours.paths
+    for at in range(len(windows)):
+        expected = models[1].runtime.sample(models[1].runtime.read(windows.take([at]), 40), 40, levels, 0, 100).paths
+        assert np.linalg.norm(readouts[at] - expected.readouts) < 0.05 * np.linalg.norm(readouts[at])
+        assert all(np.array_equal(own[at], other[0]) for own, other in zip(dynamics[:2], expected.dynamics, strict=False))
+    reference = simulate(ours.paths.tables, readouts, dynamics, 0, 100, 40, levels, backend="cpp")
+    assert np.array_equal(ours.quantiles, reference.quantiles)
 
 
 @pytest.mark.parametrize("decode", ["sample", "greedy"])

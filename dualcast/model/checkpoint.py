@@ -48,7 +48,8 @@ class _Saved:
         self.config, self._arrays, self.module = config, arrays, cache(build)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return self._arrays
+        """Once it is built, the module may have been changed."""
+        return self.module().arrays() if self.module.cache_info().currsize else self._arrays
 
 
 class _Part(Generic[Module]):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.internals import create_dataframe_from_blocks
 import pyarrow as pa
 
 from dualcast.data import Panel, Windows, joined_future, stamp_text
@@ -110,7 +111,7 @@ class Forecast:
         ]
         # The constructor's checks would take longer than the forecast.
         rows = pd.RangeIndex.from_range(range(self.median.size))
-        return pd.api.internals.create_dataframe_from_blocks(blocks, rows, _header(*self.levels).view())
+        return create_dataframe_from_blocks(blocks, rows, _header(*self.levels).view())
 
     def columns(self) -> dict[str, Any]:
         """Those of `to_frame` as arrays, without the cost of a frame."""

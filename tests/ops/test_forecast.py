@@ -139,20 +139,6 @@ def test_the_summed_first_step_is_that_of_many_drawn_paths_whatever_the_seed(tab
     assert np.array_equal(ours.quantiles, other.quantiles)
 
 
-def test_between_knots_quantiles_are_near_those_of_the_walks_even_across_an_event(walks):
-    """With a trained model, since random heads give neighbouring bars and patches nothing in common."""
-    ((_, (tables, readouts, dynamics, *_)),) = (
-        DualCast.from_pretrained().forecast(walks[:700], 64).source.parts
-    )
-    scales, levels = np.ones_like(dynamics.scales), np.array([0.025, 0.1, 0.5, 0.9, 0.975])
-    scales[:, 6], scales[:, 40] = 4, 4
-    ours = whole(tables, readouts, dynamics._replace(scales=scales), 0, 32_768, 64, levels)
-    errors = (ours.quantiles[0] - np.quantile(ours.walks[0], levels, 1).T) / ours.walks[0].std(
-        1, keepdims=True
-    )
-    assert abs(errors).max() < 0.15 and abs(errors).mean() < 0.03
-
-
 def test_paths_draw_each_summary_as_often_as_the_head_says_and_remember_their_volatility(tables):
     readouts, _ = problem(series=1)
     plain = Dynamics(np.ones((1, 32), np.float32), np.float32([[0, 0, 0, 1, 1, 9]]), VolatilityFilter())
