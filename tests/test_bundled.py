@@ -14,7 +14,6 @@ from scipy.signal import lfilter
 from dualcast import DualCast
 from dualcast.cli import main
 from dualcast.model.checkpoint import BUNDLED
-from dualcast.ops.forecast import simulate
 
 
 @pytest.fixture(scope="module")
@@ -156,9 +155,7 @@ def test_the_fans_edges_are_smooth(mini):
 
 
 def test_between_knots_quantiles_are_near_those_of_the_walks_even_across_an_event(mini, walks):
-    ((_, (tables, readouts, dynamics, *_)),) = (
-        mini.forecast(walks[:700], 64).source.parts
-    )
+    ((_, (tables, readouts, dynamics, *_)),) = mini.forecast(walks[:700], 64).source.parts
     scales, levels = np.ones_like(dynamics.scales), np.array([0.025, 0.1, 0.5, 0.9, 0.975])
     scales[:, 6], scales[:, 40] = 4, 4
     ours = whole(tables, readouts, dynamics._replace(scales=scales), 0, 32_768, 64, levels)

@@ -48,9 +48,14 @@ def test_the_native_call_is_the_torch_runtime_up_to_int8(models, bars, select_is
     ours = models[0].runtime.sample(models[0].runtime.read(windows, 40), 40, levels, 0, 100)
     _, readouts, dynamics, *_ = ours.paths
     for at in range(len(windows)):
-        expected = models[1].runtime.sample(models[1].runtime.read(windows.take([at]), 40), 40, levels, 0, 100).paths
+        expected = (
+            models[1].runtime.sample(models[1].runtime.read(windows.take([at]), 40), 40, levels, 0, 100).paths
+        )
         assert np.linalg.norm(readouts[at] - expected.readouts) < 0.05 * np.linalg.norm(readouts[at])
-        assert all(np.array_equal(own[at], other[0]) for own, other in zip(dynamics[:2], expected.dynamics, strict=False))
+        assert all(
+            np.array_equal(own[at], other[0])
+            for own, other in zip(dynamics[:2], expected.dynamics, strict=False)
+        )
     reference = simulate(ours.paths.tables, readouts, dynamics, 0, 100, 40, levels, backend="cpp")
     assert np.array_equal(ours.quantiles, reference.quantiles)
 

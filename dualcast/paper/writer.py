@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -118,7 +118,6 @@ class Writer:
         self._returns, self._log_volatility = (
             torch.from_numpy(own).to(language.device) for own in (regimes.returns, regimes.log_volatility)
         )
-        self._heads = None if tilt else Heads(language.vocabulary)
         self._biases: dict[int, Tensor] = {}
         self._name, self._lock = object(), ForkSafeLock()
         advice = language.backbone.generation if language.prompter.chat.thinks else {}
@@ -126,6 +125,11 @@ class Writer:
         """How the backbone's makers ask that its thinking be drawn, since Qwen3's greedy thinking loops."""
         if advice.get("do_sample"):
             self._thinking = Nucleus(**{key: advice[key] for key in Nucleus._fields if advice.get(key)})
+
+    @cached_property
+    def _heads(self) -> Heads:
+        """Only a writer that forecasts without a tilt has any: a teacher writes text alone."""
+        return Heads(self.language.vocabulary)
 
     @torch.no_grad()
     def refresh(self, adapter: Adapter) -> None:
@@ -259,7 +263,7 @@ class Writer:
         tokens = torch.zeros(len(anchors), REVISED_PATCHES, TYPES, dtype=torch.int64, device=anchors.device)
         for position in range(FORECAST_TOKENS):
             patch, kind = divmod(position, TYPES)
-            if self._heads:
+            if not tilt:
                 shares[:, patch, kind] = self._heads.draw(replies.states, kind, None)[1]
             own = shares[:, patch, kind]
             if uniforms is not None:

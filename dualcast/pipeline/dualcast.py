@@ -358,7 +358,9 @@ class Studied(Configured):
         """
         model, levels = self.model, np.array([*check_levels(horizon, quantiles), 0.5])
         request, last = self.request_for(levels), np.array([history.close[-1] for history in histories])
-        unrevised = model.run(Windows.of(histories), horizon, levels, replace(request, mode="fast"), False).quantiles
+        unrevised = model.run(
+            Windows.of(histories), horizon, levels, replace(request, mode="fast"), False
+        ).quantiles
         results = {name: unrevised.copy() for name in self.variants}
         for name in self.variants[1:]:
             seen, own = (

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.internals import create_dataframe_from_blocks
 import pyarrow as pa
+from pandas.api.internals import create_dataframe_from_blocks
 
 from dualcast.data import Panel, Windows, joined_future, stamp_text
 from dualcast.data.as_of import moment_text

@@ -56,12 +56,16 @@ def fit_blend(signals: np.ndarray, deciles: np.ndarray, future: np.ndarray, plac
         )
 
     none = Blend(drift_centre=float(np.median(drift)), volatility_centre=float(np.median(volatility)))
-    weight, on_drift = _fit_one(lambda w: losses(replace(none, drift_weight=w)), drift.std(), clusterings)
-    shifted = replace(none, drift_weight=weight)
     weight, on_volatility = _fit_one(
-        lambda w: losses(replace(shifted, volatility_weight=w)), volatility.std(), clusterings
+        lambda w: losses(replace(none, volatility_weight=w)), volatility.std(), clusterings
     )
-    blend = replace(shifted, volatility_weight=weight)
+    # A shift shows more clearly in units of the revised spread, where wild windows do not drown the calm.
+    scaled = replace(none, volatility_weight=weight)
+    _, factor = scaled.weighted(drift, volatility)
+    weight, on_drift = _fit_one(
+        lambda w: losses(replace(scaled, drift_weight=w)) / factor, drift.std(), clusterings
+    )
+    blend = replace(scaled, drift_weight=weight)
     return BlendFit(blend, (on_drift, on_volatility), float(1 - losses(blend).mean() / losses(none).mean()))
 
 

@@ -9,7 +9,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dualcast import DualCast
 from dualcast.config import VocabularyConfig
 from dualcast.model.checkpoint import BUNDLED
 from dualcast.model.one_pass import OnePassVocabulary

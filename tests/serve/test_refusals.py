@@ -113,7 +113,7 @@ def test_each_file_has_its_own_options(ask, prices):
 
 
 def test_the_page_gets_only_the_revisions_that_are_shown(ask, mini, prices, monkeypatch):
-    monkeypatch.setattr(type(mini), "wants_revision", lambda *given: True)
+    monkeypatch.setattr(type(mini), "_wanted", lambda _, windows, request: list(range(len(windows))))
     monkeypatch.setattr(Revision, "moved", property(lambda own: own.item_id == "B"))
     file = ("a.csv", prices.to_csv(index=False))
     auto, slow = (ask(in_form(route="report", prices=file, mode=mode))[1] for mode in ("auto", "slow"))
