@@ -150,8 +150,14 @@ class Bench(Settings):
     def _benchmarked(self, work: str, function: Callable[[], T], count: int) -> tuple[list[float], T]:
         """Through pytest-benchmark, so that its options save and compare these rounds."""
         (timer := self.benchmark()).group = work
-        result = timer.pedantic(lambda: self._rounds(function, 1)[1], rounds=count)
-        return list(timer.stats.stats.data), result
+        seconds: list[float] = []
+
+        def once() -> T:
+            own, result = self._rounds(function, 1)
+            seconds.extend(own)
+            return result
+
+        return seconds, timer.pedantic(once, rounds=count)
 
     def _rounds(self, function: Callable[[], T], count: int) -> tuple[list[float], T]:
         seconds = []

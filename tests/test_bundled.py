@@ -14,6 +14,7 @@ from scipy.signal import lfilter
 from dualcast import DualCast
 from dualcast.cli import main
 from dualcast.model.checkpoint import BUNDLED
+from tests.ops.test_forecast import whole
 
 
 @pytest.fixture(scope="module")

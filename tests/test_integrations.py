@@ -13,7 +13,7 @@ from skfolio.optimization import MeanRisk
 from skfolio.preprocessing import prices_to_returns
 from sktime.utils.estimator_checks import check_estimator
 
-from dualcast import DualCast
+from dualcast import DualCast, integrations
 from dualcast.errors import InputError
 from dualcast.integrations.skfolio import DualCastPrior
 from dualcast.integrations.sktime import DualCastForecaster
@@ -72,6 +72,9 @@ def test_the_docs_examples_run_on_trading_days(patch_checkpoint, tmp_path, monke
     table = PRICES[-400:].set_axis(days).set_axis(["AAPL", "KO", "MSFT", "XOM"], axis=1)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("dualcast.model.checkpoint.BUNDLED", patch_checkpoint)
+    monkeypatch.setattr(
+        integrations, "_loaded", integrations._loaded.__wrapped__
+    )  # It may hold the real one.
     table.stack().rename_axis(["date", "symbol"]).rename("close").to_csv("prices.csv")
     exec(re.search(r"## skfolio and sktime.*?```python(.*?)```", GUIDE.read_text(), re.S)[1], names := {})
     assert names["optimiser"].weights_.sum() == pytest.approx(1)

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeVar
 
@@ -45,11 +45,17 @@ class _Saved:
     """A module as it was read from its files. A forecast without torch needs no more."""
 
     def __init__(self, config: Any, arrays: dict[str, np.ndarray], build: Callable[[], Any]) -> None:
-        self.config, self._arrays, self.module = config, arrays, cache(build)
+        self.config, self._arrays, self._build = config, arrays, build
+        self._module: Any = None
+
+    def module(self) -> Any:
+        if self._module is None:
+            self._module = self._build()
+        return self._module
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Once it is built, the module may have been changed."""
-        return self.module().arrays() if self.module.cache_info().currsize else self._arrays
+        return self._arrays if self._module is None else self._module.arrays()
 
 
 class _Part(Generic[Module]):
@@ -99,8 +105,10 @@ class Checkpoint:
         folder = locate_kind(source, "DualCast")
         config, arrays = storage.load_part(folder, _PART, ModelConfig)
         settings, words = storage.load_part(folder, "tokenizer", TokenizerConfig)
-        tokenizer = _Saved(settings, words, lambda: _tokenizer(folder, settings, words))
-        vocabulary = _Saved(config.vocabulary, arrays, lambda: _vocabulary(folder, config, arrays, tokenizer))
+        tokenizer = _Saved(settings, words, partial(_tokenizer, folder, settings, words))
+        vocabulary = _Saved(
+            config.vocabulary, arrays, partial(_vocabulary, folder, config, arrays, tokenizer)
+        )
         if not config.vocabulary.one_pass:
             vocabulary.module()
         elif not np.array_equal(arrays["points"], words["summary_codebook"]):

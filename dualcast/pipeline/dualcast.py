@@ -80,7 +80,7 @@ class DualCast(Pipeline):
             device = pick_device(device)
             int8 = int8 and (precision == "int8" or gains_from_int8(device))
             dtype = None if int8 else forecast_dtype(device)
-        backbone = Frozen.open(replace(config, bits=bits), device, dtype)
+        backbone = Frozen.open(replace(config, bits=bits), device or "cpu", dtype)
         if config.adapters:
             TextTokenizer.fetch(config)
         return cls(checkpoint, backbone, int8=int8)
@@ -169,7 +169,8 @@ class DualCast(Pipeline):
         """Those that go down the slow path. Only one with news is made into a `History` to ask."""
         if request.mode != "auto" or windows.news is None:
             return list(range(len(windows) * (request.mode == "slow")))
-        return [row for row in windows.has_news.nonzero()[0] if self.wants_revision(windows[row], request)]
+        rows = windows.has_news.nonzero()[0].tolist()
+        return [row for row in rows if self.wants_revision(windows[row], request)]
 
     def wants_revision(self, history: History, request: Request) -> bool:
         if not self.config.adapters or request.mode != "auto":

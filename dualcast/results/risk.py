@@ -46,7 +46,7 @@ def tail_weights(paths: int, levels: np.ndarray) -> np.ndarray:
 def measures(returns: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """VaR, ES and volatility [3, ..., level] of simple returns [..., path]."""
     weights = tail_weights(returns.shape[-1], levels)
-    ordered = np.partition(returns, len(weights))
+    ordered = np.partition(returns, min(len(weights), returns.shape[-1] - 1))
     ordered[..., : len(weights)].sort()
     shortfall = np.einsum("...r,rl->...l", ordered[..., : len(weights)], weights)
     volatility = np.broadcast_to(ordered.std(-1, keepdims=True), shortfall.shape)
@@ -154,7 +154,7 @@ class Risk:
         if weights is None:
             return cls(joint, levels, steps, np.concatenate(figures, 1), None)
 
-        total = sum(parts)
+        total: np.ndarray = sum(parts[1:], parts[0])
         figures.append(measures(total[None], levels))
         tail = tail_weights(total.shape[-1], levels)
         worst = returns[

@@ -30,7 +30,7 @@ class CpuRuntime(OnePassRuntime):
         )
         # An embedding has the rank of its inputs, so that many numbers give its length, and its keys and
         # values need no product at the backbone's width.
-        rank, short = len(embedding) - 1, np.linalg.qr(embedding.T, "r")
+        rank, short = len(embedding) - 1, np.asarray(np.linalg.qr(embedding.T, "r"))
         short = np.pad(short, ((0, rank + 1 - len(short)), (0, 0)))
         folded = np.hstack(
             [short[:rank].T, (embedding * layers.attention_norm[0]) @ backbone.keys_and_values().T]

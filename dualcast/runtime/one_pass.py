@@ -29,9 +29,10 @@ class TablePaths(NamedTuple):
     number: int
 
     def marginals(self, rows: slice, steps: np.ndarray, kept: int) -> Marginals:
-        own = self.readouts[rows], self.dynamics.take(rows, self.tables.ahead(last := int(steps[-1])))
-        question = self.seed, self.number, last, _NO_LEVELS
-        return Marginals(*simulate(self.tables, *own, *question, chosen=steps, kept=kept)[2:])
+        last = int(steps[-1])
+        own = self.tables, self.readouts[rows], self.dynamics.take(rows, self.tables.ahead(last))
+        simulated = simulate(*own, self.seed, self.number, last, _NO_LEVELS, chosen=steps, kept=kept)
+        return Marginals(*simulated[2:])
 
 
 class OnePassRuntime(Runtime):

@@ -188,6 +188,5 @@ def decoding_tables(tokenizer: Tokenizer, log_frequency: Tensor, config: Samplin
         table,
         lifts - (frequencies * lifts).sum(1, keepdim=True),
     )
-    return DecodingTables(
-        *(part.contiguous().numpy() for part in parts), (config.memory, config.drift_likeness)
-    )
+    arrays = [part.contiguous().numpy() for part in parts]
+    return DecodingTables._make([*arrays, (config.memory, config.drift_likeness)])

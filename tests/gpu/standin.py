@@ -282,6 +282,8 @@ class _Functions(TorchFunctionMode):
         own = next((gpu for gpu in map(_gpu, _tensors(arguments)) if gpu is not None), None)
         if name in ("to", "cpu", "cuda"):
             return self._to(arguments[0], *arguments[1:] if name == "to" else [name], **options)
+        if own is not None and name == "numpy" and options.get("force"):
+            return self._to(arguments[0], "cpu").numpy(force=True)
         if own is not None and name in ("numpy", "__array__"):
             raise TypeError("can't convert a cuda tensor to numpy")
         if own is not None and name == "get_device":

@@ -199,7 +199,7 @@ def _array_bars(data: Any) -> Bars:
     try:
         several = np.ndim(data[0]) > 0
         rows = [
-            row.astype(np.float64).filled(np.nan)
+            np.ma.filled(row.astype(np.float64), np.nan)
             if isinstance(row, np.ma.MaskedArray)
             else np.asarray(row, np.float64)
             for row in (data if several else [data])
