@@ -81,7 +81,7 @@ def singles(market, number):
 def check(model, market, crowd):
     rows = pd.DataFrame(json.loads(crowd.last)["forecast"])
     expected = model.forecast(market[market["item_id"] == rows["item_id"][0]], 64)
-    assert np.array_equal(rows.iloc[:, 3:], expected.quantiles[0])
+    np.testing.assert_array_equal(rows.iloc[:, 3:], expected.quantiles[0])
 
 
 def test_many_clients(bench, mini, server, market):

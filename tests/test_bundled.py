@@ -1,6 +1,7 @@
 """dualcast-mini as it ships, on its real backbone."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -260,6 +261,19 @@ def test_a_fast_forecast_does_not_import_transformers():
         "sys.exit('transformers' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_no_bit_depends_on_the_number_of_threads():
+    """A server's workers have one each, and must answer as Python does."""
+    code = (
+        "import dualcast; model = dualcast.DualCast.from_pretrained(); "
+        "print(model.forecast([[100 + n * n % k for n in range(99)] for k in (3, 7, 11)]).quantiles.tolist())"
+    )
+    one, two = (
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"OMP_NUM_THREADS": threads})
+        for threads in "12"
+    )
+    assert one == two
 
 
 def test_its_forecasts_are_pinned():

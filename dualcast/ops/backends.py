@@ -9,13 +9,15 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from dualcast.distributed import ForkSafeLock
 from dualcast.errors import BackendError, InputError
 
 if TYPE_CHECKING:
@@ -206,3 +208,38 @@ def dense(tensor: Tensor) -> Tensor:
 def buffer(tensor: Tensor) -> np.ndarray:
     """A CPU tensor as the extension takes it. Contiguous memory is shared, not copied."""
     return tensor.detach().contiguous().numpy()
+
+
+class _OneBlasThread:
+    """BLAS's own threads spin between small products: on busy cores, risk took ten times as long.
+    Their number also changes a product's last bits.
+
+    The limit is the whole process's, so the last caller to leave lifts it. threadpoolctl lets only the thread
+    that set a limit lift it, so a thread of its own does both. A child that is forked meanwhile keeps it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = ForkSafeLock(), 0
+
+    @cached_property
+    def _libraries(self) -> Any:
+        from threadpoolctl import ThreadpoolController
+
+        return ThreadpoolController().select(user_api="blas")
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._keeper = ThreadPoolExecutor(1)
+                self._limit = self._keeper.submit(self._libraries.limit, limits=1).result()
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                with self._keeper:
+                    self._keeper.submit(self._limit.restore_original_limits).result()
+
+
+ONE_BLAS_THREAD = _OneBlasThread()

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from dualcast.grammar import PATCH, TOKENS_PER_PATCH, patches_for
+from dualcast.ops.backends import ONE_BLAS_THREAD
 from dualcast.ops.dense import COLUMNS, panels
 from dualcast.ops.dynamics import Array
 from dualcast.ops.heads import BANDS, BARRED, CLASSES, GROUP_SIZE, GROUPS, LEADS, Heads
@@ -60,8 +61,9 @@ class Tables:
             model["drift_edges"].searchsorted(points[:, 0]),
         )
         size = np.hypot(drift, volatility)
-        shapes = decode_shapes(tokenizer, model["shapes.tokens"])
-        lifts = shapes @ np.arange(PATCH, 0, -1, dtype=np.float32)
+        with ONE_BLAS_THREAD:
+            shapes = decode_shapes(tokenizer, model["shapes.tokens"])
+            lifts = shapes @ np.arange(PATCH, 0, -1, dtype=np.float32)
         shapes = shapes[np.arange(GROUPS)[:, None], lifts.argsort(kind="stable")]
         # The drift of each class, in units of its volatility.
         sums = np.bincount(classes, frequencies * drift / volatility, CLASSES)

@@ -20,9 +20,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from dualcast.data.alignment import Cohort, cohorts_of, lengthened, strays_of
 from dualcast.data.panel import Panel, Windows
 from dualcast.display import named_reasons
-from dualcast.distributed import ForkSafeLock
 from dualcast.features.seasonality import own_event_factors
-from dualcast.ops.backends import thread_count
+from dualcast.ops.backends import ONE_BLAS_THREAD, thread_count
 from dualcast.ops.forecast import Marginals
 from dualcast.results.dependence import Dependence, dependence_of
 from dualcast.seasonality_config import SeasonalityConfig
@@ -326,45 +325,11 @@ def blocks_of(values: np.ndarray, least: int = 1) -> list[slice]:
     return [slice(first, first + rows) for first in range(0, len(values), rows)]
 
 
-class _OneBlasThread:
-    """BLAS's own threads spin between small products: on busy cores, risk took ten times as long.
-
-    The limit is the whole process's, so the last caller to leave lifts it. threadpoolctl lets only the thread
-    that set a limit lift it, so a thread of its own does both. A child that is forked meanwhile keeps it.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._users = ForkSafeLock(), 0
-
-    @cached_property
-    def _libraries(self) -> Any:
-        from threadpoolctl import ThreadpoolController
-
-        return ThreadpoolController().select(user_api="blas")
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._keeper = ThreadPoolExecutor(1)
-                self._limit = self._keeper.submit(self._libraries.limit, limits=1).result()
-            self._users += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                with self._keeper:
-                    self._keeper.submit(self._limit.restore_original_limits).result()
-
-
-_ONE_BLAS_THREAD = _OneBlasThread()
-
-
 @contextmanager
 def threads() -> Iterator[Callable[[Callable[[Any], Any], list[Any]], list[Any]]]:
     """Yield a `map` that runs on as many threads as a forecast has. NumPy's loops release the lock."""
     most = thread_count()
-    with _ONE_BLAS_THREAD, ThreadPoolExecutor(most) as pool:
+    with ONE_BLAS_THREAD, ThreadPoolExecutor(most) as pool:
         yield lambda work, parts: list((pool.map if min(most, len(parts)) > 1 else map)(work, parts))
 
 

@@ -6,7 +6,7 @@ from dualcast.config import ModelConfig
 from dualcast.features.standardise import PATCH_FEATURES, Past, columns_of, filter_settings, volatility_filter
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.model.weights import Frozen
-from dualcast.ops.backends import choose, native, thread_count
+from dualcast.ops.backends import ONE_BLAS_THREAD, choose, native, thread_count
 from dualcast.ops.dense import panels
 from dualcast.ops.dynamics import Dynamics
 from dualcast.runtime.base import Sample
@@ -30,11 +30,11 @@ class CpuRuntime(OnePassRuntime):
         )
         # An embedding has the rank of its inputs, so that many numbers give its length, and its keys and
         # values need no product at the backbone's width.
-        rank, short = len(embedding) - 1, np.asarray(np.linalg.qr(embedding.T, "r"))
+        with ONE_BLAS_THREAD:
+            rank, short = len(embedding) - 1, np.asarray(np.linalg.qr(embedding.T, "r"))
+            keys_and_values = (embedding * layers.attention_norm[0]) @ backbone.keys_and_values().T
         short = np.pad(short, ((0, rank + 1 - len(short)), (0, 0)))
-        folded = np.hstack(
-            [short[:rank].T, (embedding * layers.attention_norm[0]) @ backbone.keys_and_values().T]
-        )
+        folded = np.hstack([short[:rank].T, keys_and_values])
         parts = map(panels, (model["folded.entry"][:, PATCH_FEATURES:], embedding, folded))
         self._encoder = *parts, float(short[rank, rank]) ** 2, panels(self.tables.heads.readout), layers
         self._settings, self._filter = filter_settings(self.config), volatility_filter(self.config)
