@@ -138,7 +138,8 @@ def test_planted_news_is_learned_and_shuffling_removes_the_gain(
         trend_share = 0.0
         schedule = {{ steps = 60, batch = 32, learning_rate = 0.004 }}
         [grpo]
-        schedule = {{ steps = 12, batch = 8, learning_rate = 0.0004 }}
+        # A window has one outcome, and with 8 a step their luck outweighs the gradient.
+        schedule = {{ steps = 12, batch = 32, learning_rate = 0.0004 }}
     """)
     places = ["--from", tiny_checkpoint, "--data", tmp_path / "data", "--output", tmp_path / "model"]
     options = ["--stage", "sft", "grpo", "--train-end", planted.TRAIN_END]
