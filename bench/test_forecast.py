@@ -105,7 +105,7 @@ def test_forecast(bench, mini, count, target):
     # Different models cannot agree exactly, but each band must be about that of a random walk.
     walk = 2.56 * 8 * np.diff(np.log(closes_of(check))).std(1)
     for name, own in results.items():
-        assert 0.4 < np.median(np.log(own[:, -1, -1] / own[:, -1, 0]) / walk) < 2, name
+        assert 0.5 < np.median(np.log(own[:, -1, -1] / own[:, -1, 0]) / walk) < 1.5, name
     for name, words in settings.items():
         expected = bolt.in_torch(torch.float32)(bolt_input(check))
         error = np.mean(np.abs(results[name] - expected) / (expected[..., -1:] - expected[..., :1]))
