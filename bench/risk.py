@@ -5,7 +5,7 @@
     python bench/risk.py
 
 The first scores a change to a constant on validation dates, the second writes results/risk, and the
-third prints the tables of docs/risk.md from that file.
+third prints the tables of docs/risk-accuracy.md from that file.
 """
 
 import argparse

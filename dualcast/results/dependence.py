@@ -1,6 +1,6 @@
 """How series move together, from their past alone: a few factors, and links between close relatives.
 
-No table of all pairs is held. docs/risk.md has the method, and bench/risk.py scores a change to a constant.
+No table of all pairs is held. docs/risk-accuracy.md has the method, and bench/risk.py scores a change.
 """
 
 from typing import NamedTuple

@@ -158,24 +158,33 @@ class Forecast:
         write_parts(map(part, np.split(np.arange(len(returns)), range(size, len(returns), size))), path)
 
     def risk(
-        self, weights: Any = None, levels: Sequence[float] = RISK_LEVELS, steps: Sequence[int] | None = None
+        self,
+        weights: Any = None,
+        levels: Sequence[float] = RISK_LEVELS,
+        steps: Sequence[int] | None = None,
+        **options: Any,
     ) -> pd.DataFrame:
         """A row for each series, step and level: item_id, step, level, var, es, volatility.
 
         VaR and ES are losses, as positive fractions of the value at the origin. `weights` is a dict by id, a
         frame or a path, and adds the item_id "portfolio". The steps are by default the first and the last.
+        Other keywords are those of `Risk.of`.
         """
         from dualcast.results.risk import COLUMNS
 
-        return self.risk_report(weights, levels, steps).to_frame()[COLUMNS]
+        return self.risk_report(weights, levels, steps, **options).to_frame()[COLUMNS]
 
     def risk_report(
-        self, weights: Any = None, levels: Sequence[float] = RISK_LEVELS, steps: Sequence[int] | None = None
+        self,
+        weights: Any = None,
+        levels: Sequence[float] = RISK_LEVELS,
+        steps: Sequence[int] | None = None,
+        **options: Any,
     ) -> Risk:
         """`risk` with each position's share of the portfolio's ES, to print, plot or save."""
         from dualcast.results.risk import Risk
 
-        return Risk.of(self._joint, self.failures, weights, levels, steps)
+        return Risk.of(self._joint, self.failures, weights, levels, steps, **options)
 
     def scenarios(self, step: int | None = None) -> pd.DataFrame:
         """Simple returns up to `step`, by default the last: a row for each path, a column for each series."""

@@ -23,7 +23,7 @@ def test_the_docs_give_every_saved_comparison_with_a_rival():
 
 
 def test_the_docs_portfolio_scores_are_the_saved_ones():
-    shown = rows((DOCS / "risk.md").read_text("utf-8").partition("## Measured")[2])
+    shown = rows((DOCS / "risk-accuracy.md").read_text("utf-8").partition("## Measured")[2])
     saved = rows(risk.tables(json.loads(risk.RESULTS.read_text("utf-8"))))
     scores = [row for row in shown if row[-1][0] in "+-"]
     assert scores and all(row in saved for row in scores)
