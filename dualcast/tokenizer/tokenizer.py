@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,10 +33,17 @@ class TokenizerReport:
     patches: int
     error: tuple[float, ...]
     """Mean squared error: of the standardised return for S; of the shape decoded from levels up to each L."""
-    active: tuple[float, ...]
-    """Share of the codes that are used."""
-    peak_load: tuple[float, ...]
-    """Use of the commonest code, over the uniform share."""
+    loads: tuple[tuple[float, ...], ...] = field(repr=False)
+    """Each code's use over an even share."""
+
+    @property
+    def active(self) -> tuple[float, ...]:
+        """Share of the codes that are used."""
+        return tuple(np.greater(self.loads, 0).mean(1).tolist())
+
+    @property
+    def peak_load(self) -> tuple[float, ...]:
+        return tuple(map(max, self.loads))
 
     @property
     def shape_error(self) -> float:
@@ -84,7 +91,7 @@ class Tokenizer(nn.Module):
 
     def encode(self, patches: np.ndarray) -> np.ndarray:
         """Log returns [..., 16] to tokens [..., 4]."""
-        return self._operator().encode(patches)
+        return self.operator().encode(patches)
 
     def encode_stream(self, corpus: Corpus) -> Iterator[np.ndarray]:
         """The tokens of a corpus of any size, in order, as chunks [n, 4]."""
@@ -93,7 +100,7 @@ class Tokenizer(nn.Module):
 
     def decode(self, tokens: np.ndarray) -> np.ndarray:
         """Tokens [..., 4] to log returns [..., 16] in float64."""
-        return self._operator().decode(tokens)
+        return self.operator().decode(tokens)
 
     def regimes(self) -> tuple[Tensor, Tensor]:
         """The drift and the volatility per bar that each summary token stands for."""
@@ -115,12 +122,8 @@ class Tokenizer(nn.Module):
         total = int(counts[0].sum())
         if not total:
             raise InputError("there are no patches to report on")
-        return TokenizerReport(
-            patches=total,
-            error=tuple((errors / total).tolist()),
-            active=tuple((counts > 0).double().mean(1).tolist()),
-            peak_load=tuple((counts.amax(1) * codes / total).tolist()),
-        )
+        loads = (counts.double() * codes / total).tolist()
+        return TokenizerReport(total, tuple((errors / total).tolist()), tuple(map(tuple, loads)))
 
     def arrays(self) -> dict[str, np.ndarray]:
         return storage.arrays_of(self.state_dict())
@@ -138,8 +141,11 @@ class Tokenizer(nn.Module):
     def _batches(self, corpus: Corpus) -> Iterator[Tensor]:
         return batches(corpus, _GPU_BATCH if self.summary_codebook.is_cuda else _BATCH)
 
-    def _operator(self) -> PatchCodec:
-        """Prepared on first use, and again after a move to another device or a change of candidates."""
+    def operator(self) -> PatchCodec:
+        """What encodes and decodes. It takes any finite numbers, such as a model's standardised returns.
+
+        It is prepared on first use, and again after a move to another device or a change of candidates.
+        """
         prepared, summary, candidates = self._prepared, self.summary_codebook, self.config.candidates
         if prepared is None or prepared.summary_codebook is not summary or prepared.candidates != candidates:
             prepared = self._prepared = PatchCodec(self.codec.weights(), summary, candidates)

@@ -14,7 +14,7 @@ from dualcast.ops import backends
 def encode_from_several_threads():
     random, native = np.random.default_rng(0), backends.native()
     latents, codebooks = random.standard_normal((1000, 16), "f"), random.standard_normal((2, 256, 16), "f")
-    codec = Tokenizer.load(BUNDLED)._operator()._native
+    codec = Tokenizer.load(BUNDLED).operator()._native
 
     def encode(threads):
         return np.c_[native.rvq_encode(latents, codebooks, threads), codec.encode(latents, threads)]

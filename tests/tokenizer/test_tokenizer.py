@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dualcast.errors import CheckpointError, InputError
-from dualcast.tokenizer import Tokenizer, TokenizerConfig, to_patches
+from dualcast.tokenizer import Tokenizer, TokenizerConfig, compare_afe, load_chart, to_patches
 from dualcast.tokenizer.patches import Reservoir, batches
 
 CONFIG = TokenizerConfig(codes=64, steps=150, batch=512, afe_every=25, afe_pool=16)
@@ -81,9 +81,10 @@ def test_afe_evens_out_a_crowded_codebook():
     corpus = returns(30_000, 0)
     corpus[::5] = corpus[1::5] = corpus[0] * (1 + 0.1 * np.random.default_rng(1).standard_normal((6000, 16)))
     corpus[:512] = returns(512, 3)  # The codebooks start from the first batch, which misses the crowd.
-    config = replace(CONFIG, candidates=1)
-    on, off = (Tokenizer.fit(corpus, replace(config, afe=afe)).report(corpus) for afe in (True, False))
-    assert on.peak_load[1] < 0.7 * off.peak_load[1]
+    reports = compare_afe(iter([corpus]), iter([corpus]), replace(CONFIG, candidates=1))
+    assert reports["with AFE"].peak_load[1] < 0.7 * reports["without AFE"].peak_load[1]
+    drawn = [line.get_ydata()[0] for line in load_chart(reports).axes[1].lines[1:]]
+    assert drawn == [report.peak_load[1] for report in reports.values()]
 
 
 def test_new_weights_and_settings_take_effect_after_a_first_call(tokenizer):
