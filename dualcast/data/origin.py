@@ -57,7 +57,7 @@ class Cut(NamedTuple):
 def cut_at(origin: Any, panel: Panel, calendar: str | None) -> Cut:
     """With no origin, each series is forecast from its newest bar."""
     cutter = None if origin is None else Cutter(origin, panel, calendar)
-    series, ends = np.arange(len(panel.ids)), cutter.ends() if cutter else panel.offsets[1:]
+    series, ends = np.arange(len(panel.ids)), cutter.ends() if cutter else panel.ends
     counts, failures = ends - panel.offsets[:-1], {}
     if min(counts.tolist(), default=MIN_PRICES) < MIN_PRICES:
         short = counts < MIN_PRICES

@@ -36,6 +36,8 @@ class Panel:
     close: np.ndarray
     fields: Mapping[str, np.ndarray]
     """Those of FIELDS that any series has. Like `close` they are contiguous float64."""
+    stops: np.ndarray | None = None
+    """Where each series ends, if spare rows follow it."""
 
     @classmethod
     def of(cls, prices: Any) -> "Panel":
@@ -71,9 +73,13 @@ class Panel:
     def ticks(self) -> np.ndarray:
         return self.stamps.view(np.int64)
 
+    @property
+    def ends(self) -> np.ndarray:
+        return self.offsets[1:] if self.stops is None else self.stops
+
     def track(self, series: int, end: int | None = None) -> Track:
         """A view of one series, up to the row `end` of the columns."""
-        rows = slice(self.offsets[series], self.offsets[series + 1] if end is None else end)
+        rows = slice(self.offsets[series], self.ends[series] if end is None else end)
         fields = {name: column[rows] for name, column in self.fields.items()}
         return Track(self.ids[series], self.stamps[rows], self.dtype, self.close[rows], fields)
 

@@ -72,6 +72,13 @@ class Stamps:
         return replace(self, wall=self.wall[rows], offset=self.offset[rows], zone_names=names)
 
 
+def kind_of_stamps(dtype: Any) -> str:
+    """In words. Stamps of different kinds cannot be put in one order."""
+    if getattr(dtype, "tz", None):
+        return "times in a zone"
+    return "local dates or times" if dtype.kind == "M" else "steps"
+
+
 def instants(stamps: pd.Index) -> np.ndarray:
     """An index's own array: steps, times with no zone, or moments in UTC."""
     return (

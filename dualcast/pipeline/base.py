@@ -22,6 +22,7 @@ from dualcast.errors import InputError
 from dualcast.forecaster import History, Provenance, check_levels
 from dualcast.grammar import DECILES, MAX_PATHS, MIN_PATHS, PRECISIONS
 from dualcast.model.checkpoint import locate_kind, save_model
+from dualcast.pipeline.stream import Stream
 from dualcast.results.forecast import Forecast
 from dualcast.results.joint import Joint, PathSource
 from dualcast.results.revision import Revision
@@ -202,6 +203,30 @@ class Pipeline(ABC):
             logger.log(logging.INFO if is_guess(note) else logging.WARNING, "%s", note)
         forecast.notes[:0] = logged
         return forecast
+
+    def stream(
+        self,
+        prices: Any,
+        horizon: int = 32,
+        *,
+        news: Any = None,
+        events: Any = None,
+        as_of: Any = "close",
+        mode: str = "auto",
+        decode: str = "sample",
+        quantiles: Sequence[float] = DECILES,
+        seed: int = 0,
+        paths: int | None = None,
+        calendar: str | None = None,
+        holidays: Any = None,
+        jumps: str | None = None,
+    ) -> Stream:
+        """Hold these prices, so that `update(bars)` gives the forecast from each new bar on."""
+        request = Request(mode, decode, seed, paths=paths)
+        known = {"as_of": as_of, "calendar": calendar, "holidays": holidays, "jumps": jumps}
+        stream = Stream(self, horizon, quantiles, request, known)
+        stream.update(prices, news=news, events=events)
+        return stream
 
     def prepare(
         self,

@@ -17,7 +17,7 @@ from dualcast.errors import InputError
 from dualcast.forecaster import History, Holidays
 
 DAILY_EVIDENCE = 520
-_INTRADAY_EVIDENCE = 12_000  # over a week of minutes
+INTRADAY_EVIDENCE = 12_000  # over a week of minutes
 _MOST_OF_A_DAY = 20 * 3600 * 10**6
 _EASTMOST = pd.Timedelta(hours=14)
 
@@ -94,7 +94,7 @@ def evidence_in(stamps: np.ndarray) -> int:
         return DAILY_EVIDENCE
     ticks = stamps.view(np.int64)
     daily = ticks.item(-1) - ticks.item(-count) >= (count - 1) * _MOST_OF_A_DAY
-    return DAILY_EVIDENCE if daily else _INTRADAY_EVIDENCE
+    return DAILY_EVIDENCE if daily else INTRADAY_EVIDENCE
 
 
 def evidence_at(stamps: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -106,7 +106,7 @@ def evidence_at(stamps: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.
     ticks, lasts = stamps.view(np.int64), ends - 1
     gaps = np.minimum(lasts - starts, DAILY_EVIDENCE - 1)
     daily = ticks[lasts] - ticks[lasts - np.maximum(gaps, 0)] >= gaps * _MOST_OF_A_DAY
-    return np.where(daily, DAILY_EVIDENCE, _INTRADAY_EVIDENCE)
+    return np.where(daily, DAILY_EVIDENCE, INTRADAY_EVIDENCE)
 
 
 def _evidence(stamps: pd.DatetimeIndex, calendar: str | None, item_id: str) -> Evidence:

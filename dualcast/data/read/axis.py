@@ -2,8 +2,10 @@
 
 import re
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from datetime import UTC, timezone, tzinfo
+from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -273,9 +275,23 @@ def step_numbers(cells: pd.Series) -> np.ndarray | None:
     return None if months or (not counter and (high < 100_000 or may_be_dates(numbers))) else steps
 
 
+class Earlier(NamedTuple):
+    """What is known of the bars that those being read continue. One or two bars cannot show it themselves."""
+
+    zoned: bool
+    gap: pd.Timedelta | None
+
+
+EARLIER: ContextVar[Earlier | None] = ContextVar("earlier", default=None)
+
+
+def _has_zone() -> bool:
+    return bool((earlier := EARLIER.get()) and earlier.zoned)
+
+
 def time_axis(stamps: Stamps, series: np.ndarray, options: ReadOptions, report: FileReport) -> pd.Index:
     """Stamps that all fall on their own midnight are dates, whatever their zone."""
-    if stamps.at_midnight[-1] and stamps.at_midnight.all():
+    if stamps.at_midnight[-1] and stamps.at_midnight.all() and not _has_zone():
         return pd.DatetimeIndex(stamps.wall)
     stamps = in_zones(stamps, options.timezone, series)
     for note in stamps.notes:
@@ -294,11 +310,11 @@ def time_axis(stamps: Stamps, series: np.ndarray, options: ReadOptions, report: 
 
 def dates_if_midnights(axis: pd.DatetimeIndex, report: FileReport | None = None) -> pd.DatetimeIndex:
     """With a report, also where American feeds give a day as New York's midnight in UTC."""
-    if axis.tz is None or (last := axis[-1]).minute:
+    if axis.tz is None or _has_zone() or (last := axis[-1]).minute:
         return axis
     if last.hour == 0 and axis.is_normalized:
         return axis.tz_localize(None)
-    if report and last.hour in (4, 5) and not last.utcoffset() and len(axis) > 2:
+    if report and last.hour in (4, 5) and not last.utcoffset() and (len(axis) > 2 or EARLIER.get()):
         local = axis.tz_convert("America/New_York")
         if local.is_normalized:
             report.note("the stamps are New York's midnights, and were read as dates")
@@ -318,14 +334,16 @@ def _zone(stamps: Stamps) -> tzinfo:
 
 
 def is_weekly_on_sundays(axis: pd.Index) -> bool:
-    return isinstance(axis, pd.DatetimeIndex) and len(axis) > 1 and bool((axis.day_of_week == 6).all())
+    weekly = earlier.gap == 7 * DAY if (earlier := EARLIER.get()) else len(axis) > 1
+    return isinstance(axis, pd.DatetimeIndex) and weekly and bool((axis.day_of_week == 6).all())
 
 
 def bar_ends(starts: pd.Index) -> pd.Index:
     """From the stamps of bars' starts to those of their ends. A session's bar keeps its date."""
-    if not isinstance(starts, pd.DatetimeIndex) or starts.nunique() < 2:
+    gap = earlier.gap if (earlier := EARLIER.get()) else None
+    if not isinstance(starts, pd.DatetimeIndex) or (gap is None and starts.nunique() < 2):
         return starts
-    gap = pd.Timedelta(usual_gap(np.unique(instants(starts))))
+    gap = gap or pd.Timedelta(usual_gap(np.unique(instants(starts))))
     if gap < DAY:
         return starts + gap
     if gap >= 28 * DAY:

@@ -43,7 +43,7 @@ def read_news(source: Source, **options: Any) -> pd.DataFrame:
 def scan_news(source: Source | pd.DataFrame, **options: Any) -> Reading:
     """`read_news`, with the account of what was chosen and dropped."""
     settings = ReadOptions(**options)
-    return scan_rows(source, "news", settings, partial(_items, settings), _each_once)
+    return scan_rows(source, "news", settings, partial(_items, settings), each_once)
 
 
 def as_news(data: Any, **options: Any) -> pd.DataFrame:
@@ -66,7 +66,7 @@ def plain_text(text: str) -> str:
     return text if plain == text else " ".join(plain.split())
 
 
-def _each_once(items: pd.DataFrame) -> pd.DataFrame:
+def each_once(items: pd.DataFrame) -> pd.DataFrame:
     frame = items.drop_duplicates(["item_id", "timestamp", "text"])
     return frame.sort_values("timestamp", kind="stable", ignore_index=True)
 

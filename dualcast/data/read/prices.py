@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from dualcast.data.read.axis import (
+    EARLIER,
     bar_ends,
     dated_rows,
     dates_if_midnights,
@@ -137,13 +138,13 @@ def _axis(stamps: Any, close: np.ndarray, options: ReadOptions, report: FileRepo
     if isinstance(stamps, pd.Index) or len(stamps) > _MOST_KEPT:
         axis, notes = _read_axis(pd.Series(stamps, name="timestamp"), options)
     else:
-        axis, notes = _kept_axis(tuple(stamps), options)
+        axis, notes = _kept_axis(tuple(stamps), options, EARLIER.get())
     report.notes += notes
     return axis
 
 
 @lru_cache(maxsize=32)
-def _kept_axis(stamps: Sequence[Any], options: ReadOptions) -> tuple[pd.Index | None, list[str]]:
+def _kept_axis(stamps: Sequence[Any], options: ReadOptions, *key: Any) -> tuple[pd.Index | None, list[str]]:
     return _read_axis(pd.Series(stamps, name="timestamp"), options)
 
 
