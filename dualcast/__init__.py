@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dualcast.pipeline.dualcast import DualCast
     from dualcast.pipeline.text_moe import TextMoE
     from dualcast.results.forecast import Forecast
+    from dualcast.results.rolling import RollingRisk
     from dualcast.tokenizer import Tokenizer
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __all__ = [
     "DualCast",
     "DualcastError",
     "Forecast",
+    "RollingRisk",
     "TextMoE",
     "Tokenizer",
     "backtest",
@@ -35,6 +37,7 @@ _HOMES = {
     "DualCast": "pipeline.dualcast",
     "DualcastError": "errors",
     "Forecast": "results.forecast",
+    "RollingRisk": "results.rolling",
     "TextMoE": "pipeline.text_moe",
     "Tokenizer": "tokenizer",
     "backtest": "evaluate",

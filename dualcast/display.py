@@ -1,5 +1,6 @@
 """Showing a user's text on terminals and charts, where it must stay text."""
 
+import sys
 import unicodedata
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -58,7 +59,8 @@ def progress_bar(label: str, total: int, unit: str, shown: bool) -> Iterator[Cal
         return
     from tqdm import tqdm
 
-    with tqdm(None, label, total, leave=False, unit=unit, delay=2) as bar:
+    pause = 0.1 if sys.stderr.isatty() else 5  # A log keeps every redrawing.
+    with tqdm(None, label, total, leave=False, unit=unit, delay=2, mininterval=pause) as bar:
         yield bar.update
 
 

@@ -106,6 +106,16 @@ class Provenance:
     validation_end: str
     series: tuple[str, ...]
 
+    @property
+    def last_day(self) -> str:
+        return max(self.train_end, self.validation_end)
+
+    def covers(self, stamps: pd.Index) -> np.ndarray:
+        """Whether it has seen each stamp's day or a later one. Bars with no dates may be from any time."""
+        if stamps.dtype.kind != "M":
+            return np.ones(len(stamps), bool)
+        return stamps.tz_localize(None).to_numpy("M8[D]") <= np.datetime64(self.last_day)  # type: ignore[attr-defined]
+
 
 class Forecaster(Protocol):
     """A trained model may also have a `provenance` attribute, which backtests respect."""

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dualcast.cli import rolling
 from dualcast.cli.reading import (
     add_history_arguments,
     add_reading_arguments,
@@ -18,16 +19,13 @@ from dualcast.cli.reading import (
     show,
 )
 from dualcast.errors import InputError
-from dualcast.grammar import DECILES, MAX_HORIZON, PRECISIONS
+from dualcast.grammar import DECILES, MAX_HORIZON, PRECISIONS, ROLLING_QUANTILES, SOME_FAILED
 
 if TYPE_CHECKING:
     from dualcast.data.read.options import Reading
     from dualcast.pipeline.base import Pipeline
     from dualcast.results.forecast import Forecast
     from dualcast.results.risk import Risk
-
-SOME_FAILED = 3
-"""The exit status when the output is written but lacks some series."""
 
 _MOST_QUANTILES = 999
 
@@ -46,13 +44,16 @@ class Given(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--horizon", type=bars_ahead, default=32, help=f"bars to forecast, up to {MAX_HORIZON} (default: 32)")
+    add(
+        "--horizon",
+        type=bars_ahead,
+        help=f"bars to forecast, up to {MAX_HORIZON} (default: 32, or 1 with --start)",
+    )
     add(
         "--quantiles",
         type=_levels,
-        default=DECILES,
         metavar="LIST",
-        help="like 0.1,0.5,0.9 (default: deciles)",
+        help="like 0.1,0.5,0.9 (default: deciles, or 0.01,0.5,0.99 with --start)",
     )
     add(
         "--decode",
@@ -104,6 +105,10 @@ def add_shared_arguments(parser: argparse.ArgumentParser, default_paths: str) ->
     add("--backbone", metavar="DIR", help="a copy of the backbone's weights, if not where the model says")
     add("--seed", type=_seed, default=0, help="of the sampled paths (default: 0)")
     add("--paths", type=int, metavar="N", help=f"more resolve further tails (default: {default_paths})")
+    add = parser.add_argument_group("forecasting from every bar").add_argument
+    add("--start", metavar="TIME", help="the first origin")
+    add("--end", metavar="TIME", help="the last origin (default: the newest bar)")
+    add("--every", type=int, metavar="N", help="take one origin in N (default: 1)")
     add_history_arguments(parser)
     add_reading_arguments(parser)
 
@@ -111,12 +116,18 @@ def add_shared_arguments(parser: argparse.ArgumentParser, default_paths: str) ->
 def run(args: argparse.Namespace) -> int:
     from dualcast.results.saving import PATH_SUFFIXES, check_output
 
+    args.horizon = args.horizon or (32 if args.start is None else 1)
+    args.quantiles = args.quantiles or (DECILES if args.start is None else ROLLING_QUANTILES)
+    if args.start is not None and (args.plot or args.save_paths or args.explain):
+        raise InputError("--plot, --save-paths and --explain show one origin, so they do not go with --start")
     if args.save_paths is not None:
         check_output(args.save_paths, PATH_SUFFIXES)
         if args.output is not None and _file(args.output) == _file(args.save_paths):
             raise InputError("--output and --save-paths name one file")
     inputs = read_inputs(args, also_written=args.save_paths)
     model = load(args)
+    if args.start is not None:
+        return rolling.run_forecast(args, model, inputs)
     explain = getattr(model, "explain", None)
     if args.explain and explain is None:
         raise InputError("--explain is for FTS-Text-MoE; DualCast shows its revisions without being asked")
@@ -149,6 +160,10 @@ def read_inputs(
     from dualcast import data
     from dualcast.results.saving import CHART_SUFFIXES, check_output
 
+    if args.start is None and (args.end, args.every) != (None, None):
+        raise InputError("--end and --every need --start; for one forecast from an earlier bar, use --origin")
+    if args.start is not None and args.origin is not None:
+        raise InputError("--origin gives one origin, and --start many; --end names the last of those")
     if args.output is not None:
         check_output(args.output)
     if args.plot is not None:
@@ -163,7 +178,8 @@ def read_inputs(
         "calendar": args.calendar,
         "holidays": holidays,
     }
-    data.check_forecastable(reading.frame, args.origin, **clock)
+    if args.start is None:
+        data.check_forecastable(reading.frame, args.origin, **clock)
     return Given(reading, known | clock)
 
 

@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from dualcast.cli import forecast as command
+from dualcast.cli import rolling
 from dualcast.cli.reading import add_weights_argument, load_weights, show, weights_file
 from dualcast.grammar import MAX_PATHS, RISK_LEVELS, RISK_STEPS
 
@@ -29,6 +30,8 @@ def run(args: argparse.Namespace) -> int:
     model = command.load(args)
     if args.paths is None and model.kind == "DualCast":
         args.paths = min(round(_PATHS * max(0.01 / (1 - levels[-1]), 1)), MAX_PATHS)
+    if args.start is not None:
+        return rolling.run_risk(args, model, inputs, book, levels.tolist(), args.steps)
     forecast, status = command.make_forecast(args, model, inputs, max(args.steps))
     risk = forecast.risk_report(book, levels.tolist(), args.steps)
     command.deliver(args, risk)

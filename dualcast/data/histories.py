@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -79,7 +79,21 @@ class WindowBuilder:
         self.news = (
             news if news is None or isinstance(news, NewsIndex) else NewsIndex(news, universe=universe)
         )
-        self.events = None if events is None else EventIndex(events, calendar, universe)
+        self.events = (
+            events
+            if events is None or isinstance(events, EventIndex)
+            else EventIndex(events, calendar, universe)
+        )
+
+    @classmethod
+    def of(cls, panel: Panel, **known: Any) -> Self:
+        """For the series of one panel."""
+        if known.get("news") is not None or known.get("events") is not None:
+            zoned = getattr(panel.dtype, "tz", None) is not None
+            known["universe"] = Universe(panel.ids, panel.stamps[panel.offsets[:-1]], zoned)
+        builder = cls(**known)
+        builder.check_dated(panel.dtype)
+        return builder
 
     def check_dated(self, dtype: Any) -> None:
         for name, given in ("news", self.news), ("events", self.events):
@@ -200,11 +214,7 @@ def histories_at(prices: Any, origin: Any, context: Context, **known: Any) -> Pr
     keywords of `WindowBuilder`.
     """
     panel = Panel.of(prices)
-    if known.get("news") is not None or known.get("events") is not None:
-        zoned = getattr(panel.dtype, "tz", None) is not None
-        known["universe"] = Universe(panel.ids, panel.stamps[panel.offsets[:-1]], zoned)
-    builder = WindowBuilder(**known)
-    builder.check_dated(panel.dtype)
+    builder = WindowBuilder.of(panel, **known)
     series, ends, failures, remarks = cut_at(origin, panel, builder.calendar)
     windows, refused, mends = builder.build(panel, series, ends, context, copy=True)
     failures |= {panel.ids[series[row]]: reason for row, reason in refused.items()}

@@ -110,14 +110,9 @@ class Cutter:
         """For each series, the row of the panel's columns after the last bar that is seen."""
         panel, origin = self._panel, self._origin
         ticks, floors = panel.ticks, panel.offsets[:-1]
-
-        def first_from(tick: int) -> np.ndarray:
-            targets = np.full(len(floors), max(min(tick, 2**62), -(2**62)))
-            return native().search_runs(ticks, floors, panel.offsets[1:], targets)
-
         if not isinstance(origin, Origin):
-            return first_from(origin + 1)
-        settled, possible = first_from(self.near - 2 * _DAY), first_from(self.near + 3 * _DAY)
+            return panel.rows_from(origin + 1)
+        settled, possible = panel.rows_from(self.near - 2 * _DAY), panel.rows_from(self.near + 3 * _DAY)
         firsts = np.maximum(settled - evidence_at(panel.stamps, floors, settled), floors)
         hints = list(map(hash, map(hinted_market, panel.ids)))
         groups, leaders = native().group_runs(ticks, firsts, possible, hints)

@@ -15,7 +15,7 @@ from dualcast.data.checks import Track
 from dualcast.data.clock import EventIndex
 from dualcast.data.read.frames import FIELDS, Bars, runs
 from dualcast.data.read.prices import as_prices
-from dualcast.data.stamps import instants
+from dualcast.data.stamps import instants, stamp_text
 from dualcast.data.typed import typed_prices
 from dualcast.errors import InputError
 from dualcast.forecaster import History, SharedNews
@@ -76,6 +76,18 @@ class Panel:
     @property
     def ends(self) -> np.ndarray:
         return self.offsets[1:] if self.stops is None else self.stops
+
+    def index(self, ticks: np.ndarray) -> pd.Index:
+        """Some of `ticks` as stamps."""
+        return as_axis(ticks.view(self.stamps.dtype), getattr(self.dtype, "tz", None))
+
+    def labels(self, ticks: np.ndarray) -> list[str | None]:
+        return stamp_text(self.index(ticks))
+
+    def rows_from(self, tick: int) -> np.ndarray:
+        """Each series' first row at that tick or later."""
+        targets = np.full(len(self.ids), max(min(tick, 2**62), -(2**62)))
+        return native().search_runs(self.ticks, self.offsets[:-1], self.ends, targets)
 
     def track(self, series: int, end: int | None = None) -> Track:
         """A view of one series, up to the row `end` of the columns."""

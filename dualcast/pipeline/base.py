@@ -4,24 +4,26 @@ import hashlib
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
+import pandas as pd
 
 from dualcast.config import canonical
 from dualcast.data import Panel, Prepared, Windows, future_notes, histories_at, nothing_to_forecast
 from dualcast.data.alignment import earlier_bars
 from dualcast.data.calendar.days import is_guess
 from dualcast.data.read.options import collected_notes
-from dualcast.errors import InputError
-from dualcast.forecaster import History, Provenance, check_levels
-from dualcast.grammar import DECILES, MAX_PATHS, MIN_PATHS, PRECISIONS
-from dualcast.model.checkpoint import locate_kind, save_model
+from dualcast.errors import CheckpointError, InputError
+from dualcast.forecaster import History, Provenance, check_levels, check_risk_levels, check_steps
+from dualcast.grammar import DECILES, MAX_HORIZON, MAX_PATHS, MIN_PATHS, PRECISIONS, ROLLING_QUANTILES
+from dualcast.model.checkpoint import locate, locate_kind, save_model
+from dualcast.pipeline.rolling import Rolling, Run
 from dualcast.pipeline.stream import Stream
 from dualcast.results.forecast import Forecast
 from dualcast.results.joint import Joint, PathSource
@@ -118,6 +120,7 @@ class Pipeline(ABC):
     takes_windows = True
     checkpoint: Any
     config: Any
+    _loaded_from: tuple[Any, ...] | None = None
 
     @classmethod
     def from_pretrained(
@@ -136,7 +139,22 @@ class Pipeline(ABC):
         `backbone` is another folder or Hub id that holds the same weights as the one the model names.
         """
         check_choice("precision", precision, *PRECISIONS)
-        return cls._load(locate_kind(source, cls.kind), device, precision, backbone)
+        model = cls._load(folder := locate_kind(source, cls.kind), device, precision, backbone)
+        # A Hub id and the bundled model mean the same on another machine, and their folders do not.
+        local = source is not None and Path(source).expanduser().is_dir()
+        place = None if folder == locate(None) else folder.resolve() if local else source
+        model._loaded_from = place, device, precision, backbone
+        return model
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A loaded model pickles as the place that it came from, so that tasks can carry it."""
+        if self._loaded_from is None:
+            return super().__reduce_ex__(protocol)
+        return _loaded_again, (type(self), self._digest, *self._loaded_from)
+
+    @cached_property
+    def _digest(self) -> str:
+        return str(self.checkpoint.digest())
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the trained parts to a new or empty folder, or with `overwrite` to any folder."""
@@ -228,6 +246,78 @@ class Pipeline(ABC):
         stream.update(prices, news=news, events=events)
         return stream
 
+    def rolling(
+        self, prices: Any, horizon: int = 1, *, quantiles: Sequence[float] = ROLLING_QUANTILES, **options: Any
+    ) -> pd.DataFrame:
+        """`forecast` from every bar, with a row for each origin, series and step.
+
+        The options are `start` and `end`, which bound the origins; `every`, which takes one in so many; and
+        the keywords of `forecast` but `origin`. The columns are item_id, origin, step, timestamp, actual,
+        predictions, each quantile, volatility and in_sample. `attrs["left_out"]` counts the origins that
+        could not be forecast, by series and reason.
+        """
+        rolling, parts = self.rolling_parts(prices, horizon, quantiles, **options)
+        return rolling.table(parts)
+
+    def rolling_risk(
+        self,
+        prices: Any,
+        weights: Any = None,
+        *,
+        levels: Sequence[float] = (0.99,),
+        steps: Sequence[int] = (1,),
+        **options: Any,
+    ) -> pd.DataFrame:
+        """`Forecast.risk` at every origin, beside the loss that followed. It takes the options of `rolling`.
+
+        With `last`, only the last so many origins are taken. The columns are item_id, origin, step, level,
+        var, es, volatility, loss, breach, timestamp and in_sample. `RollingRisk` prints and plots the table.
+        """
+        rolling, parts = self.rolling_risk_parts(prices, weights, levels, steps, **options)
+        return rolling.table(parts)
+
+    def rolling_parts(
+        self, prices: Any, horizon: int, quantiles: Sequence[float], **options: Any
+    ) -> tuple[Rolling, Iterator[pd.DataFrame]]:
+        """For a table that need not fit in memory."""
+        levels = sorted(set(check_levels(horizon, quantiles).tolist()))
+        rolling, run = self._rolling(prices, horizon, levels, **options)
+        return rolling, rolling.forecasts(run, horizon, len(levels))
+
+    def rolling_risk_parts(
+        self, prices: Any, weights: Any, levels: Any, steps: Any, *, last: int | None = None, **options: Any
+    ) -> tuple[Rolling, Iterator[pd.DataFrame]]:
+        levels, steps = check_risk_levels(levels), check_steps(steps, MAX_HORIZON)
+        rolling, run = self._rolling(prices, int(steps[-1]), [], **options)
+        return rolling, rolling.risks(run, weights, levels, steps, last)
+
+    def _rolling(
+        self,
+        prices: Any,
+        horizon: int,
+        levels: list[float],
+        *,
+        start: Any = None,
+        end: Any = None,
+        every: int = 1,
+        mode: str = "auto",
+        decode: str = "sample",
+        seed: int = 0,
+        paths: int | None = None,
+        progress: bool = True,
+        **known: Any,
+    ) -> tuple[Rolling, Run]:
+        self._check(request := Request(mode, decode, seed, paths=paths))
+        if unknown := known.keys() - {"news", "events", "as_of", "calendar", "holidays", "jumps"}:
+            raise InputError(f"a rolling forecast has no option {', '.join(sorted(unknown))}")
+
+        def run(windows: Windows, failures: dict[str, str], earlier: Panel | None) -> Forecast:
+            prepared = PreparedRequest(windows, horizon, levels, request, failures, [], earlier)
+            return prepared.assemble(self.run(windows, horizon, prepared.run_levels, request, False))
+
+        context = partial(self.context_on, with_events=known.get("events") is not None)
+        return Rolling(prices, context, self.provenance, start, end, every, progress, **known), run
+
     def prepare(
         self,
         panel: Panel,
@@ -273,7 +363,7 @@ class Pipeline(ABC):
     @cached_property
     def identity(self) -> str:
         """Changes with anything in the model that changes its forecasts."""
-        return str(self.checkpoint.digest())
+        return self._digest
 
     @classmethod
     @abstractmethod
@@ -334,6 +424,17 @@ class Configured:
 
     def request_for(self, levels: np.ndarray) -> Request:
         return self.request
+
+
+@lru_cache(maxsize=2)
+def _loaded_again(
+    kind: type[Pipeline], digest: str, source: Any, device: Device, precision: str, backbone: Any
+) -> Pipeline:
+    """Once in each process, however many tasks it is sent."""
+    model = kind.from_pretrained(source, device=device, precision=precision, backbone=backbone)
+    if model._digest != digest:
+        raise CheckpointError(f"{locate(source)} no longer holds the model that was pickled")
+    return model
 
 
 def check_choice(name: str, value: str, *choices: str) -> None:

@@ -2,10 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import pandas as pd
 
@@ -37,35 +37,35 @@ def check_output(path: PathLike, suffixes: Iterable[str] = TABLE_SUFFIXES) -> st
 
 def write_table(frame: pd.DataFrame, path: PathLike) -> None:
     """Write CSV, Parquet or JSON records, by extension. A failure leaves the target as it was."""
-    suffix = check_output(path)
-    with atomic_path(path) as scratch:
-        if suffix == ".csv":
-            write_csv(frame, scratch)
-        elif suffix == ".parquet":
-            frame.to_parquet(scratch, index=False)
-        else:
-            _write_json(frame, scratch)
+    write_parts([frame], path)
 
 
-def write_parts(frames: Iterator[pd.DataFrame], path: PathLike) -> None:
-    """Write one Parquet file from frames that would not fit in memory together."""
+def write_parts(frames: Iterable[pd.DataFrame], path: PathLike) -> None:
+    """The same from frames that need not fit in memory together."""
+    write = {".csv": write_csv, ".parquet": _write_parquet, ".json": _write_json}[check_output(path)]
+    with atomic_path(path) as scratch, scratch.open("wb") as file:
+        write(frames, file)
+
+
+def _write_parquet(frames: Iterable[pd.DataFrame], file: IO[bytes]) -> None:
     import pyarrow.parquet
 
     tables = (pyarrow.Table.from_pandas(frame, preserve_index=False) for frame in frames)
     first = next(tables)
-    with atomic_path(path) as scratch, pyarrow.parquet.ParquetWriter(scratch, first.schema) as writer:
+    with pyarrow.parquet.ParquetWriter(file, first.schema) as writer:
         for table in chain([first], tables):
             writer.write_table(table)
 
 
-def write_csv(frame: pd.DataFrame, target: Path | IO[bytes]) -> None:
+def write_csv(frames: pd.DataFrame | Iterable[pd.DataFrame], file: IO[bytes]) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe, which the readers remove."""
-    text = frame.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz", "timedelta"])
-    safe = frame.copy(deep=False)
-    for name in text:
-        safe[name] = _defused(text[name])
-    header = _defused(pd.Series(frame.columns)).tolist()
-    safe.to_csv(target, index=False, header=header, lineterminator="\n")
+    for at, frame in enumerate([frames] if isinstance(frames, pd.DataFrame) else frames):
+        text = frame.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz", "timedelta"])
+        safe = frame.copy(deep=False)
+        for name in text:
+            safe[name] = _defused(text[name])
+        header = not at and _defused(pd.Series(frame.columns)).tolist()
+        safe.to_csv(file, index=False, header=header, lineterminator="\n")
 
 
 def _defused(text: pd.Series) -> pd.Series:
@@ -74,11 +74,17 @@ def _defused(text: pd.Series) -> pd.Series:
     return marked.str.replace(r"\r\n?", "\n", regex=True)
 
 
-def _write_json(frame: pd.DataFrame, path: Path) -> None:
+def _write_json(frames: Iterable[pd.DataFrame], file: IO[bytes]) -> None:
+    file.write(b"[")
+    for at, frame in enumerate(frames):
+        records = json.dumps(_records(frame), ensure_ascii=False, default=str)
+        file.write(b", " * bool(at) + records[1:-1].encode())
+    file.write(b"]\n")
+
+
+def _records(frame: pd.DataFrame) -> list[Any]:
     # pandas' own writer rounds to 15 decimal places, which ruins a price of 1e-12.
     cells = frame.astype(object).where(frame.notna() & ~frame.isin([float("inf"), float("-inf")]), None)
     for name in frame.select_dtypes(["datetime", "datetimetz"]):
         cells[name] = pd.Series(stamp_text(pd.Index(frame[name])), frame.index, dtype=object)
-    with path.open("w", encoding="utf-8") as file:
-        json.dump(cells.to_dict("records"), file, ensure_ascii=False, default=str)
-        file.write("\n")
+    return cells.to_dict("records")

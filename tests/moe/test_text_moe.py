@@ -16,6 +16,7 @@ from dualcast.grammar import DECILES
 from dualcast.pipeline.loading import load_model
 from dualcast.pipeline.text_moe import TextMoE
 from tests.test_joint import one_factor, prices_of
+from tests.test_rolling import check_rows
 
 ORIGIN = "2019-06-14"
 
@@ -232,3 +233,9 @@ def test_a_forecast_pickles_without_its_model(model, market):
     saved = pickle.dumps(forecast)
     assert b"torch" not in saved
     np.testing.assert_array_equal(pickle.loads(saved).paths, forecast.paths)
+
+
+def test_each_rolling_row_is_the_single_forecast(model, market):
+    known = {"news": market.news, "calendar": "24/5"}
+    table = model.rolling(market.prices, 5, start=market.days[-12], **known)
+    check_rows(model, table, market.prices, market.days[[-12, -7, -1]], 5, rtol=1e-5, **known)

@@ -1,0 +1,137 @@
+"""Many origins of one panel, and the prices that followed each. Rolling forecasts and backtests ask here."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from dualcast.data.checks import without_jumps
+from dualcast.data.origin import Cutter, parse_origin
+from dualcast.data.panel import Panel
+from dualcast.errors import InputError
+from dualcast.grammar import MIN_PRICES
+
+_ROWS_AT_ONCE = 2**18
+
+
+def rows_from(start: Any, panel: Panel) -> np.ndarray:
+    """Each series' first row that is stamped at `start` or later. A time with no zone is on their clock."""
+    zone = getattr(panel.dtype, "tz", None)
+    try:
+        origin = parse_origin(start, panel.stamps[: panel.offsets[1]], zone)
+    except InputError as error:
+        raise InputError(f"--start: {error}") from None
+    if isinstance(origin, int):
+        return panel.rows_from(origin)
+    moment = origin.moment
+    if zone is None or moment.tz is None:
+        moment = moment.tz_localize(None).tz_localize(zone, ambiguous=True, nonexistent="shift_forward")
+    return panel.rows_from(int(moment.to_datetime64().astype("M8[us]").astype(np.int64)))
+
+
+def rows_until(end: Any, panel: Panel, calendar: str | None) -> np.ndarray:
+    """The row after each series' last bar that is known at `end`."""
+    try:
+        return Cutter(end, panel, calendar).ends()
+    except InputError as error:
+        raise InputError(f"--end: {error}") from None
+
+
+@dataclass(frozen=True)
+class Origins:
+    """Some moments, at each of which a series is forecast from its latest bar, if that bar is new."""
+
+    panel: Panel
+    firsts: np.ndarray
+    stops: np.ndarray
+    """Each series' bars from the row `firsts` to before the row `stops` may be origins."""
+    ticks: np.ndarray
+    """The moments, rising, as the panel holds them."""
+
+    @classmethod
+    def of(
+        cls,
+        panel: Panel,
+        start: Any = None,
+        end: Any = None,
+        every: int = 1,
+        calendar: str | None = None,
+        series: np.ndarray | None = None,
+    ) -> Self:
+        """Every so many of the stamps that any of `series` has, from the first with enough history."""
+        if not (isinstance(every, Integral) and every >= 1):
+            raise InputError(f"every must be a whole number from 1 up; got {every!r}")
+        firsts = panel.offsets[:-1] + MIN_PRICES - 1
+        if start is not None:
+            firsts = np.maximum(firsts, rows_from(start, panel))
+        stops = panel.offsets[1:] if end is None else rows_until(end, panel, calendar)
+        firsts = np.minimum(firsts, stops)
+        counted = slice(None) if series is None else series
+        own = [panel.ticks[first:stop] for first, stop in zip(firsts[counted], stops[counted], strict=True)]
+        if not len(ticks := np.sort(pd.unique(np.concatenate(own)))):
+            first, last = panel.labels(np.array([panel.ticks.min(), panel.ticks.max()]))
+            raise InputError(
+                f"no bar from the start to the end has the {MIN_PRICES} prices that a forecast needs; "
+                f"the prices run from {first} to {last}"
+            )
+        return cls(panel, firsts, stops, ticks[::every])
+
+    def last(self, count: int) -> Self:
+        if count >= len(self.ticks):
+            return self
+        firsts = self._ends(self.ticks[-count - 1])
+        return replace(self, firsts=firsts, ticks=self.ticks[-count:])
+
+    def windows(self, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Up to `size` at a time, oldest first: their series, and the rows after their last bars."""
+        starts, dates = self.firsts, max(_ROWS_AT_ONCE // len(self.firsts), 1)
+        for ticks in np.split(self.ticks, range(dates, len(self.ticks), dates)):
+            stops = self._ends(ticks[-1])
+            series = np.arange(len(stops)).repeat(stops - starts)
+            rows = np.arange(len(series)) + (stops - (stops - starts).cumsum())[series]
+            places = ticks.searchsorted(self.panel.ticks[rows])
+            latest = np.flatnonzero((np.diff(places, append=-1) != 0) | (rows + 1 == stops[series]))
+            order, starts = latest[places[latest].argsort(kind="stable")], stops
+            for first in range(0, len(order), size):
+                yield series[order[first : first + size]], rows[order[first : first + size]] + 1
+
+    def _ends(self, tick: int) -> np.ndarray:
+        return self.panel.rows_from(tick + 1).clip(self.firsts, self.stops)
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """The closes on which forecasts are scored. They may be adjusted in hindsight: no model sees them."""
+
+    panel: Panel
+    adjusted: bool
+    """For splits."""
+    stops: np.ndarray
+    """The row after each series' last that may be used."""
+
+    @cached_property
+    def close(self) -> np.ndarray:
+        if not self.adjusted:
+            return self.panel.close
+        close = self.panel.close.copy()
+        for series, (first, stop) in enumerate(zip(self.panel.offsets, self.stops, strict=False)):
+            close[first:stop] = without_jumps(self.panel.track(series, stop))
+        return close
+
+    def rows(self, series: np.ndarray, ends: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """[window, step]: the row so many of its own bars after each origin, or -1 once it has ended."""
+        rows = ends[:, None] - 1 + steps
+        return np.where(rows < self.stops[series, None], rows, -1)
+
+    def prices(self, ends: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """At those rows, in the unit of the origin's price; NaN where there is none."""
+        unit = self.panel.close[ends - 1] / self.close[ends - 1]
+        return np.where(rows < 0, np.nan, self.close[rows] * unit[:, None])
+
+    def returns(self, ends: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The same as simple returns since the origin."""
+        return self.prices(ends, rows) / self.panel.close[ends - 1, None] - 1

@@ -1,0 +1,253 @@
+"""Forecasts and risk at every origin of some prices, as tables that come in parts."""
+
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dualcast.data import Panel, WindowBuilder, Windows, as_book, future_notes, joined_future, stamp_text
+from dualcast.data.alignment import earlier_bars
+from dualcast.data.calendar.days import is_guess
+from dualcast.data.histories import Context
+from dualcast.data.origin import cut_at
+from dualcast.data.walk import Origins, Outcomes
+from dualcast.display import progress_bar, terminal_frame, terminal_text
+from dualcast.errors import InputError
+from dualcast.forecaster import AS_OF, Provenance
+from dualcast.results.forecast import Forecast
+from dualcast.results.joint import simple_returns
+from dualcast.results.risk import PORTFOLIO, Risk
+
+_BARS_AT_ONCE = 2**21
+_CELLS_AT_ONCE = 2**20
+"""Of a part of the table, and of the paths from which volatilities are taken."""
+_RISKS_AT_ONCE = 64
+_MOST_NOTES = _ROWS_SHOWN = 10
+
+log = logging.getLogger("dualcast")
+
+Run = Callable[[Windows, dict[str, str], Panel | None], Forecast]
+"""A model's forecast of some windows, given the other series' failures and the `earlier_bars`."""
+
+
+class Rolling:
+    """One pass over the origins. It counts what it leaves out, and logs that when it ends."""
+
+    def __init__(
+        self,
+        prices: Any,
+        context: Context,
+        provenance: Provenance | None,
+        start: Any,
+        end: Any,
+        every: int,
+        progress: bool,
+        **known: Any,
+    ) -> None:
+        """`known` holds keywords of `WindowBuilder`."""
+        self.panel = panel = Panel.of(prices)
+        self._builder = WindowBuilder.of(panel, **known)
+        if self._builder.as_of not in AS_OF:
+            raise InputError("a moment fits only one origin, so a rolling as_of must be close or open")
+        self._context, self._provenance, self._progress = context, provenance, progress
+        self._span = start, end, every, self._builder.calendar
+        self._outcomes = Outcomes(panel, self._builder.jumps == "adjust", panel.offsets[1:])
+        self._ids = pd.Index(panel.ids).array
+        self._notes = {note: note for note in self._builder.notes()}
+        self._reasons: dict[tuple[str, str], str] = {}
+        self._made, self._in_sample, self._latest = Counter[str](), 0, pd.DataFrame()
+        self.left_out: dict[str, Counter[str]] = defaultdict(Counter)
+        """For each series, the number of its origins that have no row, by reason."""
+
+    def table(self, parts: Iterable[pd.DataFrame]) -> pd.DataFrame:
+        table = pd.concat(parts, ignore_index=True)
+        table.attrs["left_out"] = {item_id: dict(own) for item_id, own in self.left_out.items()}
+        return table
+
+    def summary(self) -> str:
+        """Once the pass has ended: its counts, and its last rows."""
+        rows, lost = self._made.total(), sum(own.total() for own in self.left_out.values())
+        said = f"{rows:,} rows for {len(self._made):,} series"
+        said += f", {self._in_sample:,} of them in sample" * bool(self._in_sample)
+        said += f"; {lost:,} origins are left out" * bool(lost)
+        cells = {name: _cells(column) for name, column in self._latest.tail(_ROWS_SHOWN).items()}
+        return f"{said}. The last are:\n{terminal_frame(pd.DataFrame(cells))}"
+
+    def forecasts(self, run: Run, horizon: int, levels: int) -> Iterator[pd.DataFrame]:
+        panel, origins = self.panel, Origins.of(self.panel, *self._span)
+        context = self._context
+        bars = (
+            max(map(context, np.split(panel.stamps, panel.offsets[1:-1]))) if callable(context) else context
+        )
+        size = max(min(_BARS_AT_ONCE // bars, _CELLS_AT_ONCE // (horizon * (levels + 8))), 1)
+        total = sum(len(series) for series, _ in origins.windows(2**20))
+        with progress_bar("rolling", total, "origin", self._progress) as advance:
+            for series, ends in origins.windows(size):
+                windows, kept, _ = self._windows(series, ends)
+                if len(windows):
+                    yield self._forecast_rows(self._noted(run(windows, {}, None)), series[kept], ends[kept])
+                advance(len(series))
+        self._finish(None)
+
+    def risks(
+        self, run: Run, weights: Any, levels: np.ndarray, steps: np.ndarray, last: int | None, **options: Any
+    ) -> Iterator[pd.DataFrame]:
+        """`options` go with the weights. With `last`, only the last so many origins are taken."""
+        book = None if weights is None else as_book(weights, **options)
+        held = None if book is None else book.among(self.panel.ids, {}).rows
+        origins = Origins.of(self.panel, *self._span, held)
+        each = self._risks(run, origins.last(last) if last else origins, book, levels, steps)
+        while parts := list(islice(each, _RISKS_AT_ONCE)):
+            columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+            yield self._risk_rows(columns)
+        self._finish(None if book is None else PORTFOLIO)
+
+    def _risks(
+        self, run: Run, origins: Origins, book: Any, levels: np.ndarray, steps: np.ndarray
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """Each origin is forecast alone, since joint paths take the windows of a call as one market."""
+        panel, seen = self.panel, origins.firsts.copy()
+        with progress_bar("rolling", len(origins.ticks), "origin", self._progress) as advance:
+            for tick, origin in zip(origins.ticks, panel.index(origins.ticks), strict=True):
+                advance(1)
+                series, ends, absent, _ = cut_at(origin, panel, self._builder.calendar)
+                new, seen[series] = ends > seen[series], ends
+                windows, kept, failures = self._windows(series, ends, new)
+                if not len(windows):
+                    continue
+                forecast = self._noted(run(windows, absent | failures, earlier_bars(windows, panel)))
+                try:
+                    risk = forecast.risk_report(book, levels.tolist(), steps.tolist())
+                except InputError as error:
+                    risk = forecast.risk_report(None, levels.tolist(), steps.tolist())
+                    self._leave_out(PORTFOLIO, str(error))
+                yield self._scored(risk, tick, series[kept], ends[kept], new[kept])
+
+    def _scored(
+        self, risk: Risk, tick: int, series: np.ndarray, ends: np.ndarray, new: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """One origin's columns, of the series whose last bar is `new` and of the portfolio."""
+        rows = self._outcomes.rows(series, ends, risk.steps)
+        returns = self._outcomes.returns(ends, rows)
+        realised = self.panel.ticks[rows]
+        if held := risk.portfolio:
+            returns = np.vstack([returns, held.weights @ returns[held.rows]])
+            realised = np.vstack([realised, realised[held.rows].max(0)])
+            series, new = np.append(series, len(self.panel.ids)), np.append(new, True)
+        row, step, level = np.indices(risk.figures.shape[1:])[:, new].reshape(3, -1)
+        return {
+            "item_id": series[row],
+            "origin": np.full(len(row), tick),
+            "step": risk.steps[step],
+            "level": risk.levels[level],
+            **dict(zip(("var", "es", "volatility"), risk.figures[:, row, step, level], strict=True)),
+            "loss": 0 - returns[row, step],
+            "timestamp": realised[row, step],
+        }
+
+    def _risk_rows(self, columns: dict[str, Any]) -> pd.DataFrame:
+        unknown = np.isnan(columns["loss"])
+        realised = pd.Series(self.panel.index(columns.pop("timestamp"))).convert_dtypes().mask(unknown)
+        columns |= {
+            "item_id": pd.Index([*self.panel.ids, PORTFOLIO]).take(columns["item_id"]),
+            "origin": self.panel.index(columns["origin"]),
+            "breach": pd.arrays.BooleanArray(columns["loss"] > columns["var"], unknown),
+            "timestamp": realised,
+        }
+        return self._part(columns)
+
+    def _forecast_rows(self, forecast: Forecast, series: np.ndarray, ends: np.ndarray) -> pd.DataFrame:
+        horizon, steps = forecast.horizon, np.arange(1, forecast.horizon + 1)
+        columns = {
+            "item_id": self._ids.take(series.repeat(horizon)),
+            "origin": self.panel.index(self.panel.ticks[ends - 1].repeat(horizon)),
+            "step": np.tile(steps, len(series)),
+            "timestamp": joined_future(forecast.histories, horizon),
+            "actual": self._outcomes.prices(ends, self._outcomes.rows(series, ends, steps)).ravel(),
+            "predictions": forecast.median.ravel(),
+            **{str(level): forecast.quantiles[..., at].ravel() for at, level in enumerate(forecast.levels)},
+            "volatility": _volatility(forecast, steps).ravel(),
+        }
+        return self._part(columns)
+
+    def _windows(
+        self, series: np.ndarray, ends: np.ndarray, counted: np.ndarray | None = None
+    ) -> tuple[Windows, np.ndarray, dict[str, str]]:
+        """Those that pass the checks, their places among those asked for, and the others' failures."""
+        ids = self.panel.ids
+        windows, failures, mends = self._builder.build(self.panel, series, ends, self._context)
+        for row, reason in failures.items():
+            if counted is None or counted[row]:
+                self._leave_out(ids[series[row]], reason)
+        for row, notes in mends.items():
+            name = terminal_text(ids[series[row]])
+            self._notes |= {name + _fault(note): f"{name}: {note}" for note in notes}
+        kept = np.delete(np.arange(len(series)), list(failures))
+        return windows, kept, {ids[series[row]]: reason for row, reason in failures.items()}
+
+    def _noted(self, forecast: Forecast) -> Forecast:
+        self._notes |= {note: note for note in future_notes(forecast.histories, forecast.horizon)}
+        return forecast
+
+    def _leave_out(self, item_id: str, reason: str) -> None:
+        self._reasons.setdefault((item_id, _fault(reason)), reason)
+        self.left_out[item_id][_fault(reason)] += 1
+
+    def _part(self, columns: dict[str, Any]) -> pd.DataFrame:
+        seen = self._provenance.covers(columns["origin"]) if self._provenance else False
+        self._latest = part = pd.DataFrame(columns | {"in_sample": seen}, copy=False)
+        self._in_sample += int(part["in_sample"].sum())
+        self._made.update(part["item_id"].value_counts().to_dict())
+        return part
+
+    def _finish(self, needed: str | None) -> None:
+        counts = {key: self.left_out[key[0]][key[1]] for key in self._reasons}
+        lines = [
+            f"{terminal_text(key[0])}: {count:,} origin{'s' * (count > 1)} left out: {self._reasons[key]}"
+            for key, count in Counter(counts).most_common()
+        ]
+        if not (self._made[needed] if needed else self._made):
+            reason = next((why for (name, _), why in self._reasons.items() if name == needed), lines[0])
+            raise InputError(
+                f"{'the portfolio' if needed else 'every series'} fails at each origin: {reason}"
+            )
+        _log_some([*self._notes.values()], "notes; `dualcast inspect` lists faults")
+        _log_some(lines, f"reasons; {sum(counts.values()):,} origins are left out in all")
+        if self._in_sample and self._provenance:
+            log.warning(
+                "the model learned from prices up to %s, so rows whose in_sample is true are no test of it",
+                self._provenance.last_day,
+            )
+
+
+def _fault(text: str) -> str:
+    """A note or a failure without its remedy, or any detail that changes from one origin to the next."""
+    return re.split(r"; |, so | \(", text)[0]
+
+
+def _log_some(lines: Sequence[str], rest: str) -> None:
+    for line in lines[:_MOST_NOTES]:
+        log.log(logging.INFO if is_guess(line) else logging.WARNING, "%s", line)
+    if len(lines) > _MOST_NOTES:
+        log.warning("and %s more %s", f"{len(lines) - _MOST_NOTES:,}", rest)
+
+
+def _cells(column: pd.Series) -> list[Any]:
+    if column.dtype.kind == "M":
+        return [text or "" for text in stamp_text(pd.Index(column))]
+    return ["" if pd.isna(cell) else f"{cell:.5g}" if column.dtype.kind == "f" else cell for cell in column]
+
+
+def _volatility(forecast: Forecast, steps: np.ndarray) -> np.ndarray:
+    """[window, step], as `Forecast.risk` gives it. A single path has none."""
+    source, volatility = forecast.source, np.full(forecast.median.shape, np.nan)
+    size = max(_CELLS_AT_ONCE // (len(steps) * source.number), 1)
+    for first in range(0, len(volatility) * (source.number > 1), size):
+        rows = slice(first, min(first + size, len(volatility)))
+        volatility[rows] = simple_returns(source.marginals(rows, steps, 0).ordered).std(-1)
+    return volatility
