@@ -11,10 +11,11 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from dualcast import DualCast
 from dualcast.data import as_prices, histories_at, market_named
+from dualcast.data.alignment import DEPENDENCE_BARS
 from dualcast.errors import InputError
 from dualcast.ops.forecast import Marginals
 from dualcast.results.forecast import Forecast
-from dualcast.results.joint import threads
+from dualcast.results.market import threads
 from dualcast.seasonality_config import SeasonalityConfig
 
 KNOWN = np.array(
@@ -73,6 +74,12 @@ def one_factor(bars, series, correlation, seed=0):
     return np.sqrt(correlation) * common + np.sqrt(1 - correlation) * own
 
 
+def with_known_correlations(seed):
+    """Exactly, over the bars that are read."""
+    shocks = np.linalg.qr(np.random.default_rng(seed).standard_normal((DEPENDENCE_BARS, 5)))[0]
+    return np.tile(np.sqrt(DEPENDENCE_BARS) * shocks @ np.linalg.cholesky(KNOWN).T, (2, 1))
+
+
 def correlations(forecast, step):
     return np.corrcoef(np.log(forecast.paths[..., step - 1]))
 
@@ -84,7 +91,7 @@ def model(patch_checkpoint):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_known_correlations_are_recovered(seed):
-    returns = np.random.default_rng(seed).standard_normal((4096, 5)) @ np.linalg.cholesky(KNOWN).T
+    returns = with_known_correlations(seed)
     forecast = forecast_of(prices_of(returns), horizon=64)
     for step in 1, 10, 64:
         assert np.abs(correlations(forecast, step) - KNOWN).max() < 0.05
@@ -103,13 +110,14 @@ def test_a_models_paths_keep_each_series_values_and_join_them(model):
     assert not np.array_equal(model.forecast(prices, 20, paths=1024, seed=1).paths, forecast.paths)
 
 
-def test_dependence_reads_further_back_than_the_model_and_survives_faults_there(model):
-    returns = np.random.default_rng(0).standard_normal((4096, 5)) @ np.linalg.cholesky(KNOWN).T
+def test_dependence_reads_further_back_than_the_model_and_survives_faults_there(model, monkeypatch):
+    returns = with_known_correlations(0)
     prices = prices_of(returns)
-    prices.iloc[:1000, 0] *= 4
-    prices.iloc[200, 1] = -1
+    prices.iloc[:600, 0] *= 4
+    prices.iloc[530, 1] = -1
+    monkeypatch.setattr(model, "context_on", lambda *_, **__: 129)
     forecast = model.forecast(long(prices), 64, paths=1024)
-    assert len(forecast.histories[0].close) < 1000
+    assert len(forecast.histories[0].close) == 129
     for step in 1, 10, 64:
         assert np.abs(correlations(forecast, step) - KNOWN).max() < 0.05
 

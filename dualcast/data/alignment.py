@@ -1,8 +1,9 @@
-"""Which series can share a scenario, and which of their past returns cover the same time."""
+"""Which series can share a scenario, and which of their past and coming bars cover the same time."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,11 +13,16 @@ from dualcast.data.calendar.markets import Market
 from dualcast.data.calendar.spacing import MICROSECONDS_A_DAY, as_axis
 from dualcast.data.panel import Panel, Windows
 from dualcast.data.stamps import instants, stamp_text
+from dualcast.display import named_reasons
+from dualcast.errors import InputError
 from dualcast.forecaster import History
 from dualcast.ops.backends import native, thread_count
 
-_CELLS, _BARS = 2**19, (512, 4096)
-_FEWEST_SHARED, _COMPARED = 8, 512
+DEPENDENCE_BARS = 512
+"""The returns of each series from which their dependence is taken, however many there are."""
+_MOST_LATE = 6  # Intraday bars that a series may lack. After more it may be halted, and about to jump.
+_FURTHEST = 2**15  # Coming bars among which those that all series share are sought.
+_FEWEST_SHARED = 8
 """Of the latest returns. Series with other bar sizes, or other labels for a week, share none."""
 _IN_EUROS = ("XETR", "XFRA", "XPAR", "XAMS", "XBRU", "XLIS", "XMIL", "XMAD", "XWBO", "XHEL", "XDUB")
 _MIXER = np.int64(0x2545F4914F6CDD1D)
@@ -26,24 +32,44 @@ class Timing(NamedTuple):
     """When the bars of some series fall. A daily or slower bar counts by its date in its own market."""
 
     rows: list[int]
-    spans: np.ndarray
-    """For each return, oldest first, a number that stands for its start and its end together."""
-    origin: int
-    following: int
-    market: Market | None
-    by_date: bool
+    ends: np.ndarray
+    """Of each bar, oldest first, as numbers that all markets share."""
+    overdue: int
+    """The end of the first bar that the series cannot lack, if others have it."""
+    axis: TimeAxis
+    clock: "_Clock"
+
+    @property
+    def origin(self) -> int:
+        return int(self.ends[-1])
+
+    @property
+    def market(self) -> Market | None:
+        return self.clock.market
+
+    @property
+    def spans(self) -> np.ndarray:
+        """For each return, a number that stands for its start and its end together."""
+        return self.ends[:-1] * _MIXER + self.ends[1:]
+
+    def coming(self, bars: int) -> np.ndarray:
+        """As `ends`."""
+        return self.clock.ends(self.axis.future(bars), self.axis)
+
+    def coming_until(self, end: int) -> np.ndarray:
+        bars = 16
+        while (ends := self.coming(bars))[-1] < end:
+            bars *= 4
+        return ends[ends <= end]
 
     def is_level_with(self, other: "Timing") -> bool:
-        """Whether neither lacks a bar that the other's origin shows to be over."""
-        if not (self.by_date and other.by_date):
-            return (self.origin, self.following) == (other.origin, other.following)
-        lead = min(self.following - other.origin, other.following - self.origin)
+        """Whether neither lacks more than it may of the bars that the other's origin shows to be over."""
+        lead = min(self.overdue - other.origin, other.overdue - self.origin)
         # On a morning in New York, Tokyo has that date's close already.
-        return lead > 0 or (lead == 0 and self.market != other.market)
+        return lead > 0 or (lead == 0 and self.clock.by_date and self.market != other.market)
 
     def shares_bars_with(self, other: "Timing") -> bool:
-        shared = np.intersect1d(self.spans[-_COMPARED:], other.spans[-_COMPARED:], assume_unique=True)
-        return len(shared) >= _FEWEST_SHARED
+        return len(np.intersect1d(self.spans, other.spans, assume_unique=True)) >= _FEWEST_SHARED
 
 
 class Cohort(NamedTuple):
@@ -56,18 +82,85 @@ class Cohort(NamedTuple):
         return np.sort(np.concatenate([timing.rows for timing in self.timings]))
 
 
-def bars_compared(series: int) -> int:
-    """The returns of each from which their dependence is taken. Many series tell their factors sooner."""
-    return min(max(_CELLS // series, _BARS[0]), _BARS[1])
+class Periods(NamedTuple):
+    """A book's holding periods. Each step ends at the next stamp at which every position has a close."""
+
+    start: Any
+    """The latest of the positions' last bars."""
+    ends: pd.Index
+    """For each step that was asked for."""
+    bars: np.ndarray
+    """[position, step]: the bars of its own, since its last close, for which a position is held."""
+    missing: np.ndarray
+    """[position]: how many of those were over at the start."""
+
+
+def holding_periods(
+    held: Windows, steps: Sequence[int] | np.ndarray, cohorts: Sequence[Cohort] | None = None
+) -> Periods:
+    """For some rising steps, counted from 1. Positions that cannot share a scenario are refused."""
+    timings, steps = sole_cohort(held, cohorts or cohorts_of(held)).timings, np.asarray(steps)
+    latest, count = max(timings, key=lambda own: own.origin), int(steps[-1])
+    while True:
+        coming = [own.coming(count) for own in timings]
+        if len(shared := reduce(np.intersect1d, coming)) >= steps[-1]:
+            break
+        if (count := 4 * count) > _FURTHEST:
+            raise InputError(f"the positions have fewer than {steps[-1]} coming closes in common")
+    bars, missing = np.empty((len(held), len(steps)), np.int64), np.empty(len(held), np.int64)
+    for timing, ends in zip(timings, coming, strict=True):
+        bars[timing.rows] = ends.searchsorted(shared[steps - 1], "right")
+        missing[timing.rows] = ends.searchsorted(latest.origin, "right")
+    stamps = np.append(latest.axis.stamps[-1], latest.axis.future(count)[bars[latest.rows[0]] - 1])
+    stamps = as_axis(stamps, latest.axis.zone)
+    return Periods(stamps[0], stamps[1:], bars, missing)
+
+
+def sole_cohort(held: Windows, cohorts: Sequence[Cohort]) -> Cohort:
+    if strays := strays_of(held, cohorts, np.arange(len(held))):
+        raise InputError(
+            f"these positions cannot be aligned with the others: {named_reasons(strays)}. Give all the same "
+            "bar size, and an --origin at which all have a price"
+        )
+    return cohorts[0]
+
+
+def closing_ticks(cohort: Cohort, bars: int) -> np.ndarray:
+    """[series, 1 + bars]: how many of all the cohort's coming closes are over by each origin and bar."""
+    rows, timings = cohort.rows, cohort.timings
+    ticks = np.tile(np.arange(1 + bars), (len(rows), 1))
+    if len(timings) > 1:
+        own = [np.append(timing.origin, timing.coming(bars)) for timing in timings]
+        end = max(ends[-1] for ends in own)
+        union = np.unique(np.concatenate([timing.coming_until(end) for timing in timings]))
+        for timing, ends in zip(timings, own, strict=True):
+            ticks[rows.searchsorted(timing.rows)] = union.searchsorted(ends, "right")
+    return ticks
+
+
+def shared_closes(windows: Windows, cohort: Cohort) -> np.ndarray:
+    """[series, bar] at the last stamps that all markets share, with halts carried. NaN before the first."""
+    markets = defaultdict(list)
+    for timing in cohort.timings:
+        markets[timing.market].append(timing.ends)
+    ends = reduce(np.intersect1d, (reduce(np.union1d, own) for own in markets.values()))
+    ends = ends[ends <= min(timing.origin for timing in cohort.timings)]
+    closes = np.empty((len(windows), len(ends)))
+    for timing in cohort.timings:
+        seen = timing.ends.searchsorted(ends, "right")
+        own = windows.close[windows.ends[timing.rows, None] - 1 - len(timing.ends) + seen.clip(1)]
+        closes[timing.rows] = np.where(seen > 0, own, np.nan)
+    return closes
 
 
 def earlier_bars(windows: Windows, panel: Panel) -> Panel | None:
     """A copy of the closes before each window, to its first. A correlation needs more than a model reads."""
-    if len(windows) < 2:
+    wanted = DEPENDENCE_BARS + 1 - (windows.ends - windows.starts)
+    if len(windows) < 2 or wanted.max() <= 0:
         return None
     place = dict(zip(panel.ids, range(len(panel.ids)), strict=True))
     series = np.fromiter(map(place.__getitem__, windows.item_ids), np.int64)
-    floors, wanted = panel.offsets[series], bars_compared(len(windows)) + 1 - (windows.ends - windows.starts)
+    floors = panel.offsets[series]
     firsts = np.frombuffer(b"".join([axis.recent[:8] for axis in windows.axes]), np.int64)[windows.axis_of]
     firsts = native().search_runs(panel.ticks, floors, panel.offsets[series + 1], firsts)
     starts = np.clip(firsts - wanted, floors, firsts)
@@ -111,7 +204,7 @@ def cohorts_of(histories: Sequence[History]) -> list[Cohort]:
     cohorts: list[Cohort] = []
     ends: list[dict[Hashable, Timing]] = []
     for timing in sorted(
-        _timings(Windows.of(histories)), key=lambda own: (-len(own.rows), -own.origin, -len(own.spans))
+        _timings(Windows.of(histories)), key=lambda own: (-len(own.rows), -own.origin, -len(own.ends))
     ):
         for cohort, others in zip(cohorts, ends, strict=True):
             if all(map(timing.is_level_with, others.values())) and timing.shares_bars_with(cohort.timings[0]):
@@ -120,7 +213,7 @@ def cohorts_of(histories: Sequence[History]) -> list[Cohort]:
             cohorts.append(cohort := Cohort([]))
             ends.append(others := {})
         cohort.timings.append(timing)
-        others[timing.origin, timing.following, timing.market] = timing
+        others[timing.origin, timing.overdue, timing.market] = timing
     return sorted(cohorts, key=lambda cohort: -len(cohort.rows))
 
 
@@ -140,8 +233,6 @@ def strays_of(histories: Sequence[History], cohorts: Sequence[Cohort], rows: np.
         rival = next((other for other in main if not timing.is_level_with(other)), None)
         if rival is None or not timing.shares_bars_with(rival):
             reason = "its bars cover other spans of time than the others'"
-        elif timing.origin == rival.origin:
-            reason = "its next bar ends at another time than the others'"
         else:
             reason = f"its last bar is at {last_bar(timing)}, and the others' at {last_bar(rival)}"
         strays |= {windows.item_ids[row]: reason for row in timing.rows if row in wanted}
@@ -172,9 +263,11 @@ def _timings(windows: Windows) -> list[Timing]:
     ):
         if (key := (axis.recent, axis.calendar, axis.hint)) not in timings:
             clock = _Clock.of(axis)
-            ends, following = clock.ends(axis.stamps, axis), int(clock.ends(axis.future(1), axis)[0])
-            spans = ends[:-1] * _MIXER + ends[1:]
-            timings[key] = Timing([], spans, int(ends[-1]), following, clock.market, clock.by_date)
+            late = _MOST_LATE if axis.dated and not clock.by_date else 0
+            overdue = int(clock.ends(axis.future(1 + late), axis)[-1])
+            timings[key] = Timing(
+                [], clock.ends(axis.stamps[-DEPENDENCE_BARS - 1 :], axis), overdue, axis, clock
+            )
         timings[key].rows[:] = sorted([*timings[key].rows, *rows.tolist()])
     return list(timings.values())
 

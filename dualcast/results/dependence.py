@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualcast.data.alignment import Cohort, bars_compared
+from dualcast.data.alignment import DEPENDENCE_BARS, Cohort
 from dualcast.data.panel import Windows
 from dualcast.features.seasonality import event_returns
+from dualcast.ops.backends import ONE_BLAS_THREAD
 from dualcast.seasonality_config import SeasonalityConfig
 
 _BLOCK = 16  # A return is measured against the volatility of its block of bars and the two beside it.
-_CLIP = 4.0
+_CLIP, _JUMP = 4.0, 8.0  # In units of that volatility, and of the series' mean move.
 _HALF_LIFE = 60.0  # In bars, of the recent correlations. 30 scores the same, and 150 a little worse.
 _TRUST = 8.0  # The returns that count as much as the mean correlation of all pairs.
 _MOST_FACTORS, _BARS_A_FACTOR = 32, 8
@@ -42,7 +43,11 @@ class Dependence(NamedTuple):
 
 def dependence_of(histories: Windows, cohort: Cohort, config: SeasonalityConfig | None = None) -> Dependence:
     """For the cohort's rows, in their order."""
-    pairs = _Pairs(histories, cohort, config)
+    with ONE_BLAS_THREAD:  # More would round differently, and so swap the ranks of some paths.
+        return _fitted(_Pairs(histories, cohort, config))
+
+
+def _fitted(pairs: "_Pairs") -> Dependence:
     count = len(pairs.evidence)
     anchors = np.sort(np.argsort(-pairs.evidence.round(-1) - _spread(count), kind="stable")[:_ANCHORS])
     among = pairs.correlations(anchors, anchors)
@@ -77,7 +82,7 @@ class _Pairs:
 
     def __init__(self, histories: Windows, cohort: Cohort, config: SeasonalityConfig | None) -> None:
         rows = cohort.rows
-        shocks = _standardised(histories.take(rows), bars_compared(len(rows)), config)
+        shocks = _standardised(histories.take(rows), DEPENDENCE_BARS, config)
         spans = [timing.spans[-shocks.shape[1] :] for timing in cohort.timings]
         sizes = np.repeat([len(timing.rows) for timing in cohort.timings], list(map(len, spans)))
         columns = np.unique(np.concatenate(spans), return_inverse=True)[1]
@@ -163,8 +168,11 @@ def _standardised(windows: Windows, bars: int, config: SeasonalityConfig | None)
     logs = np.log(
         windows.close[np.maximum(windows.ends[:, None] + np.arange(-bars - 1, 0), windows.starts[:, None])]
     )
-    drifts = (logs[:, -1] - logs[:, 0]) / np.minimum(lengths, bars)
-    returns = (np.diff(logs) - drifts[:, None]).astype(np.float32)
+    returns, counts = np.diff(logs).astype(np.float32), np.minimum(lengths, bars, dtype=np.float32)[:, None]
+    # One jump, such as a split, would otherwise silence the bars around it.
+    widest = _JUMP * np.abs(returns).sum(1, keepdims=True) / counts
+    returns = returns.clip(-widest, widest)
+    returns -= returns.sum(1, keepdims=True) / counts
     returns[(np.arange(bars) < bars - lengths[:, None]) | event_returns(windows, bars, 0, config)] = np.nan
     blocks = returns.reshape(len(windows), -1, _BLOCK)
     known = ~np.isnan(blocks)
@@ -177,8 +185,8 @@ def _standardised(windows: Windows, bars: int, config: SeasonalityConfig | None)
 
 def _factors(among: np.ndarray, evidence: float) -> np.ndarray:
     """[anchor, factor]: what turns a series' correlations with the anchors into its loadings."""
-    count = len(among)
-    kept = int(np.clip(evidence // _BARS_A_FACTOR, 1, min(_MOST_FACTORS, count - 1)))
+    count, most = len(among), min(_MOST_FACTORS, len(among) - 1)
+    kept = int(np.clip(evidence // _BARS_A_FACTOR, 1, most))
     basis = np.random.default_rng(0).standard_normal((count, min(count, kept + 16)), np.float32)
     for _ in range(3):
         basis = np.linalg.qr(among @ basis)[0]
@@ -187,7 +195,8 @@ def _factors(among: np.ndarray, evidence: float) -> np.ndarray:
     # Each eigenvalue holds the series' own variance, and a bias that grows with series over bars.
     noise = max(count - values.sum(), 0) / (count - kept) * (1 + count / max(evidence, 1))
     scales = np.sqrt((values - noise).clip(0)) / values * np.where(vectors.sum(0) < 0, -1, 1)
-    return (vectors * scales).astype(np.float32)
+    # The same number of columns takes the same random numbers, so that tomorrow's figure is like today's.
+    return np.pad(vectors * scales, ((0, 0), (0, most - kept))).astype(np.float32)
 
 
 def _earliness(now: np.ndarray, before: np.ndarray, markets: np.ndarray) -> np.ndarray:
