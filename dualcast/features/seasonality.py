@@ -11,16 +11,15 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from dualcast.data.calendar.axis import TimeAxis, session_stamps
 from dualcast.data.calendar.days import weekday
 from dualcast.data.calendar.markets import Market
 from dualcast.data.calendar.schedule import DAILY_EVIDENCE, evidence_in
-from dualcast.data.calendar.spacing import as_axis, bar_size
+from dualcast.data.calendar.spacing import bar_size, wall_clock
 from dualcast.data.event_columns import EventColumns
 from dualcast.data.panel import Windows
-from dualcast.data.stamps import DAY, instants
+from dualcast.data.stamps import DAY
 from dualcast.forecaster import History, Holidays
 from dualcast.grammar import MAX_HORIZON
 from dualcast.ops.backends import native, thread_count
@@ -188,7 +187,7 @@ def _prior(axis: TimeAxis, count: int, config: SeasonalityConfig) -> _Prior:
     schedule, stamps = axis.schedule, np.concatenate([axis.stamps[-count:], axis.future(MAX_HORIZON)])
     wall = stamps
     if axis.zone and schedule.zone:
-        wall = instants(pd.DatetimeIndex(as_axis(stamps, schedule.zone)).tz_localize(None))
+        wall = wall_clock(stamps, schedule.zone)
     wall = wall.view(np.int64) + schedule.lag // np.timedelta64(1, "us")
     days, market = (wall // _DAY).view("M8[D]"), schedule.market
     if schedule.intraday:
@@ -273,18 +272,26 @@ def _intraday(
         return _Prior(ends, np.ones(len(gaps)), len(ends) / len(np.unique(days)))
     width, long = max(bar, 1), spans >= bar + config.shortest_night
     minutes = ends // _MINUTE if market else _on_one_clock(ends // _MINUTE, long)
-    times = np.flatnonzero(np.bincount(minutes % 1440))
-    slot, count = times.searchsorted(minutes % 1440), len(times)
+    dates = minutes // 1440  # NumPy divides by a constant far faster than it takes a remainder.
+    seen = np.bincount(of_day := minutes - 1440 * dates) > 0
+    times, slot, count = seen.nonzero()[0], (seen.cumsum() - 1)[of_day], np.count_nonzero(seen)
     steps = np.diff(times, prepend=times[-1] - 1440)
     closures = np.maximum(steps - np.ceil(width), 0)
-    closed = np.diff(minutes // 1440 * closures.sum() + closures.cumsum()[slot])
-    rests = not np.bincount(weekday(days), minlength=7).all()
+    closed = np.diff(dates * closures.sum() + closures.cumsum()[slot])
+    later = np.flatnonzero(np.diff(days.view(np.int64)))
+    distinct = np.append(days[0], days[later + 1])
+    rests = not np.bincount(weekday(distinct), minlength=7).all()
     nights = long & ((closed >= config.shortest_night) | (rests & (spans > 1440)))
     all_day = closures.max() < config.shortest_night
 
     first = int(np.bincount(slot[1:][nights], minlength=1).argmax())
-    times, lengths, apart = (np.roll(values, -first) for values in (times, steps - closures, closures > 0))
-    slot = (slot - first) % count
+    order = (np.arange(count) + first) % count
+    times, lengths, apart, slot = (
+        times[order],
+        (steps - closures)[order],
+        closures[order] > 0,
+        order.argsort()[slot],
+    )
     of, rate, hours = slot[1:].copy(), np.ones(count), (0, _DAY)
     variance = np.full(len(gaps), bar)
     if nights.any() and not all_day:
@@ -300,8 +307,7 @@ def _intraday(
         rate[opens:] += np.diff(opening, prepend=0) / lengths[opens:]
         apart[[*(opens + np.arange(3)) % count, closes - 1, closes, last]] = True
         variance = (rate * lengths).cumsum()[slot[1:]] * bar / width + config.night * (rate * lengths).sum()
-    later = np.flatnonzero(np.diff(days.view(np.int64)))
-    spanned = _days_spanned(np.append(days[0], days[later + 1]), market, holidays, config)
+    spanned = _days_spanned(distinct, market, holidays, config)
     variance[later] += (rate * lengths).sum() * (spanned - 1)
     traded = np.clip(spans - closed, bar / 2, config.longest_halt * 1440)
     variance = np.where(
@@ -317,6 +323,7 @@ def _intraday(
     return _Prior(ends, prior, per_day, slots, np.append(apart, True), kernel, cycle, *hours)
 
 
+@lru_cache(maxsize=64)
 def _regular_hours(market: Market, day: np.datetime64) -> tuple[int, int]:
     hours = market.hours(market.sessions(day - 30 * DAY, day))[:, [0, 3]].astype("m8[us]")
     opens, closes = np.median(hours.astype(np.int64), axis=0)

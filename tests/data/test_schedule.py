@@ -15,6 +15,7 @@ from dualcast.data import (
     schedule_of,
 )
 from dualcast.data.calendar import axis, markets, schedule
+from dualcast.data.calendar.spacing import wall_clock
 from dualcast.errors import InputError
 from dualcast.forecaster import History
 
@@ -307,3 +308,12 @@ def test_calendars_come_from_the_cache_without_the_library(tmp_path, monkeypatch
         assert sessions_of_a_new_process() == first
     monkeypatch.setenv("DUALCAST_CACHE", str(next(tmp_path.rglob("XNYS*"))))
     assert sessions_of_a_new_process() == first
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "Australia/Lord_Howe", "dateutil/Europe/London", "UTC"])
+def test_the_quick_wall_clock_is_that_of_pandas(zone):
+    stamps = pd.date_range("2024-01-03 00:07", periods=40_000, freq="13min", tz="UTC", unit="us")
+    local = stamps.tz_convert(zone)
+    np.testing.assert_array_equal(
+        wall_clock(stamps.tz_localize(None).to_numpy(), local.tz), local.tz_localize(None)
+    )

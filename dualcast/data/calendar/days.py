@@ -7,10 +7,9 @@ from functools import cache, partial
 from zoneinfo import ZoneInfo
 
 import numpy as np
-import pandas as pd
 
 from dualcast.data.calendar.markets import Market, candidates
-from dualcast.data.calendar.spacing import bar_size
+from dualcast.data.calendar.spacing import bar_size, wall_clock
 from dualcast.data.stamps import DAY, usual_gap
 
 NO_FIT = (
@@ -64,8 +63,7 @@ class Clues:
         if self.zone is None:
             return self.moments
         if str(zone) not in self._walls:
-            local = pd.DatetimeIndex(self.moments, tz=UTC).tz_convert(zone)
-            self._walls[str(zone)] = local.tz_localize(None).to_numpy("M8[us]")
+            self._walls[str(zone)] = wall_clock(self.moments, zone or UTC)
         return self._walls[str(zone)]
 
     def days(self, market: Market | None = None) -> np.ndarray:

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -56,9 +57,10 @@ def intraday_schedule(clues: Clues, bar: np.timedelta64) -> Schedule:
 
 def _ends_live(clues: Clues, bar: np.timedelta64) -> bool:
     """Whether the last row is stamped with the moment of the download, and not on the grid."""
+    if len(clues.moments) < 3 or (clues.moments[-1] - clues.moments[-2]) % bar == _NO_TIME:
+        return False
     times = _time_of_day(clues.wall())
-    off_grid = len(times) > 2 and (clues.moments[-1] - clues.moments[-2]) % bar != _NO_TIME
-    return bool(off_grid and times[-1] not in times[:-1])
+    return times[-1] not in times[:-1]
 
 
 def _rests(clues: Clues, bar: np.timedelta64, all_day: bool) -> bool:
@@ -104,12 +106,7 @@ def _on_market(
     for stamping in _STAMPINGS if inside or clues.named else ():
         grid = _grid(market, bar, stamping, sessions)
         spanned = grid[grid.searchsorted(wall[0]) : grid.searchsorted(wall[-1], "right")]
-        filled = np.isin(_distinct(_time_of_day(spanned)), times)
-        fills = len(filled) and filled[0] and filled[-1] and filled.mean() >= 0.9
-        possible = fills or (clues.named and len(days) < 3)
-        if possible and len(wall) + len(spanned) - len(_distinct(np.append(wall, spanned))) > 0.995 * len(
-            wall
-        ):
+        if _fills(wall, times, spanned, assumed=bool(clues.named) and len(days) < 3):
             lag = bar if stamping == "start" else _NO_TIME
             return schedule(partial(_grid, market, bar, stamping), lag, pointed_to or not unbroken)
     if around or (pointed_to and not unbroken):
@@ -117,8 +114,30 @@ def _on_market(
     return None
 
 
+def _fills(wall: np.ndarray, times: np.ndarray, grid: np.ndarray, assumed: bool) -> bool:
+    """Whether nearly all stamps lie on a grid, and have nearly all its times of day, or are `assumed` to."""
+    ticks, listed = wall.view(np.int64), grid.view(np.int64)
+    if np.array_equal(ticks, listed):
+        return True
+    filled = np.isin(_distinct(_time_of_day(grid)), times)
+    fills = len(filled) and filled[0] and filled[-1] and filled.mean() >= 0.9
+    both = (
+        len(ticks) + len(listed) - len(_distinct(np.append(ticks, listed), "stable"))
+        if fills or assumed
+        else 0
+    )
+    return both > 0.995 * len(ticks)
+
+
 def _grid(market: Market, bar: np.timedelta64, stamping: str, sessions: np.ndarray) -> np.ndarray:
     """Grid from each open to the break or the close. Some vendors add a bar for the opening auction."""
+    return _kept_grid(market, bar, stamping, sessions.tobytes())
+
+
+@lru_cache(maxsize=16)
+def _kept_grid(market: Market, bar: np.timedelta64, stamping: str, packed: bytes) -> np.ndarray:
+    """Every bar of a day asks for the same."""
+    sessions = np.frombuffer(packed, "M8[D]")
     hours = market.hours(sessions)
     ticks = hours.view(np.int64)
     starts = np.flatnonzero(np.append(True, (ticks[1:] != ticks[:-1]).any(axis=1)))
@@ -169,9 +188,8 @@ def _following(
 ) -> np.ndarray:
     yesterday, span = last.astype("M8[D]") - DAY, 8
     while True:
-        stamps = bars(
-            np.setdiff1d(days_after(yesterday, market, week, span + len(closed), closed[:0]), closed)
-        )
+        days = days_after(yesterday, market, week, span + len(closed), closed[:0])
+        stamps = bars(np.setdiff1d(days, closed) if len(closed) else days)
         if len(later := stamps[stamps > last]) >= count:
             return later[:count]
         span *= 4
@@ -182,9 +200,9 @@ def _time_of_day(wall: np.ndarray) -> np.ndarray:
     return (ticks - ticks // MICROSECONDS_A_DAY * MICROSECONDS_A_DAY).view("m8[us]")
 
 
-def _distinct(values: np.ndarray) -> np.ndarray:
-    """NumPy sorts and compares times far more slowly than their integers."""
-    ticks = np.sort(values.view(np.int64))
+def _distinct(values: np.ndarray, kind: Any = None) -> np.ndarray:
+    """NumPy sorts and compares times far more slowly than their integers. "stable" merges sorted runs."""
+    ticks = np.sort(values.view(np.int64), kind=kind)
     first = np.ones(len(ticks), bool)
     first[1:] = ticks[1:] > ticks[:-1]
     return ticks[first].view(values.dtype)

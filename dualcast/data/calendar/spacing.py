@@ -1,16 +1,18 @@
 """How far apart a series' bars lie, and where that changes. Stamps are steps or datetime64[us]."""
 
 from datetime import tzinfo
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from dualcast.data.stamps import usual_gap
+from dualcast.data.stamps import instants, usual_gap
 
 MICROSECONDS_A_DAY = 86_400_000_000
 LONGEST_CLOSURE = 14.0
 """Days. No market's holidays last longer."""
+_SPAN = 32 * MICROSECONDS_A_DAY
 _BLOCK = 12
 _AROUND = np.arange(1, 8)
 
@@ -22,6 +24,25 @@ def as_axis(stamps: np.ndarray, zone: tzinfo | None) -> pd.Index:
     if zone is None:
         return pd.DatetimeIndex(stamps, copy=False)
     return pd.DatetimeIndex(stamps.view(np.int64), dtype=pd.DatetimeTZDtype("us", zone), copy=False)
+
+
+def wall_clock(moments: np.ndarray, zone: tzinfo) -> np.ndarray:
+    """Sorted moments in UTC, as a zone's clocks show them. Pandas looks up each one's offset."""
+    ticks, zoned = moments.view(np.int64), pd.DatetimeTZDtype("us", zone)
+    spans = range(ticks.item(0) // _SPAN, ticks.item(-1) // _SPAN + 1)
+    if len(ticks) < 200 * len(spans):
+        return instants(pd.DatetimeIndex(ticks, dtype=zoned).tz_localize(None))
+    starts, offsets = _offsets(zoned, spans)
+    edges = ticks.searchsorted(starts)
+    return (ticks + offsets[:-1].repeat(edges[1:] - edges[:-1])).view(moments.dtype)
+
+
+@lru_cache(maxsize=64)
+def _offsets(zoned: pd.DatetimeTZDtype, spans: range) -> np.ndarray:
+    """[2, change]: when each offset begins, and its size; then the end. Clocks change on a quarter hour."""
+    ticks = np.arange(spans.start * _SPAN, spans.stop * _SPAN + 1, MICROSECONDS_A_DAY // 96)
+    offsets = instants(pd.DatetimeIndex(ticks, dtype=zoned).tz_localize(None)).view(np.int64) - ticks
+    return np.stack([ticks, offsets])[:, np.r_[True, offsets[1:-1] != offsets[:-2], True]]
 
 
 def bar_size(values: np.ndarray) -> Any:
