@@ -42,7 +42,7 @@ def held_out_rewards(model: DualCast, folder: Path) -> pd.DataFrame:
     assert recipe.grpo
     corpus = Corpus({"test": read_prices(folder / "test")}, DataConfig(train_end=planted.VALIDATION_END))
     windows = NewsWindows(corpus, {"test": read_news(folder / "test")}, 1, None)
-    stored = store(model, windows, windows.validation, folder / "held-out", 0, ALONE, True)
+    stored = store(model, windows, windows.validation, folder / "held-out", 0, ALONE)
     assert stored is not None
     earned = {}
     for stage, (reader, _) in model.checkpoint.adapters.items():

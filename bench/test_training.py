@@ -72,7 +72,7 @@ def examples(model, recipe, tmp_path_factory):
     news = as_news(pd.DataFrame({"timestamp": days, "text": texts}))
     windows = NewsWindows(corpus, {"simulated": news}, 5, None)
     rows = windows.training.tail(2 * recipe.sft.schedule.batch)
-    built = ExampleBuilder(model, windows, 0, ALONE, False).build(rows, tmp_path_factory.mktemp("examples"))
+    built = ExampleBuilder(model, windows, 0, ALONE).build(rows, tmp_path_factory.mktemp("examples"))
     return [example._replace(rationale=np.arange(model.writer.config.rationale_tokens)) for example in built]
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import MISSING, Field, field, fields, is_dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
@@ -19,26 +19,27 @@ MAY_CHANGE = {"may_change": True}
 """The metadata of a field that may change when a run resumes. `canonical` leaves it out."""
 
 
-def canonical(value: object) -> str:
+def canonical(value: object, keeping: Container[str] = ()) -> str:
     """Text that identifies settings by their values alone, whatever their classes and order of fields.
 
     Fields at their default are left out, so that a new field changes no identity. A released default
-    must therefore never change: change the recipes instead.
+    must therefore never change: change the recipes instead. `keeping` names fields that count though they
+    may change.
     """
-    return json.dumps(_plain(value), sort_keys=True, separators=(",", ":"))
+    return json.dumps(_plain(value, keeping), sort_keys=True, separators=(",", ":"))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, keeping: Container[str]) -> Any:
     if is_dataclass(value):
-        kept = [own for own in fields(value) if own.metadata != MAY_CHANGE]
-        pairs = ((own, _plain(getattr(value, own.name))) for own in kept)
-        return {own.name: item for own, item in pairs if item != _plain(_default(own))}
+        kept = [own for own in fields(value) if own.metadata != MAY_CHANGE or own.name in keeping]
+        pairs = ((own, _plain(getattr(value, own.name), keeping)) for own in kept)
+        return {own.name: item for own, item in pairs if item != _plain(_default(own), keeping)}
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _plain(item, keeping) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_plain(item, keeping) for item in value]
     if hasattr(value, "tolist"):
-        return _plain(value.tolist())
+        return _plain(value.tolist(), keeping)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

@@ -114,6 +114,8 @@ def upgraded(part: str, version: int, saved: Mapping[str, Any]) -> Mapping[str, 
 
 
 RUN_HINT_0_1 = ". dualcast 0.1 began it: what was the recipe mini is now mini-0.1"
+REPORT_SETTINGS = "report_windows", "int8_windows", "validation_windows"
+"""Up to format 3, these too identified a training run."""
 
 
 def run_settings_in_0_1(

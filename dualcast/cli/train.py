@@ -36,8 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "recipe",
         nargs="?",
         metavar="RECIPE",
-        help="mini, mini-0.1, qwen3-8b, qwen3-8b-fast, qwen3-8b-paper, moe-mini, moe-mini-open, moe-113m "
-        "or a TOML file (with --from: its backbone's)",
+        help="mini, mini-paper, mini-0.1, qwen3-8b, qwen3-8b-fast, qwen3-8b-paper, moe-mini, moe-mini-open, "
+        "moe-113m or a TOML file (with --from: its backbone's)",
     )
     add(
         "--data",
@@ -62,7 +62,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="stop after the last of these, going on from what DIR holds; with --from, begin at the first",
     )
     add("--resume", action="store_true", help="go on with the unfinished run in DIR")
-    add("--dry-run", action="store_true", help="print the windows, parameters and memory, and train nothing")
+    add(
+        "--dry-run",
+        action="store_true",
+        help="print the windows, parameters, memory and time, and save nothing",
+    )
     add("--show-recipe", action="store_true", help="print the recipe's file, to copy and change")
     add("--backbone", metavar="DIR", help="a copy of the backbone's weights, or another Hub id")
     add("--bits", type=int, choices=[4, 8], help="quantise the backbone with bitsandbytes")
@@ -111,6 +115,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _dualcast(args: argparse.Namespace, recipe: Any, start: Any) -> None:
     from dualcast.model.backbone import pick_device, training_dtype
+    from dualcast.train.duration import duration_of
     from dualcast.train.estimate import describe
     from dualcast.train.plan import make_plan
     from dualcast.train.run import train
@@ -119,7 +124,7 @@ def _dualcast(args: argparse.Namespace, recipe: Any, start: Any) -> None:
     recipe = replace(recipe, model=model.on(args.backbone) if args.backbone else model)
     if start and args.backbone:
         start = replace(start, config=start.config.on(args.backbone))
-    (data, news), events = _read(args), _events(args)
+    (data, news), events = read_sets(args), _events(args)
     if not args.dry_run:
         output = Path(args.output).expanduser()
         train(
@@ -129,6 +134,7 @@ def _dualcast(args: argparse.Namespace, recipe: Any, start: Any) -> None:
         plan = make_plan(recipe, data, news, start, args.stage, events=events)
         dtype = training_dtype(pick_device(None), recipe.compute.bfloat16)
         _show_dry_run(partial(describe, plan, dtype))
+        _show_dry_run(lambda _: duration_of(plan, news))
 
 
 def _moe(args: argparse.Namespace, recipe: Any) -> None:
@@ -138,7 +144,7 @@ def _moe(args: argparse.Namespace, recipe: Any) -> None:
         raise InputError(
             "FTS-Text-MoE trains in one stage: leave out --from, --stage, --backbone, --bits and --events"
         )
-    data, news = _read(args)
+    data, news = read_sets(args)
     if args.dry_run:
         _show_dry_run(partial(describe_moe, recipe, data, news))
     else:
@@ -164,7 +170,7 @@ def _events(args: argparse.Namespace) -> Sets:
     return {} if events is None else dict.fromkeys(_sets(args), events)
 
 
-def _read(args: argparse.Namespace) -> tuple[Sets, Sets]:
+def read_sets(args: argparse.Namespace) -> tuple[Sets, Sets]:
     """The prices of each set, and the news of those that have any."""
     from dualcast.data import read_prices
     from dualcast.data.read.tables import kinds_in

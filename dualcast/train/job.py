@@ -30,7 +30,6 @@ class Job:
     backbone: Backbone
     accelerator: Accelerator
     state: Path
-    progress: bool
 
     @property
     def world(self) -> World:
@@ -60,7 +59,7 @@ class Job:
 
     @beside_torch()
     def run(self, stage: loop.Stage) -> None:
-        loop.run(stage, self.accelerator, self.state / f"{stage.name}.safetensors", self.progress)
+        loop.run(stage, self.accelerator, self.state / f"{stage.name}.safetensors")
 
 
 def attention_for(choice: str, device: torch.device, dtype: torch.dtype, masked: bool = False) -> str:

@@ -20,6 +20,7 @@ from dualcast.distributed import World
 from dualcast.errors import DualcastError
 from dualcast.files import atomic_path, writing
 from dualcast.storage import serialise
+from dualcast.train.progress import current_watch, is_shown
 from dualcast.train.recipe import ScheduleConfig
 
 logger = logging.getLogger("dualcast")
@@ -58,7 +59,7 @@ def new_optimiser(stage: Stage) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=stage.schedule.weight_decay)
 
 
-def run(stage: Stage, accelerator: Accelerator, state_file: Path, progress: bool) -> None:
+def run(stage: Stage, accelerator: Accelerator, state_file: Path) -> None:
     """Train to the last step, from `state_file` if it exists."""
     schedule, world, optimiser = stage.schedule, World.current(), new_optimiser(stage)
     saved = world.first(lambda: load_file(state_file) if state_file.exists() else None)
@@ -77,11 +78,12 @@ def run(stage: Stage, accelerator: Accelerator, state_file: Path, progress: bool
         with writing(state_file.parents[1]):
             accelerator.log({f"{stage.name}/{name}": value for name, value in values.items()}, step)
 
-    quiet = not (progress and world.leads) or done == schedule.steps
+    quiet = not is_shown() or done == schedule.steps
     steps = tqdm(range(done, schedule.steps), stage.name, schedule.steps, initial=done, disable=quiet)
     with logging_redirect_tqdm([logger]):
         for step in steps:
-            loss = take_step(stage, optimiser, step, world)
+            with current_watch().timing(stage.name, schedule.batch):
+                loss = take_step(stage, optimiser, step, world)
             shown = {"loss": loss, **stage.metrics}
             steps.set_postfix({name: f"{value:.3f}" for name, value in shown.items()}, refresh=False)
             world.first(partial(record, step + 1, loss))

@@ -53,7 +53,9 @@ def training_folder(
     def begin() -> None:
         earlier = (output / _IDENTITY).read_text() if (output / _IDENTITY).is_file() else None
         is_same = earlier == identity
-        if earlier and not earlier.startswith(_BY_VALUES):
+        if earlier and not is_same and earlier.startswith(_BY_VALUES):
+            is_same = earlier == _identity(recipe, start, corpus, news, migrations.REPORT_SETTINGS)
+        elif earlier and not is_same:
             settings = migrations.run_settings_in_0_1(recipe, start, corpus.provenance, serialise)
             is_same = earlier == _hash(settings, corpus, news, np.float64)
         _check(output, earlier, is_same, resume)
@@ -126,10 +128,14 @@ def _holds_nothing(output: Path) -> bool:
 
 
 def _identity(
-    recipe: object, start: Checkpoint | None, corpus: Corpus, news: Mapping[str, pd.DataFrame]
+    recipe: object,
+    start: Checkpoint | None,
+    corpus: Corpus,
+    news: Mapping[str, pd.DataFrame],
+    keeping: tuple[str, ...] = (),
 ) -> str:
     """In float32, since the last bit of a log can depend on the processor, and a run may move to another."""
-    settings = canonical((recipe, start and start.digest(), corpus.provenance))
+    settings = canonical((recipe, start and start.digest(), corpus.provenance), keeping)
     return _BY_VALUES + _hash(settings, corpus, news, np.float32)
 
 

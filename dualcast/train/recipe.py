@@ -91,7 +91,7 @@ class FastConfig(Validated):
     head_windows: Count = 1000
     window_patches: Count = 10
     loss_weights: tuple[NonNegative, NonNegative, NonNegative, NonNegative] = (1.0, 0.5, 0.25, 0.125)
-    validation_windows: Count = 48
+    validation_windows: Count = field(default=48, metadata=MAY_CHANGE)
     """Windows in the checks made while training."""
 
     def __post_init__(self) -> None:
@@ -166,9 +166,9 @@ class Recipe(Validated):
     compute: ComputeConfig = field(default_factory=ComputeConfig, metadata=MAY_CHANGE)
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     tokenizer_patches: Count = 4_000_000
-    report_windows: Count = 1000
+    report_windows: Count = field(default=1000, metadata=MAY_CHANGE)
     """Validation windows of each set behind the model card."""
-    int8_windows: Count = 200
+    int8_windows: Count = field(default=200, metadata=MAY_CHANGE)
     news_windows: Count = 600
     """Validation windows with news, on which the revision's weights are fitted."""
 
@@ -222,4 +222,6 @@ def recipe_for(model: ModelConfig) -> str:
     """The built-in recipe whose schedules suit a checkpoint."""
     if model.vocabulary.position == "patch":
         return "qwen3-8b-fast" if model.backbone == "Qwen/Qwen3-8B" else "mini"
+    if not model.slow.blend:
+        return "qwen3-8b-paper" if model.vocabulary.free_rows else "mini-paper"
     return "qwen3-8b" if model.vocabulary.free_rows else "mini-0.1"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+from accelerate import Accelerator
 
 from dualcast.distributed import World, new_accelerator
 from dualcast.files import atomic_files, atomic_path
@@ -19,13 +20,13 @@ from dualcast.train.job import Job, attention_for
 from dualcast.train.loop import without_cudnn
 from dualcast.train.output import first_stage_in, training_folder
 from dualcast.train.plan import Plan, make_plan
+from dualcast.train.progress import Watch, is_shown, watched_by
 from dualcast.train.recipe import Recipe
 from dualcast.train.slow.run import SlowRun
 
 logger = logging.getLogger("dualcast")
 
 
-@without_cudnn()
 def train(
     recipe: Recipe,
     data: Mapping[str, pd.DataFrame],
@@ -44,10 +45,19 @@ def train(
     taken from the checkpoint `start`, if there is one.
     """
     accelerator, news = new_accelerator(), news or {}
-    world, device = World.current(), accelerator.device
-    plan = make_plan(recipe, data, news, start, stages, world.first(lambda: first_stage_in(output)), events)
-    recipe, corpus = plan.recipe, plan.corpus
-    seen = corpus.provenance
+    logger.info("checking the prices%s", " and matching the news" * bool(news))
+    began = World.current().first(lambda: first_stage_in(output))
+    plan = make_plan(recipe, data, news, start, stages, began, events)
+    with watched_by(Watch(progress)):
+        carry_out(plan, news, output, accelerator, goes_on=resume or bool(stages))
+
+
+@without_cudnn()
+def carry_out(
+    plan: Plan, news: Mapping[str, pd.DataFrame], output: Path, accelerator: Accelerator, goes_on: bool
+) -> None:
+    world, device, recipe, corpus = World.current(), accelerator.device, plan.recipe, plan.corpus
+    start, seen = plan.start, corpus.provenance
     logger.info(
         "%d series; training to %s, validation to %s", len(seen.series), seen.train_end, seen.validation_end
     )
@@ -56,7 +66,6 @@ def train(
     dtype = training_dtype(device, recipe.compute.bfloat16)
     attention_for(recipe.compute.attention, device, dtype)
 
-    goes_on, first = resume or bool(stages), plan.stages[0] if start else None
     with training_folder(
         output,
         recipe,
@@ -66,10 +75,10 @@ def train(
         goes_on,
         start=start,
         finishes=plan.finishes,
-        first_stage=first,
+        first_stage=plan.stages[0] if start else None,
     ) as state:
         if plan.stages == ["tokenizer"]:
-            _tokenizer(plan, output, device, progress)
+            _tokenizer(plan, output, device)
             return
         # Before the first long step, so that a backbone that cannot be had costs nothing.
         backbone = load_backbone(recipe.model, device, dtype)
@@ -79,7 +88,6 @@ def train(
             backbone,
             accelerator,
             state,
-            progress,
         )
         checkpoint = _fast_path(plan, job, output)
         if plan.windows is not None and (
@@ -100,13 +108,11 @@ def _publish(checkpoint: Checkpoint, output: Path) -> None:
             checkpoint.write(scratch)
 
 
-def _tokenizer(plan: Plan, output: Path, device: torch.device, progress: bool) -> Tokenizer:
+def _tokenizer(plan: Plan, output: Path, device: torch.device) -> Tokenizer:
     recipe, world = plan.recipe, World.current()
     if not world.first((output / "tokenizer.json").exists):
         patches = plan.corpus.training_patches(recipe.tokenizer_patches, recipe.seed)
-        fitted = Tokenizer.fit(
-            patches, recipe.tokenizer, device=device, progress=progress and world.leads, world=world
-        )
+        fitted = Tokenizer.fit(patches, recipe.tokenizer, device=device, progress=is_shown(), world=world)
         world.first(lambda: fitted.save(output))
         logger.info("%s", fitted.report(plan.corpus.validation_patches()))
     return world.first(lambda: Tokenizer.load(output))
@@ -124,7 +130,7 @@ def _fast_path(plan: Plan, job: Job, output: Path) -> Checkpoint:
                 config=replace(config, name=name, int8=start.config.int8 and not config.bits),
                 adapters={},
             )
-        tokenizer = start.tokenizer if start else _tokenizer(plan, output, job.device, job.progress)
+        tokenizer = start.tokenizer if start else _tokenizer(plan, output, job.device)
         checkpoint = fast_checkpoint(job, config, tokenizer, start)
 
         def keep() -> None:

@@ -50,7 +50,7 @@ def test_examples_are_blind_to_the_future_and_cached(revising, tiny_recipe, walk
     def build(prices, news, cache):
         windows = windows_of(prices, news)
         rows = windows.training[windows.training["origin"] == 296]
-        return ExampleBuilder(revising, windows, 0, ALONE, False).build(rows, tmp_path / cache, config)
+        return ExampleBuilder(revising, windows, 0, ALONE).build(rows, tmp_path / cache, config)
 
     first, second, cached = (
         build(walks, headlines, "a"),

@@ -34,7 +34,6 @@ def fast_checkpoint(
     """Train from nothing or from `start`, and write the validation scores into the card."""
     corpus, count = job.corpus, job.recipe.report_windows
     checkpoint = Checkpoint(config, tokenizer.cpu(), _train(job, tokenizer, start))
-    logger.info("scoring the validation windows")
     model, note = _choose_precision(job, checkpoint)
     table = validation_table(model, corpus, count, job.world)
     logger.info("%s\nIn brackets: unigrams, or no change. %s", terminal_frame(table), note)
@@ -63,7 +62,7 @@ def _train(job: Job, tokenizer: Tokenizer, start: Checkpoint | None) -> Vocabula
     if schedule := recipe.fast.heads:
         longest = max(recipe.fast.window_patches, recipe.model.sampling.context_patches + VALIDATION_PATCHES)
         runner = make_runner(job.frozen, depth, 1 + longest * network.vocabulary.positions, job.int8)
-        job.run(heads_stage(recipe, schedule, corpus, tokenizer, network, runner, job.progress))
+        job.run(heads_stage(recipe, schedule, corpus, tokenizer, network, runner))
     network.vocabulary.config = recipe.model.vocabulary
     return network.vocabulary.requires_grad_(False)
 
@@ -75,7 +74,10 @@ def _choose_precision(job: Job, checkpoint: Checkpoint) -> tuple[DualCast, str]:
         return full, "int8 was not checked, so it is not the default."
     int8 = DualCast(checkpoint, full.backbone, int8=True)
     windows = job.corpus.trials(job.corpus.mixed_origins(job.recipe.int8_windows), full.context)
-    narrow, wide = (price_scores(model, windows, job.world).pinball.mean() for model in (int8, full))
+    narrow, wide = (
+        price_scores(model, windows, job.world, f"int8 check: {name}").pinball.mean()
+        for name, model in (("int8", int8), ("full", full))
+    )
     change = float(narrow / max(wide, 1e-12) - 1)
     passed = abs(change) < INT8_TOLERANCE
     verdict = "so it is the default on a CPU that gains from it" if passed else "so it is not the default"

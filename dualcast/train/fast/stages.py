@@ -14,7 +14,6 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from dualcast.decode.runners import Runner
-from dualcast.display import progress_bar
 from dualcast.distributed import World
 from dualcast.features.standardise import Returns
 from dualcast.grammar import PATCH, TOKEN_TYPES, TOKENS_PER_PATCH
@@ -26,7 +25,8 @@ from dualcast.tokenizer import Tokenizer
 from dualcast.train.corpus import VALIDATION_PATCHES, Corpus
 from dualcast.train.fast.network import Batch, FastNetwork, weighted_loss
 from dualcast.train.loop import Stage
-from dualcast.train.recipe import Recipe, ScheduleConfig, chunks
+from dualcast.train.progress import batches
+from dualcast.train.recipe import Recipe, ScheduleConfig
 
 _FREQUENCY_PATCHES_PER_CODE = 1000
 _WINDOWS_AT_ONCE = {"cpu": 4, "cuda": 128}
@@ -83,7 +83,7 @@ def read_states(
     corpus: Corpus,
     windows: Sequence[Returns],
     draws: np.ndarray | None = None,
-    progress: bool = False,
+    label: str = "validating",
 ) -> tuple[Tensor, Tensor]:
     """States [N, positions, width] in half precision on the CPU, and the tokens [N, lead, type] after them.
 
@@ -94,14 +94,12 @@ def read_states(
     leads = 1 if last else network.vocabulary.leads
     targets = torch.empty(total, leads, TOKENS_PER_PATCH, dtype=torch.int64)
     states = torch.empty(total, network.vocabulary.positions, len(network.start), dtype=torch.float16)
-    with progress_bar("states", len(windows), "window", progress) as advance:
-        for rows in chunks(range(len(windows)), _WINDOWS_AT_ONCE[network.start.device.type]):
-            batch = Batch.of([windows[row] for row in rows], tokenizer, corpus.sampling, network.start.device)
-            batch = batch if draws is None else network.taught(batch, draws[list(rows)])
-            wanted = batch.targets(last)
-            own = slice(done, done := done + int(wanted.sum()))
-            states[own], targets[own] = network.states(batch, runner)[wanted], batch.ahead(leads)[wanted]
-            advance(len(rows))
+    for rows in batches(label, range(len(windows)), _WINDOWS_AT_ONCE[network.start.device.type]):
+        batch = Batch.of([windows[row] for row in rows], tokenizer, corpus.sampling, network.start.device)
+        batch = batch if draws is None else network.taught(batch, draws[list(rows)])
+        wanted = batch.targets(last)
+        own = slice(done, done := done + int(wanted.sum()))
+        states[own], targets[own] = network.states(batch, runner)[wanted], batch.ahead(leads)[wanted]
     return states, targets
 
 
@@ -112,7 +110,6 @@ def heads_stage(
     tokenizer: Tokenizer,
     network: FastNetwork,
     runner: Runner,
-    progress: bool,
 ) -> Stage:
     world, config, vocabulary, device = World.current(), recipe.fast, network.vocabulary, network.start.device
     vocabulary.embedding.requires_grad_(False)
@@ -125,7 +122,7 @@ def heads_stage(
         counts = [len(own.returns) // PATCH - 1 for own in windows]
         is_own = np.repeat(np.arange(len(windows)) % world.size == world.rank, counts)
         own = world.share(windows), random.random(len(windows))[world.rank :: world.size]
-        states, targets = read_states(network, runner, tokenizer, corpus, *own, progress and world.leads)
+        states, targets = read_states(network, runner, tokenizer, corpus, *own, "states")
         return np.where(is_own, is_own.cumsum() - 1, -1), states, targets
 
     @cache

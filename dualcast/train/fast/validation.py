@@ -13,13 +13,14 @@ from dualcast.distributed import ALONE, World
 from dualcast.evaluate import scores
 from dualcast.evaluate.baselines import Ewma, NoChange
 from dualcast.evaluate.inference import CONFIDENCE, Verdict, compare, dates_covered
-from dualcast.forecaster import Forecaster
+from dualcast.forecaster import Forecaster, History
 from dualcast.grammar import DECILES, TOKEN_TYPES
 from dualcast.model.vocabulary import log_frequencies
 from dualcast.pipeline.dualcast import DualCast
 from dualcast.train.corpus import VALIDATION_HORIZON, VALIDATION_PATCHES, Corpus, Holdout
 from dualcast.train.fast.network import FastNetwork
 from dualcast.train.fast.stages import mean_nats, read_states, unigram_nats
+from dualcast.train.progress import batches
 
 _TAILS = (0.01, 0.025, 0.975, 0.99)
 _TUNED, _START = "fine-tuned", "starting model"
@@ -40,13 +41,18 @@ class PriceScores(NamedTuple):
         }
 
 
-def price_scores(model: Forecaster, trials: Sequence[Holdout], world: World = ALONE) -> PriceScores:
+def price_scores(
+    model: Forecaster, trials: Sequence[Holdout], world: World = ALONE, label: str = "scoring"
+) -> PriceScores:
     histories, actual = [trial.history for trial in trials], np.stack([trial.actual for trial in trials])
     levels = (*DECILES, *_TAILS)
-    quantiles = np.stack(
-        world.map(lambda own: list(model.predict(own, VALIDATION_HORIZON, levels)), histories)
-    )
-    deciles, tails = np.split(quantiles, [len(DECILES)], -1)
+    size = model.runtime.batch(VALIDATION_HORIZON) if isinstance(model, DualCast) else None
+
+    def predict(own: Sequence[History]) -> list[np.ndarray]:
+        parts = (model.predict(batch, VALIDATION_HORIZON, levels) for batch in batches(label, own, size))
+        return [quantiles for part in parts for quantiles in part]
+
+    deciles, tails = np.split(np.stack(world.map(predict, histories)), [len(DECILES)], -1)
     return PriceScores(
         scores.mape(actual, deciles[..., len(DECILES) // 2]),
         scores.pinball(actual, deciles),
@@ -65,7 +71,7 @@ def token_scores(model: DualCast, corpus: Corpus, name: str, count: int) -> torc
     network = FastNetwork(None, vocabulary, model.backbone.start)
     positions = 1 + (corpus.sampling.context_patches + VALIDATION_PATCHES) * vocabulary.positions
     runner = make_runner(model.backbone, model.config.exit_layer, positions, model.precision == "int8")
-    states, targets = read_states(network, runner, tokenizer, corpus, windows)
+    states, targets = read_states(network, runner, tokenizer, corpus, windows, label="scoring tokens")
     own = log_frequencies(tokenizer.encode(corpus.plain_patches(name)), tokenizer.config.codes)
     unigrams = [unigram_nats(table, targets) for table in (vocabulary.log_frequency, own)]
     return torch.stack([mean_nats(vocabulary, states, targets), *unigrams])
@@ -78,7 +84,8 @@ def validation_table(model: DualCast, corpus: Corpus, count: int, world: World =
         if not (trials := corpus.trials(corpus.validation_origins(name, count), model.context)):
             continue
         nats = zip(TOKEN_TYPES, token_scores(model, corpus, name, count).T, strict=True)
-        ours, plain = price_scores(model, trials, world).cells(), price_scores(NoChange(), trials).cells()
+        ours = price_scores(model, trials, world, "scoring prices").cells()
+        plain = price_scores(NoChange(), trials).cells()
         rows.append(
             {"set": name, "windows": f"{len(trials):,}"}
             | {f"nats {kind}": f"{a:.3f} ({b:.3f}, {c:.3f})" for kind, (a, b, c) in nats}

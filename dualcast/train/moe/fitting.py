@@ -17,9 +17,10 @@ from dualcast.model.backbone import training_dtype
 from dualcast.moe.checkpoint import Calibration
 from dualcast.moe.config import HEADS
 from dualcast.moe.network import Network, balance_loss
-from dualcast.moe.rollout import FLAT, outlooks_at_origin, stack, step_roots
+from dualcast.moe.rollout import BARS_PER_PASS, FLAT, MoeWindow, outlooks_at_origin, stack, step_roots
 from dualcast.train.loop import Stage
 from dualcast.train.moe.examples import AHEAD, Examples, HeldOut, MoeExample
+from dualcast.train.progress import batches
 from dualcast.train.recipe import MoeRecipe
 from dualcast.train.shrinkage import trust
 
@@ -62,6 +63,12 @@ def window_losses(network: Network, examples: Sequence[MoeExample], recipe: MoeR
     return torch.stack(errors).mean(0) + recipe.balance_weight * balance_loss(routing, present)
 
 
+def _outlooks(network: Network, windows: Sequence[MoeWindow]) -> dict[int, np.ndarray]:
+    size = max(BARS_PER_PASS // network.config.context, 1)
+    parts = [outlooks_at_origin(network, batch) for batch in batches("validating", windows, size)]
+    return {head: np.concatenate([np.empty((0, head)), *(part[head] for part in parts)]) for head in HEADS}
+
+
 @dataclass(frozen=True)
 class Validation:
     """Each array is [window, step], in the units of `Network.outlooks`."""
@@ -76,10 +83,10 @@ class Validation:
     def of(cls, network: Network, held_out: HeldOut) -> Self:
         windows = [example.window for example in held_out.examples]
         paths = np.stack([e.future.cumsum() / e.window.volatility[-1] for e in held_out.examples])
-        from_prices = outlooks_at_origin(network, [window.without_text() for window in windows])
+        from_prices = _outlooks(network, [window.without_text() for window in windows])
         from_text = {head: np.zeros_like(outlook) for head, outlook in from_prices.items()}
         rows = [row for row, window in enumerate(windows) if len(window.bars)]
-        for head, outlook in outlooks_at_origin(network, [windows[row] for row in rows]).items():
+        for head, outlook in _outlooks(network, [windows[row] for row in rows]).items():
             from_text[head][rows] = outlook - from_prices[head][rows]
         return cls(held_out, paths / step_roots(AHEAD), from_prices, from_text)
 

@@ -22,10 +22,12 @@ from dualcast.moe.text import Embedder
 from dualcast.train import loop
 from dualcast.train.card import code, write_up
 from dualcast.train.corpus import Corpus
+from dualcast.train.duration import duration_of_moe
 from dualcast.train.estimate import OPTIMISED_BYTES, dry_run
 from dualcast.train.moe.examples import Annotated, Examples, annotate, model_of
 from dualcast.train.moe.fitting import BestTracker, Validation, moe_stage
 from dualcast.train.output import training_folder
+from dualcast.train.progress import Watch, watched_by
 from dualcast.train.recipe import MoeRecipe, ScheduleConfig
 
 logger = logging.getLogger("dualcast")
@@ -41,12 +43,16 @@ def train_moe(
     progress: bool = True,
 ) -> None:
     """Train on named price frames. `news` has the items of those sets that have any."""
+    logger.info("checking the prices%s", " and choosing each bar's news" * bool(news))
     accelerator, corpus = new_accelerator(), Corpus(data, recipe.data)
     world, device, seen = World.current(), accelerator.device, corpus.provenance
     logger.info(
         "%d series; training to %s, validation to %s", len(seen.series), seen.train_end, seen.validation_end
     )
-    with training_folder(output, recipe, corpus, news, accelerator, resume) as state:
+    with (
+        watched_by(Watch(progress)),
+        training_folder(output, recipe, corpus, news, accelerator, resume) as state,
+    ):
         text = recipe.moe.text
 
         def embed(summaries: list[str]) -> np.ndarray:
@@ -64,7 +70,7 @@ def train_moe(
         torch.manual_seed(recipe.seed)
         config = replace(model_of(recipe), text=text, reads_news=examples.has_text, provenance=seen)
         tracker = BestTracker(Network(config).to(device), held_out)
-        loop.run(moe_stage(tracker, examples, accelerator), accelerator, state / "moe.safetensors", progress)
+        loop.run(moe_stage(tracker, examples, accelerator), accelerator, state / "moe.safetensors")
         world.first(lambda: _finish(tracker, recipe.schedule, corpus, output))
 
 
@@ -130,7 +136,8 @@ def describe_moe(
         "activations": schedule.at_once(processes) * config.context * activation_bytes(config),
         "embeddings": 2 * items * config.text.width,
     }
-    return dry_run(corpus, windows, facts, memory, processes) + ", besides the text encoder"
+    needs = dry_run(corpus, windows, facts, memory, processes)
+    return f"{needs}, besides the text encoder\n{duration_of_moe(recipe, corpus, annotated)}"
 
 
 def activation_bytes(config: MoeConfig) -> int:

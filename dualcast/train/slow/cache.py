@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file, save
-from tqdm import tqdm
 
+from dualcast.display import progress_bar
 from dualcast.distributed import World
 from dualcast.files import atomic_path
 from dualcast.migrations import are_examples_of_0_1
+from dualcast.train.progress import is_shown
 from dualcast.train.recipe import chunks
 
 Arrays = dict[str, np.ndarray]
@@ -23,18 +24,17 @@ def cached_parts(
     per_file: int,
     folder: Path,
     world: World,
-    progress: bool,
 ) -> Iterator[Arrays]:
     """What `build` makes of each part of the windows at `places`. Every process calls it."""
-    quiet = not (progress and world.leads)
-    with tqdm(None, f"{folder.name} examples", len(places), False, delay=2, disable=quiet) as bar:
-        for number, part in enumerate(chunks(places, per_file)):
+    parts = chunks(places, per_file)
+    with progress_bar(f"all {folder.name} examples", len(parts), "part", is_shown()) as advance:
+        for number, part in enumerate(parts):
             file = folder / f"{number}.safetensors"
             arrays = world.first(partial(_read, file))
             if arrays is None or are_examples_of_0_1(arrays):
                 arrays = build(part)
                 world.first(partial(_write, file, arrays))
-            bar.update(len(part))
+            advance(1)
             yield arrays
 
 

@@ -19,7 +19,8 @@ from dualcast.paper.reviser import FastView
 from dualcast.paper.writer import Writer
 from dualcast.pipeline.base import Request
 from dualcast.pipeline.dualcast import DualCast
-from dualcast.train.recipe import SftConfig, chunks
+from dualcast.train.progress import batches
+from dualcast.train.recipe import SftConfig
 from dualcast.train.slow.cache import Arrays, Places, cached_parts
 from dualcast.train.slow.windows import PLACE, NewsWindow, NewsWindows
 
@@ -53,22 +54,20 @@ class Example(NamedTuple):
 
 
 class ExampleBuilder:
-    def __init__(
-        self, model: DualCast, windows: NewsWindows, seed: int, world: World, progress: bool
-    ) -> None:
-        self.model, self.windows, self.seed, self.world, self.progress = model, windows, seed, world, progress
+    def __init__(self, model: DualCast, windows: NewsWindows, seed: int, world: World) -> None:
+        self.model, self.windows, self.seed, self.world = model, windows, seed, world
 
     def build(self, rows: pd.DataFrame, cache: Path, sft: SftConfig | None = None) -> list[Example]:
         """An example for each row of a table of windows. With `sft`, those with a sound rationale."""
 
         def arrays_of(part: Places) -> Arrays:
-            made = enumerate(filter(None, self.world.map(partial(self._examples, sft), part)))
+            made = enumerate(filter(None, self.world.map(partial(self._examples, cache.name, sft), part)))
             return {f"{at}/{name}": value for at, own in made for name, value in own._asdict().items()}
 
         places = rows[PLACE].to_numpy().tolist()
         return [
             Example(*(arrays[f"{at}/{name}"] for name in Example._fields))
-            for arrays in cached_parts(arrays_of, places, _PER_FILE, cache, self.world, self.progress)
+            for arrays in cached_parts(arrays_of, places, _PER_FILE, cache, self.world)
             for at in range(len(arrays) // len(Example._fields))
         ]
 
@@ -76,10 +75,12 @@ class ExampleBuilder:
     def _backbone_writer(self) -> Writer:
         return self.model.writer.writer(None)
 
-    def _examples(self, sft: SftConfig | None, places: Sequence[list[int]]) -> list[Example | None]:
+    def _examples(
+        self, name: str, sft: SftConfig | None, places: Sequence[list[int]]
+    ) -> list[Example | None]:
         model, slow = self.model, self.model.writer
         examples: list[Example | None] = []
-        for batch in chunks(places, slow.series_at_once):
+        for batch in batches(f"{name} examples", places, slow.series_at_once):
             windows = [self.windows.window(place, model.context) for place in batch]
             closes = [window.history.close for window in windows]
             streams = [np.random.default_rng([self.seed, 4, source, origin]) for source, origin, _ in batch]

@@ -15,6 +15,7 @@ from dualcast.paper.policy import FORECAST_TOKENS, Nats, Scorer
 from dualcast.paper.reviser import WriterPath
 from dualcast.paper.writer import Writer, Written
 from dualcast.train.loop import Stage
+from dualcast.train.progress import batches
 from dualcast.train.recipe import GrpoConfig, chunks
 from dualcast.train.shrinkage import moved_pinball
 from dualcast.train.slow.examples import Example
@@ -63,14 +64,19 @@ def advantages_of(earned: Rewards, config: GrpoConfig) -> np.ndarray:
 
 
 def roll_out(
-    writer: Writer, examples: Sequence[Example], group: int, key: list[int], world: World
+    writer: Writer,
+    examples: Sequence[Example],
+    group: int,
+    key: list[int],
+    world: World,
+    label: str = "rollouts",
 ) -> list[list[Written]]:
     """A group for each example, known to every process. `key` seeds them, however they are divided."""
     shape = len(examples), group, writer.language.prompter.config.rationale_tokens + FORECAST_TOKENS
     uniforms = torch.from_numpy(np.random.default_rng(key).random(shape, np.float32))
 
     def write(rows: Sequence[int]) -> list[list[Written]]:
-        parts = chunks(rows, writer.runner.series_at_once)
+        parts = batches(label, rows, writer.runner.series_at_once)
         flat = [
             w
             for part in parts
@@ -149,7 +155,7 @@ def grpo_stage(
 
     def validate() -> dict[str, float]:
         writer.refresh(policy.adapter)
-        groups = roll_out(writer, held_out, 2, [seed, 7], ALONE)
+        groups = roll_out(writer, held_out, 2, [seed, 7], ALONE, "validating")
         return rewards(slow, config, held_out, groups).means()
 
     return Stage(

@@ -147,9 +147,7 @@ class ReaderRun:
     def _stored(self, name: str, table: pd.DataFrame, count: int, key: int) -> ReaderExamples:
         job, seed = self.job, self.job.recipe.seed
         rows = draw(table, count, np.random.default_rng([seed, 8, key]))
-        if (
-            stored := store(self.model, self.windows, rows, job.state / name, seed, job.world, job.progress)
-        ) is None:
+        if (stored := store(self.model, self.windows, rows, job.state / name, seed, job.world)) is None:
             raise InputError("the news has no words in it, so there is nothing to learn from")
         return stored
 

@@ -22,6 +22,7 @@ from dualcast.paper.policy import Scorer
 from dualcast.pipeline.dualcast import DualCast
 from dualcast.train.card import with_slow_path
 from dualcast.train.job import Job
+from dualcast.train.progress import batches
 from dualcast.train.shrinkage import fit_blend
 from dualcast.train.slow.examples import Example, ExampleBuilder
 from dualcast.train.slow.grpo import grpo_stage, rewards, roll_out
@@ -73,7 +74,7 @@ class SlowRun:
 class WriterRun:
     def __init__(self, job: Job, model: DualCast, windows: NewsWindows) -> None:
         self.job, self.windows, self.slow = job, windows, model.writer
-        self.builder = ExampleBuilder(model, windows, job.recipe.seed, job.world, job.progress)
+        self.builder = ExampleBuilder(model, windows, job.recipe.seed, job.world)
 
     @property
     def validated(self) -> int:
@@ -160,7 +161,8 @@ class WriterRun:
         writer = slow.writer(adapter)
 
         def signals(own: Sequence[Example]) -> list[tuple[float, ...]]:
-            replies = slow.answer(writer, [example.question for example in own])
+            asked = batches("weighing", [example.question for example in own], slow.series_at_once)
+            replies = [written for questions in asked for written in slow.answer(writer, questions)]
             return [slow.signal(e.question, w, e.scale) for e, w in zip(own, replies, strict=True)]
 
         columns = (np.stack([getattr(e, name) for e in examples]) for name in ("deciles", "future", "place"))
@@ -171,7 +173,7 @@ class WriterRun:
             "pinball saved": f"{gain:.2%}",
         }
         if config := self.job.recipe.grpo:
-            groups = roll_out(writer, examples, 1, [self.job.recipe.seed, 7], world)
+            groups = roll_out(writer, examples, 1, [self.job.recipe.seed, 7], world, "rewarding")
             row |= {
                 name: f"{mean:+.3f}" for name, mean in rewards(slow, config, examples, groups).means().items()
             }

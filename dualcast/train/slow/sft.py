@@ -12,6 +12,7 @@ from dualcast.grammar import REVISED_PATCHES
 from dualcast.paper.policy import Question, Reply, Scorer
 from dualcast.train.fast.network import weighted_loss
 from dualcast.train.loop import Stage
+from dualcast.train.progress import batches
 from dualcast.train.recipe import SftConfig, chunks
 from dualcast.train.slow.examples import Example
 
@@ -42,7 +43,9 @@ def sft_stage(
 
     @torch.no_grad()
     def validate() -> dict[str, float]:
-        nats = [scorer(*_inputs(scorer, part)) for part in chunks(held_out, schedule.micro_batch)]
+        nats = [
+            scorer(*_inputs(scorer, part)) for part in batches("validating", held_out, schedule.micro_batch)
+        ]
         fast = np.mean([-e.anchor[range(REVISED_PATCHES), 0, e.target[:, 0]].astype(float) for e in held_out])
         return {
             "nats gained on S over the fast path": fast

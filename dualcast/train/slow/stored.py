@@ -19,6 +19,7 @@ from dualcast.news.reader import span_quantiles, spreads
 from dualcast.news.states import Prompt
 from dualcast.pipeline.base import Request
 from dualcast.pipeline.dualcast import DualCast
+from dualcast.train.progress import batches
 from dualcast.train.recipe import chunks
 from dualcast.train.slow.cache import Arrays, Places, cached_parts
 from dualcast.train.slow.network import ReaderNetwork, ReaderOutput
@@ -103,19 +104,20 @@ def store(
     cache: Path,
     seed: int,
     world: World,
-    progress: bool,
 ) -> ReaderExamples | None:
     """Those of a table of windows that have any text. They go by date, so that they share their calendars."""
 
+    def read(own: Sequence[Places]) -> list[ReaderExamples | None]:
+        """Only a process's last batch can be short, so these are the batches that it was given."""
+        flat = batches(f"{cache.name} examples", [place for batch in own for place in batch], _AT_ONCE)
+        return [_batch(model, windows, seed, batch) for batch in flat]
+
     def arrays_of(part: Places) -> Arrays:
-        batches = chunks(part, _AT_ONCE)
-        joined = ReaderExamples.join(
-            world.map(lambda own: [_batch(model, windows, seed, b) for b in own], batches)
-        )
+        joined = ReaderExamples.join(world.map(read, chunks(part, _AT_ONCE)))
         return {} if joined is None else vars(joined)
 
     places = rows.sort_values(["moment", "source"])[PLACE].to_numpy().tolist()
-    parts = cached_parts(arrays_of, places, _PER_FILE, cache, world, progress)
+    parts = cached_parts(arrays_of, places, _PER_FILE, cache, world)
     return ReaderExamples.join(ReaderExamples(**arrays) for arrays in parts if arrays)
 
 
