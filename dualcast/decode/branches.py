@@ -182,8 +182,8 @@ class Decoder(ABC):
             return [result[: len(past.counts)] for result in pending()]
 
     @abstractmethod
-    def greedy(self, past: Past, patches: int) -> np.ndarray:
-        """The likeliest token each time, [series, patch, type]."""
+    def greedy(self, past: Past, patches: int) -> tuple[np.ndarray, np.ndarray]:
+        """The likeliest token each time, [series, patch, type], and its probability."""
 
     @abstractmethod
     def _begin(self, past: Past, patches: int, seed: int) -> tuple[Hashable, Callable[[], Distributions]]:

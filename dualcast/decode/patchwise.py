@@ -77,12 +77,13 @@ class PatchDecoder(Decoder):
             _array(torch.from_numpy(own).to(device)) for own in (_CENTRES, _nodes(trajectories, memory))
         )
 
-    def greedy(self, past: Past, patches: int) -> np.ndarray:
+    def greedy(self, past: Past, patches: int) -> tuple[np.ndarray, np.ndarray]:
         with self._lock:
             branches = self._reader.read(past, 1)
             step = partial(self._likeliest, branches, patches)
-            (tokens,) = self.runner.graphs(("greedy", branches.key, patches), step)()
-        return tokens.transpose(2, 0, 1)[: len(past.counts)]
+            chosen = self.runner.graphs(("greedy", branches.key, patches), step)()
+        tokens, probabilities = (own.transpose(2, 0, 1)[: len(past.counts)] for own in chosen)
+        return tokens, probabilities
 
     def _begin(self, past: Past, patches: int, seed: int) -> tuple[Hashable, Callable[[], Distributions]]:
         branches = self._reader.read(past, self._nodes.shape[1])
@@ -115,12 +116,18 @@ class PatchDecoder(Decoder):
         return Distributions(summaries, nodes, coarse, centres, fine)
 
     def _likeliest(self, branches: Branches, patches: int) -> list[Tensor]:
-        """Tokens [patch, type, series]."""
+        """Tokens [patch, type, series], and their probabilities."""
         states, into = _array(branches.states), self._shapes_into_shapes
         tokens = self._empty((patches, TOKENS_PER_PATCH, len(states)), dtype=self._xp.int64)
-        for patch, (summary, first, second, third) in enumerate(tokens):
-            shares = self._heads[0](self._summary_readout(states))
-            summary[:] = shares.argmax(-1)
+        chances = self._empty(tokens.shape, dtype=self._xp.float32)
+
+        def choose(patch: int, kind: int, inputs: Array) -> Array:
+            shares = self._heads[kind](inputs)
+            tokens[patch, kind], chances[patch, kind] = shares.argmax(-1), self._xp.amax(shares, -1)
+            return shares
+
+        for patch, (summary, first, second, _) in enumerate(tokens):
+            shares = choose(patch, 0, self._summary_readout(states))
             points = self._points[summary]
             drift, surprise = map(torch.as_tensor, (points[:, 0], points[:, 1] - self._moments(shares)[:, 1]))
             # On a CPU a series at a time, since torch's last bits depend on a value's place in its array.
@@ -131,12 +138,12 @@ class PatchDecoder(Decoder):
             )
             before = self._shape_readout(states) + self._summary_into_shapes(_array(given))
             inputs = self._rectified(before.reshape(len(states), 3, -1))
-            first[:] = self._heads[1](inputs[:, 0]).argmax(-1)
-            second[:] = self._heads[2](inputs[:, 1] + into[0, first]).argmax(-1)
-            third[:] = self._heads[3](inputs[:, 2] + into[1, first] + into[2, second]).argmax(-1)
+            choose(patch, 1, inputs[:, 0])
+            choose(patch, 2, inputs[:, 1] + into[0, first])
+            choose(patch, 3, inputs[:, 2] + into[1, first] + into[2, second])
             if patch + 1 < patches:
                 states = _array(branches.run(self._embed(summary_features(points[:, None])), patch))[:, 0]
-        return [torch.as_tensor(tokens)]
+        return [torch.as_tensor(tokens), torch.as_tensor(chances)]
 
     def _rectified(self, values: Array) -> Array:
         self._xp.maximum(rest := values[..., self._linear :], self._zero, out=rest)

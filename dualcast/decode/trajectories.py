@@ -109,10 +109,13 @@ class TokenDecoder(Decoder):
         """[type, code]: the unigram, from which shape tokens are drafted."""
         self._types = torch.arange(TYPES, device=start.device)
 
-    def greedy(self, past: Past, patches: int) -> np.ndarray:
+    def greedy(self, past: Past, patches: int) -> tuple[np.ndarray, np.ndarray]:
+        histories = past.standardised.tokens(self._encode)
         with self._lock:
-            work, _ = self._decode(past.standardised.tokens(self._encode), patches, None, False)
-            return work.tokens[: len(past.standardised.tokens(self._encode))].cpu().numpy()
+            work, _ = self._decode(histories, patches, None, False)
+            chosen = self._graphs(("chosen", work.key), lambda: [work.tokens, work.probabilities.amax(-1)])
+            tokens, probabilities = (own[: len(histories)].copy() for own in chosen())
+        return tokens, probabilities
 
     def generate(
         self, histories: Sequence[Tensor], patches: int, uniforms: Tensor | None, speculate: bool = True

@@ -1,14 +1,16 @@
 """What a writing slow path learns: LoRA on the frozen backbone, a tilt, and how far a reply counts."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import torch
+from safetensors.numpy import save
 from torch import Tensor, nn
 
-from dualcast.config import SlowConfig
+from dualcast.config import ModelConfig, SlowConfig
 from dualcast.errors import CheckpointError
 from dualcast.model.backbone import Backbone, twin
 from dualcast.model.head import Head
@@ -63,6 +65,25 @@ class Adapter(nn.Module):
     def arrays(self) -> dict[str, np.ndarray]:
         """As they are saved."""
         return {name: values.half().cpu().numpy() for name, values in self.state_dict().items()}
+
+    def as_peft(self, model: ModelConfig) -> tuple[bytes, bytes]:
+        """The settings and the weights of its LoRA, as `peft.PeftModel.from_pretrained` reads them."""
+        settings = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": model.backbone,
+            "revision": model.revision,
+            "r": self.rank,
+            "lora_alpha": _SCALE * self.rank,
+            "target_modules": sorted(self.paths),
+        }
+        arrays = self.arrays()
+        weights = {
+            f"base_model.model.model.{path}.{theirs}.weight": arrays[f"{ours}.{_key(path)}"]
+            for path in self.paths
+            for ours, theirs in (("down", "lora_A"), ("up", "lora_B"))
+        }
+        return json.dumps(settings, indent=2).encode(), save(weights)
 
     def factors(self, *paths: str) -> tuple[Tensor, Tensor] | None:
         """(down, up), whose product is added to the weights of `paths` stacked. None if those are frozen."""

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 BUNDLED = Path(__file__).parents[1] / "pretrained" / "dualcast-mini"
 CARD = "README.md"
+PEFT_FILES = "adapter_config.json", "adapter_model.safetensors"
+"""A copy of a writer's last LoRA, as peft reads it. dualcast reads its own, which has a checksum."""
 _PART = "model"
 MARKERS = {"DualCast": f"{_PART}.json", "TextMoE": "moe.json"}
 """The file that says which kind of model a folder holds."""
@@ -93,6 +95,11 @@ class Checkpoint:
         )
         for stage, (adapter, blend) in self.adapters.items():
             storage.save_part(folder, stage, asdict(blend), adapter.arrays())
+        if self.adapters and not self.config.slow.reader:
+            *_, (last, _) = self.adapters.values()
+            for name, content in zip(PEFT_FILES, last.as_peft(self.config), strict=True):
+                with atomic_path(folder / name) as file:
+                    file.write_bytes(content)
         with atomic_path(folder / CARD) as card:
             card.write_text(self.card, encoding="utf-8")
         storage.save_part(folder, _PART, asdict(self.config), self.arrays("vocabulary"))
@@ -186,7 +193,8 @@ def save_model(
         return
     if not overwrite:
         raise InputError(f"{folder} is not empty; pass overwrite=True to write over the model in it")
-    with atomic_files(path, obsolete=[MARKERS[other] for other in MARKERS.keys() - {kind}]) as scratch:
+    obsolete = [MARKERS[other] for other in MARKERS.keys() - {kind}] + [*PEFT_FILES] * holds_model(path)
+    with atomic_files(path, obsolete) as scratch:
         write(scratch)
 
 
@@ -202,14 +210,19 @@ def locate_kind(source: str | os.PathLike[str] | None, kind: str) -> Path:
     return folder
 
 
+def bundled_folder(name: str) -> Path | None:
+    """That of dualcast-mini or dualcast-mini-paper."""
+    return next((own for own in BUNDLED.parent.glob("dualcast-*") if own.name == name.lower()), None)
+
+
 def locate(source: str | os.PathLike[str] | None) -> Path:
     if source is None:
         return BUNDLED
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
-    if source == BUNDLED.name:
-        return BUNDLED
+    if bundled := bundled_folder(str(source)):
+        return bundled
     is_hub_id = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
     if not is_hub_id or folder.parent.is_dir():
         raise CheckpointError(f"there is no model folder {source}")

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
 from dualcast.config import ModelConfig
-from dualcast.data import Windows, no_news, recent_items
-from dualcast.display import progress_bar, terminal_text
+from dualcast.data import Panel, Windows, no_news, recent_items
+from dualcast.display import named_reasons, progress_bar, terminal_text
 from dualcast.errors import CheckpointError, InputError
 from dualcast.features import seasonality
 from dualcast.forecaster import DELAYED, REMOVED, SHUFFLED, History, check_levels, paths_for
-from dualcast.grammar import DECILES, MAX_PATHS, PATCH, REVISED_STEPS
+from dualcast.grammar import DECILES, MAX_PATHS, PATCH, REVISED_STEPS, TOKEN_TYPES
 from dualcast.model.checkpoint import Checkpoint
 from dualcast.model.move import Move
 from dualcast.model.weights import Frozen
@@ -121,6 +122,45 @@ class DualCast(Pipeline):
     @cached_property
     def identity(self) -> str:
         return f"{self.checkpoint.digest()} {self.runtime.name} {self.precision} {_METHOD}"
+
+    def tokens(
+        self,
+        prices: Any,
+        horizon: int = 64,
+        *,
+        events: Any = None,
+        origin: Any = None,
+        calendar: str | None = None,
+        holidays: Any = None,
+        jumps: str | None = None,
+    ) -> pd.DataFrame:
+        """The fast path's likeliest tokens, which `decode="greedy"` turns into prices.
+
+        There is a row for each `item_id`, `patch` (from 1) and `type`, with the `token` and its `probability`
+        given the tokens before it. The keywords are those of `forecast`. A series that fails is an error.
+        """
+        known = {"events": events, "calendar": calendar, "holidays": holidays, "jumps": jumps}
+        prepared = self.prepare(
+            Panel.of(prices), horizon, DECILES, Request("fast", "greedy"), origin, **known
+        )
+        if prepared.failures:
+            raise InputError(f"these series have no forecast: {named_reasons(prepared.failures)}")
+        windows, runtime = prepared.histories, self.runtime
+        paths = [
+            runtime.greedy(runtime.read(windows.take(rows), horizon), horizon)[:2]
+            for rows in _in_batches(np.arange(len(windows)), runtime.batch(horizon))
+        ]
+        tokens, probabilities = (np.concatenate(own) for own in zip(*paths, strict=True))
+        series, patch, kind = np.indices(tokens.shape).reshape(3, -1)
+        return pd.DataFrame(
+            {
+                "item_id": pd.Index(windows.item_ids)[series],
+                "patch": patch + 1,
+                "type": pd.Index(TOKEN_TYPES)[kind],
+                "token": tokens.ravel().astype(np.int64),
+                "probability": probabilities.ravel().astype(np.float64),
+            }
+        )
 
     def run(
         self, histories: Windows, horizon: int, levels: np.ndarray, request: Request, progress: bool

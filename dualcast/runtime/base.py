@@ -44,6 +44,8 @@ class GreedyPath(NamedTuple):
 
     tokens: np.ndarray
     """[series, patch, type]"""
+    probabilities: np.ndarray
+    """[series, patch, type]: of each token, given those before it."""
     returns: np.ndarray
     """[series, step, 1]"""
     dynamics: Dynamics

@@ -49,7 +49,7 @@ class OnePassRuntime(Runtime):
         paths = self.sample(past, horizon, _NO_LEVELS, 0, 2).paths
         assert isinstance(paths, TablePaths)
         regimes, dynamics = self.tables.regimes, paths.dynamics.take(slice(None), horizon)
-        tokens, sizes, values = [], [], []
+        tokens, chances, sizes, values = [], [], [], []
         for readout in paths.readouts:
             summaries, groups = self._distributions(readout, patches_for(horizon))
             patch = np.arange(len(summaries))
@@ -59,11 +59,13 @@ class OnePassRuntime(Runtime):
             coarse = groups[patch, surprise, self.tables.drift_classes[band, rank]] @ self._first_levels
             finer = self._frequencies[2:].argmax(1)[:, None].repeat(len(patch), 1)
             tokens.append(own := np.stack([self.tables.codes[band, rank], coarse.argmax(1), *finer], 1))
+            shapes = coarse.max(1), *self._frequencies[2:].max(1)[:, None].repeat(len(patch), 1)
+            chances.append(np.stack([summaries[patch, band, rank], *shapes], 1))
             drift, volatility, _, inverse_size = regimes[band, rank].T[..., None]
             values.append((drift + volatility * decode_shapes(self._tokenizer, own[:, 1:])).reshape(-1, 1))
             sizes.append(1 / inverse_size)
         returns = np.stack([*dynamics.totals(np.stack(values), np.stack(sizes))], 1)
-        return GreedyPath(np.stack(tokens), returns, paths.dynamics)
+        return GreedyPath(np.stack(tokens), np.stack(chances), returns, paths.dynamics)
 
     def _sample(
         self, quantiles: np.ndarray, rise: np.ndarray, readouts: np.ndarray, dynamics: Dynamics, *draws: int

@@ -125,8 +125,10 @@ class TrajectoryRuntime(Runtime):
         return as_drawn(results[:4], horizon), Distributions(*results[4:]) if shares else None
 
     def greedy(self, past: Past, horizon: int) -> GreedyPath:
-        tokens = self.decoder.greedy(past, patches_for(horizon)).astype(np.uint16)
-        return GreedyPath(tokens, decode_paths(self._tables, tokens[..., None], past.dynamics), past.dynamics)
+        tokens, probabilities = self.decoder.greedy(past, patches_for(horizon))
+        tokens = tokens.astype(np.uint16)
+        returns = decode_paths(self._tables, tokens[..., None], past.dynamics)
+        return GreedyPath(tokens, probabilities, returns, past.dynamics)
 
 
 @lru_cache(maxsize=8)

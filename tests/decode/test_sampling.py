@@ -193,6 +193,9 @@ class TestPatches:
 
     def test_greedy_takes_the_likeliest_token_given_the_earlier_ones(self, parts):
         network, decoder, past = parts
-        tokens, points = decoder.greedy(past, 3)[1], network.vocabulary.points.cpu().numpy()
+        tokens, probabilities = (own[1] for own in decoder.greedy(past, 3))
+        points = network.vocabulary.points.cpu().numpy()
         for patch, own in enumerate(tokens.tolist()):
-            assert self.logits(network, past, points[tokens[:patch, 0]], own).argmax(1).tolist() == own
+            shares = self.logits(network, past, points[tokens[:patch, 0]], own).softmax(1)
+            assert shares.argmax(1).tolist() == own
+            np.testing.assert_allclose(probabilities[patch], shares.amax(1), atol=1e-4)
