@@ -51,6 +51,8 @@ def files(tmp_path, monkeypatch, slow_checkpoint):
         "dualcast.model.checkpoint.BUNDLED", shutil.copytree(slow_checkpoint, tmp_path / "dualcast-mini")
     )
 
+    shutil.copytree(slow_checkpoint, tmp_path / "dualcast-mini-paper")
+
     def small_fit(corpus, config, fit=Tokenizer.fit, **options):
         return fit(corpus[:1000], replace(config, codes=16, steps=5, batch=64), **options)
 

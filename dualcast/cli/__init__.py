@@ -21,6 +21,7 @@ COMMANDS = {
     "backtest": "test whether a model beats the baselines on your data",
     "serve": "answer forecasts over HTTP, with a page to try them",
     "train": "train a model from a recipe",
+    "reproduce": "run the paper's experiments on a model, with controls, and write one report",
     "inspect": "show what is read from a file, and what is dropped",
     "info": "show versions, the device and each operator's back end",
     "demo": "forecast three simulated shares, show a portfolio's risk, and save a chart",

@@ -24,6 +24,7 @@ from dualcast.evaluate.filtered import FilteredT
 from dualcast.evaluate.panel import Panel
 from dualcast.evaluate.windows import Windows
 from dualcast.forecaster import Forecaster, History, Provenance
+from dualcast.grammar import PATCH
 from dualcast.ops.backends import needs_torch
 
 BUNDLED = "dualcast"
@@ -67,8 +68,11 @@ def load_models(
         name = None
         if isinstance(spec, str | Path):
             source, options = _parse(str(spec))
-            name = options.pop("name", None)
+            name, context = options.pop("name", None), options.pop("context", None)
             model = _load(source, options, seed, device)
+            if context is not None:
+                _check(model, spec)
+                model = shortened(model, int(context) if context.isdecimal() else 0)
         _check(model, spec)
         named.append((name or model.name, model))
 
@@ -92,15 +96,26 @@ def prices_read(model: Any, market: Panel, with_events: bool) -> int:
 
 
 def match_peers(models: Collection[Forecaster], market: Panel, with_events: bool) -> None:
-    """Each peer reads as much as any model that is no baseline, up to its own limit."""
+    """Each peer reads as much as any model that is no baseline, up to its own limit, unless it was told."""
     rivals = [prices_read(model, market, with_events) for model in models if not is_baseline(model)]
     for model in models:
-        if isinstance(model, peers.Peer):
+        if isinstance(model, peers.Peer) and not model.is_fixed:
             model.context = min(max(rivals), model.limit)
 
 
+def shortened(model: Any, context: int) -> Forecaster:
+    """The model, shown only the last `context` prices."""
+    most = model.limit if isinstance(model, peers.Peer) else model.context
+    if not PATCH < context <= most:
+        raise InputError(f"{model.name} takes a context= of {PATCH + 1} to {most:,} prices")
+    if not isinstance(model, peers.Peer):
+        return Shortened(model, context)
+    model.context, model.is_fixed = context, True
+    return model
+
+
 def is_baseline(model: Forecaster) -> bool:
-    return type(model) in BASELINES.values()
+    return type(model.source if isinstance(model, Shortened) else model) in BASELINES.values()
 
 
 def within_reach(model: Any, levels: Sequence[float]) -> np.ndarray:
@@ -136,7 +151,7 @@ def _load(source: str, options: dict[str, str], seed: int, device: str | None) -
     if known not in {*BASELINES, *PEERS} and not _IMPORT.fullmatch(source):
         return _checkpoint(source, options, seed, device)
     if options:
-        raise InputError(f"{source} takes only name=, not {', '.join(options)}")
+        raise InputError(f"{source} takes only name= and context=, not {', '.join(options)}")
     if known in BASELINES:
         return BASELINES[known]()
     if known in PEERS:
@@ -157,15 +172,16 @@ def _load(source: str, options: dict[str, str], seed: int, device: str | None) -
 
 
 def _checkpoint(source: str, options: dict[str, str], seed: int, device: str | None) -> Forecaster:
-    from dualcast.model.checkpoint import holds_model
+    from dualcast.model.checkpoint import bundled_folder, holds_model
 
-    bundled = source.lower() in (BUNDLED, f"{BUNDLED}-mini") and not holds_model(Path(source))
+    name = f"{BUNDLED}-mini" if source.lower() == BUNDLED else source
+    bundled = None if holds_model(Path(source)) else bundled_folder(name)
     if not (bundled or "/" in source or (source and Path(source).is_dir())):
-        choices = ", ".join([BUNDLED, *BASELINES, PROMPTED, *PEERS])
+        choices = ", ".join([BUNDLED, f"{BUNDLED}-mini-paper", *BASELINES, PROMPTED, *PEERS])
         raise InputError(f"unknown model {source!r}: give one of {choices}, a checkpoint or module:attribute")
     if unknown := options.keys() - {*_CHECKPOINT_OPTIONS}:
         known = ", ".join(f"{option}=" for option in _CHECKPOINT_OPTIONS)
-        raise InputError(f"a checkpoint takes {known} and name=, not {', '.join(unknown)}")
+        raise InputError(f"a checkpoint takes {known}, context= and name=, not {', '.join(unknown)}")
     control = options.pop("news", None)
     if control not in (None, *CONTROLS):
         raise InputError(f"news must be one of {', '.join(CONTROLS)}; got {control!r}")
@@ -173,7 +189,7 @@ def _checkpoint(source: str, options: dict[str, str], seed: int, device: str | N
     if not set(withheld) <= _INPUTS.keys():
         raise InputError(f"without takes {', '.join(_INPUTS)}, or several with +; got {'+'.join(withheld)!r}")
 
-    model = _saved(None if bundled else source, options, device)
+    model = _saved(str(bundled or source), options, device)
     if options and model.kind != "DualCast":
         raise InputError(f"{source} is an FTS-Text-MoE, which takes no {', '.join(options)}")
     asked: dict[str, Any] = dict(options)
@@ -212,8 +228,8 @@ class _Variant:
 
     def __init__(self, model: Any, name: str) -> None:
         self.source, self.name, self.independent = model, name, is_independent(model)
-        self.context, self.provenance, self.fingerprint = model.context, model.provenance, model.fingerprint
-        for optional in "context_on", "lowest_level":
+        self.context, self.fingerprint = model.context, getattr(model, "fingerprint", None)
+        for optional in "provenance", "context_on", "lowest_level", "control":
             if hasattr(model, optional):
                 setattr(self, optional, getattr(model, optional))
 
@@ -227,6 +243,15 @@ class Controlled(_Variant):
     def __init__(self, model: Any, word: str) -> None:
         super().__init__(model, f"{model.name}, {CONTROLS[word]}")
         self.control = CONTROLS[word]
+
+
+class Shortened(_Variant):
+    """A forecaster that is shown fewer prices than it can read."""
+
+    def __init__(self, model: Any, context: int) -> None:
+        super().__init__(model, model.name)
+        self.context = context
+        vars(self).pop("context_on", None)
 
 
 class Withheld(_Variant):
@@ -309,8 +334,13 @@ def label(model: Forecaster, windows: Windows) -> str | None:
     overlapping = set(windows.series[windows.origin < first_unseen_bar(windows.market, seen)])
     if not overlapping:
         return OUT_OF_SAMPLE
-    tickers = {_ticker(windows.market.series[number].item_id) for number in overlapping}
-    return UNSEEN_SERIES if seen.series and tickers.isdisjoint(map(_ticker, seen.series)) else IN_SAMPLE
+    item_ids = (windows.market.series[number].item_id for number in overlapping)
+    return IN_SAMPLE if has_seen(seen, item_ids) else UNSEEN_SERIES
+
+
+def has_seen(seen: Provenance | None, item_ids: Iterable[str]) -> bool:
+    """Whether a model may have been trained on any of these series."""
+    return not (seen and seen.series and set(map(_ticker, item_ids)).isdisjoint(map(_ticker, seen.series)))
 
 
 def _ticker(item_id: str) -> str:

@@ -26,6 +26,8 @@ class Peer(ABC):
     repository: str
     limit: int
     """The most prices that it can read."""
+    is_fixed = False
+    """Whether its context was asked for, and so is not matched to the other models'."""
     lowest_level = DECILES[0]
     """It was trained on no quantile further out."""
 

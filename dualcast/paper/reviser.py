@@ -188,7 +188,7 @@ class WriterPath(SlowPath):
             agrees = not contradicts(text, *(own.offsets(horizon)[-1] for own in (move, proposed)))
             if not agrees:
                 text = describe_move(move.within(horizon), proposed.within(horizon))
-            revised.append(Revised(move, raw[held], text, digest.items, model_written=agrees))
+            revised.append(Revised(move, raw[held], text, digest.items, agrees, written.reply.rationale))
         return revised
 
     def signal(self, question: Question, written: Written, scale: np.ndarray) -> Signal:

@@ -46,7 +46,7 @@ def render(
     cards = tables.cards_at(scores, shortest, alone=True)
     histograms = {name: _histogram(cards[name]["pit"], colours[name]) for name in featured}
     clock = [row for row in scores["conditions"]["next_bar"] if row["group"] == TIME_OF_DAY]
-    examples = _examples(windows)
+    examples = example_windows(windows)
     fans = {
         name: {
             caption: _fan(
@@ -63,14 +63,8 @@ def render(
     if not curves and not equity.empty:
         curves[EQUAL_WEIGHT[1]] = _equity(equity.droplevel("strategy", axis=1), colours)
 
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("dualcast.evaluate.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template("page.jinja").render(
+    return filled(
+        "page.jinja",
         scores=scores,
         protocol=scores["protocol"],
         tables=tables,
@@ -87,11 +81,22 @@ def render(
     )
 
 
-def _examples(windows: Windows) -> list[tuple[str, Any, np.ndarray]]:
+def filled(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("dualcast.evaluate.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template(template).render(**values)
+
+
+def example_windows(windows: Windows, count: int = EXAMPLES) -> list[tuple[str, Any, np.ndarray]]:
     """The caption, row and recent prices of windows spread through the run, whatever their outcome."""
     scored = np.flatnonzero(windows.scored)
     examples = []
-    for part in np.array_split(scored, min(EXAMPLES, len(scored))):
+    for part in np.array_split(scored, min(count, len(scored))):
         row = part[len(part) // 2]
         series, stop = windows.market.series[windows.series[row]], windows.position[row] + 1
         caption = f"{series.item_id}, {windows.market.when(windows.origin[row])}"
@@ -101,7 +106,7 @@ def _examples(windows: Windows) -> list[tuple[str, Any, np.ndarray]]:
 
 def _calibration(below: Mapping[str, Mapping[str, float]], colours: Mapping[str, str]) -> str:
     """How far the share of prices under each quantile is from that quantile's level."""
-    axes = _axes("Quantile, %", "Prices below it, less nominal")
+    axes = new_axes("Quantile, %", "Prices below it, less nominal")
     levels = 100 * np.array(DECILES)
     axes.axhline(0, color=INK, linewidth=0.8)
     for name, shares in reversed(list(below.items())):
@@ -109,12 +114,12 @@ def _calibration(below: Mapping[str, Mapping[str, float]], colours: Mapping[str,
         axes.plot(levels, excess, ".-", color=colours[name], linewidth=1.3)
     reach = max(5, *np.abs(axes.get_ylim()))
     axes.set(ylim=(-reach, reach), xticks=levels[::2])
-    return _image(axes)
+    return image_of(axes)
 
 
 def _histogram(pit: tables.Scores, colour: str) -> str:
     """The bins are drawn equally wide, since those of the tails would be too thin to see."""
-    axes = _axes("Quantiles between which the price fell, %", "Times the expected share")
+    axes = new_axes("Quantiles between which the price fell, %", "Times the expected share")
     edges = 100 * np.array(pit["edges"])
     ratios = pit["shares"] / np.diff(edges)
     axes.bar(np.arange(len(ratios)) + 0.5, ratios, 0.9, color=colour)
@@ -122,25 +127,25 @@ def _histogram(pit: tables.Scores, colour: str) -> str:
     ticks = [at for at, edge in enumerate(edges) if round(edge) in (1, 10, 30, 50, 70, 90, 99)]
     axes.set_xticks(ticks, [f"{edges[at]:.0f}" for at in ticks])
     axes.set(ylim=(0, max(2, 1.05 * ratios.max())))
-    return _image(axes)
+    return image_of(axes)
 
 
 def _clock(rows: Sequence[tables.Scores], colours: Mapping[str, str]) -> str:
-    axes = _axes("The half hour in which the bar ends", "Inside the 80% band, %", width=10)
+    axes = new_axes("The half hour in which the bar ends", "Inside the 80% band, %", width=10)
     axes.axhline(80, color=INK, linewidth=0.8)
     for name, colour in reversed(list(colours.items())):
         axes.plot([row["models"][name]["80"] for row in rows], ".-", color=colour, linewidth=1.3)
     ticks = range(0, len(rows), -(-len(rows) // 14))
     axes.set_xticks(ticks, [rows[at]["name"] for at in ticks])
     axes.set(ylim=(min(50, axes.get_ylim()[0]), 101))
-    return _image(axes)
+    return image_of(axes)
 
 
 def _fan(
     past: np.ndarray, actual: np.ndarray, forecast: np.ndarray, reference: np.ndarray, colour: str
 ) -> str:
     """A forecast's bands over the prices that followed, with the reference's widest band dashed."""
-    axes = _axes("Bars from the origin", "Change from the origin, %")
+    axes = new_axes("Bars from the origin", "Change from the origin, %")
     steps = np.arange(len(actual) + 1)
     ours, theirs = (
         100 * np.pad(deciles / past[-1] - 1, [(1, 0), (0, 0)]) for deciles in (forecast, reference)
@@ -151,12 +156,12 @@ def _fan(
     axes.plot(steps, theirs[:, [0, -1]], "--", color=GREY, linewidth=1)
     path = 100 * (np.concatenate([past, actual]) / past[-1] - 1)
     axes.plot(np.arange(1 - len(past), len(actual) + 1), path, color=INK, linewidth=1.1)
-    return _image(axes)
+    return image_of(axes)
 
 
 def _equity(curves: pd.DataFrame, colours: Mapping[str, str]) -> str:
     """One line per column. A column that is no model's is the benchmark."""
-    axes = _axes("", "Value of 1 invested", width=5.2)
+    axes = new_axes("", "Value of 1 invested", width=5.2)
     dated = isinstance(curves.index, pd.DatetimeIndex)
     stamps = curves.index.tz_localize(None) if dated else curves.index
     for name, curve in curves.items():
@@ -164,10 +169,10 @@ def _equity(curves: pd.DataFrame, colours: Mapping[str, str]) -> str:
     if dated:
         locator = AutoDateLocator(minticks=3, maxticks=7)
         axes.xaxis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))
-    return _image(axes)
+    return image_of(axes)
 
 
-def _axes(xlabel: str, ylabel: str, width: float = 3.7) -> Axes:
+def new_axes(xlabel: str, ylabel: str, width: float = 3.7) -> Axes:
     figure = Figure(figsize=(width, 2.8))
     # Fixed margins, since a layout engine draws each chart three times.
     figure.subplots_adjust(left=0.72 / width, right=1 - 0.2 / width, bottom=0.16, top=0.95)
@@ -181,7 +186,7 @@ def _axes(xlabel: str, ylabel: str, width: float = 3.7) -> Axes:
     return axes
 
 
-def _image(axes: Axes) -> str:
+def image_of(axes: Axes) -> str:
     svg = io.BytesIO()
     with mpl.rc_context({"svg.hashsalt": "dualcast"}):
         cast(Figure, axes.figure).savefig(svg, format="svg", metadata={"Date": None})
