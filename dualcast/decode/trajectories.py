@@ -97,7 +97,7 @@ class TokenDecoder(Decoder):
         super().__init__(runner)
         self.series_at_once, self._graphs = runner.series_at_once, runner.graphs
         self._points, self._count = tokenizer.summary_codebook.to(start.device), count
-        self._encode = tokenizer.encode
+        self._encode = tokenizer.operator().encode
         with torch.no_grad():
             table = torch.cat([vocabulary.embeddings().flatten(0, 1), start[None]])
         self._embed, self._embeddings = (

@@ -42,6 +42,12 @@ LOOKBACK = 96
 HORIZONS = 16, 32, 64
 _PEERS = {"chronos-2": "chronos", "timesfm-2.5": "timesfm"}
 """Those of the paper's that a backtest can run, and the module that each needs."""
+_TOKENIZERS: dict[str, dict[str, Any]] = {
+    "RVQ": {"afe": False},
+    "AFE-RVQ": {"afe": True, "afe_low": 0.5, "afe_high": 2.0},
+    "AFE-RVQ, afe_low = 1": {"afe": True, "afe_low": 1.0, "afe_high": 2.0},
+}
+"""The second has the thresholds of equation 2."""
 _TIMED = 6
 
 log = logging.getLogger("dualcast")
@@ -227,10 +233,10 @@ def _afe(model: DualCast, data: Mapping[str, pd.DataFrame], seed: int) -> dict[s
                 for part, some in zip(parts, np.split(patches, [4 * len(patches) // 5]), strict=True):
                     part.append(some)
     fitted, scored = map(np.concatenate, parts)
-    config, fits = replace(model.checkpoint.tokenizer.config, seed=seed), {}
-    for name, afe in (("RVQ", False), ("AFE-RVQ", True)):
-        log.info("fitting a tokenizer with %s", name)
-        own = Tokenizer.fit(fitted, replace(config, afe=afe), device=model.backbone.device, progress=True)
+    config, fits = replace(model.checkpoint.tokenizer.config, seed=seed, candidates=1), {}
+    for name, settings in _TOKENIZERS.items():
+        log.info("fitting a tokenizer: %s", name)
+        own = Tokenizer.fit(fitted, replace(config, **settings), device=model.backbone.device, progress=True)
         report = own.report(scored)
         active = float(np.mean(report.active[1:]))
         fits[name] = {"error": report.shape_error, "active": active, "peak_load": report.peak_load[1:]}

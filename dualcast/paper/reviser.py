@@ -135,7 +135,7 @@ class WriterPath(SlowPath):
 
     def _as_tokens(self, returns: np.ndarray, summaries: np.ndarray) -> np.ndarray:
         tokens, totals = (
-            self.tokenizer.encode(returns.reshape(-1, PATCH)),
+            self.tokenizer.operator().encode(returns.reshape(-1, PATCH)),
             returns.cumsum()[PATCH - 1 :: PATCH],
         )
         for patch, log_volatility in enumerate(self.regimes.expect(summaries)[1]):

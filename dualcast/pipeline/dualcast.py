@@ -230,7 +230,7 @@ class DualCast(Pipeline):
         expected = sample.paths.dynamics.expected(REVISED_STEPS)
         view = FastForecast(sample.quantiles, shown.quantiles[..., _MEDIAN], *expected)
         if needs_tokens and sample.shares:
-            tokens = past.standardised.tokens(self.checkpoint.tokenizer.encode)
+            tokens = past.standardised.tokens(self.checkpoint.tokenizer.operator().encode)
             view = view._replace(
                 tokens=FastTokens(tokens, sample.shares(), greedy.tokens if greedy else None)
             )

@@ -37,7 +37,7 @@ class Batch(NamedTuple):
             windows, config, max(len(own.returns) for own in windows) // PATCH, to_forecast=False
         )
         tokens = np.full((*patches.is_real.shape, TOKENS_PER_PATCH), IGNORE)
-        tokens[patches.is_real] = tokenizer.encode(patches.values[patches.is_real])
+        tokens[patches.is_real] = tokenizer.operator().encode(patches.values[patches.is_real])
         return cls(torch.from_numpy(tokens).to(device), torch.from_numpy(patches.features()).to(device))
 
     @property

@@ -72,7 +72,7 @@ def token_scores(model: DualCast, corpus: Corpus, name: str, count: int) -> torc
     positions = 1 + (corpus.sampling.context_patches + VALIDATION_PATCHES) * vocabulary.positions
     runner = make_runner(model.backbone, model.config.exit_layer, positions, model.precision == "int8")
     states, targets = read_states(network, runner, tokenizer, corpus, windows, label="scoring tokens")
-    own = log_frequencies(tokenizer.encode(corpus.plain_patches(name)), tokenizer.config.codes)
+    own = log_frequencies(tokenizer.operator().encode(corpus.plain_patches(name)), tokenizer.config.codes)
     unigrams = [unigram_nats(table, targets) for table in (vocabulary.log_frequency, own)]
     return torch.stack([mean_nats(vocabulary, states, targets), *unigrams])
 

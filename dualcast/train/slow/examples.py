@@ -112,7 +112,9 @@ class ExampleBuilder:
             prompt=np.array(slow.question(view, news).prompt),
             anchor=view.anchor.numpy(),
             rationale=np.array(rationale, np.int64),
-            target=slow.tokenizer.encode((np.diff(future, prepend=0.0) / view.scale).reshape(-1, PATCH)),
+            target=slow.tokenizer.operator().encode(
+                (np.diff(future, prepend=0.0) / view.scale).reshape(-1, PATCH)
+            ),
             future=future,
             deciles=view.deciles,
             fast_returns=slow.raw_path(view.fast, view.scale),
