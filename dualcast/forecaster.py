@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 import numpy as np
 
 from dualcast.errors import InputError
-from dualcast.grammar import MAX_HORIZON
+from dualcast.grammar import MAX_HORIZON, MAX_PATHS, RISK_PATHS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -184,6 +184,11 @@ def check_risk_levels(levels: Any) -> np.ndarray:
     if not (levels and all(isinstance(level, Real) and 0.5 < float(level) < 1 for level in levels)):
         raise InputError(f"levels must lie between 0.5 and 1, like 0.99 for a 1% chance; got {levels!r}")
     return np.unique(np.array(levels, np.float64))
+
+
+def risk_paths(levels: Sequence[float] | np.ndarray) -> int:
+    """The paths that risk takes by default. Beyond 0.99 it takes more, so that as many lie in the tail."""
+    return min(round(RISK_PATHS * max(0.01 / (1 - max(levels)), 1)), MAX_PATHS)
 
 
 def paths_for(levels: np.ndarray) -> int:

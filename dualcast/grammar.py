@@ -23,7 +23,7 @@ DECILES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 ROLLING_QUANTILES = (0.01, 0.5, 0.99)
 SOME_FAILED = 3
 """A command's exit status when its output is written but lacks some series or origins."""
-RISK_LEVELS, RISK_STEPS = (0.975, 0.99), (1, 10)
+RISK_LEVELS, RISK_STEPS, RISK_PATHS = (0.975, 0.99), (1, 10), 4096
 
 
 def patches_for(horizon: int) -> int:

@@ -1,7 +1,7 @@
 """A stream's update equals a fresh forecast of all that it was given, however untidily that came."""
 
-import copy
 import logging
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -108,7 +108,7 @@ def test_untidy_updates_give_the_fresh_forecast_and_risk(mini, stamps, first, st
             pd.testing.assert_frame_equal(ours.risk(book), fresh.risk(book), check_exact=True)
             compared.add("risk")
         if turn == 15:
-            stream = copy.deepcopy(stream, {id(mini): mini})
+            stream = pickle.loads(pickle.dumps(stream))
     assert compared == {"failure", "sound", "risk"}
 
 
@@ -152,7 +152,7 @@ def test_a_refused_update_changes_nothing(mini):
 def test_a_result_and_a_copy_are_apart_from_the_stream(mini):
     history, new = split(market(simulated.days(700)), 1)
     stream = mini.stream(history, 2)
-    first, twin = stream.update(), copy.deepcopy(stream, {id(mini): mini})
+    first, twin = stream.update(), pickle.loads(pickle.dumps(stream))
     stream.update(history.assign(close=history["close"][::-1].to_numpy())[[*KEYS, "close"]])
     pd.testing.assert_frame_equal(first.risk("equal"), mini.forecast(history, 2).risk("equal"))
     assert_same(twin.update(new), mini.forecast(pd.concat([history, new]), 2))

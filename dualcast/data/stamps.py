@@ -94,6 +94,12 @@ def stamp_text(stamps: pd.Index) -> list[str | None]:
     return [None if at is pd.NaT else at.date().isoformat() if dates else at.isoformat() for at in stamps]
 
 
+def zone_name(stamps: pd.Index) -> str:
+    """Such as "New York" or "UTC". Empty for stamps that have no zone."""
+    name = str(getattr(stamps, "tz", None) or "")
+    return name.rpartition("/")[2].removesuffix("')").replace("_", " ")
+
+
 def usual_gap(values: np.ndarray) -> Any:
     """The commonest distance between neighbours, of at least two sorted and distinct values."""
     gaps, counts = np.unique(np.diff(values), return_counts=True)

@@ -102,6 +102,13 @@ class TimeAxis(NamedTuple):
     def schedule(self) -> Schedule:
         return infer(self._evidence)
 
+    def local(self, stamps: pd.Index) -> pd.Index:
+        """Stamps like its own, for people to read: on their market's clock, if they have a zone."""
+        market = self.schedule.market if self.zone else None
+        if market is None or market.name.startswith("24/"):
+            return stamps
+        return pd.DatetimeIndex(stamps).tz_convert(market.zone)
+
     def is_even(self, bars: int) -> bool:
         """Of the last so many."""
         return bool(self.run and self.run.unbroken) or is_even(self.whole_stamps[-bars:])
