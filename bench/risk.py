@@ -22,7 +22,8 @@ from tabulate import tabulate
 
 from dualcast import DualCast, read_prices
 from dualcast.data import WindowBuilder
-from dualcast.data.book import Holdings
+from dualcast.data.book import Book
+from dualcast.data.exposures import Line
 from dualcast.evaluate.books import HISTORICAL, METHODS, BookTest, Records, book_scores
 from dualcast.evaluate.panel import Panel
 
@@ -33,7 +34,7 @@ DRAWS = {5: 3, 25: 2, 200: 1}
 KINDS = ("equal-weight", "single-sector", "long-short")
 
 
-def choose_books(market: Panel, first: int) -> dict[tuple[str, int, int], Holdings]:
+def choose_books(market: Panel, first: int) -> dict[tuple[str, int, int], Book]:
     """Among names with a price on every scored day, since a halt leaves a book without a forecast.
 
     The files name no sectors. One is a random name and those most correlated with it before the first origin.
@@ -59,7 +60,8 @@ def choose_books(market: Panel, first: int) -> dict[tuple[str, int, int], Holdin
                 if kind == "long-short":
                     short = random.permutation(count) < count // 2
                     weights = np.where(short, -0.5 / short.sum(), 0.5 / (~short).sum())
-                books[kind, size, draw] = Holdings(np.sort(rows[chosen[:count]]), weights, "weight", None)
+                names = (market.series[row].item_id for row in np.sort(rows[chosen[:count]]))
+                books[kind, size, draw] = Book(list(map(Line, names, weights.tolist())))
     return books
 
 

@@ -19,6 +19,7 @@ REVISED_STEPS = REVISED_PATCHES * PATCH
 STAGES = ("tokenizer", "fast", "sft", "grpo")
 PRECISIONS = ("auto", "int8", "full", "4bit", "8bit")
 JUMPS = ("adjust", "keep")
+UNPRICED = ("error", "omit")
 DECILES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 ROLLING_QUANTILES = (0.01, 0.5, 0.99)
 SOME_FAILED = 3

@@ -5,19 +5,20 @@ from __future__ import annotations
 import argparse
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dualcast.errors import InputError
-from dualcast.grammar import JUMPS
+from dualcast.grammar import JUMPS, UNPRICED
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from dualcast.data.book import Book
     from dualcast.data.read.options import Reading
-    from dualcast.data.read.weights import Book
 
 _COMMON: dict[str, dict[str, Any]] = {
     "time_column": {"metavar": "NAME", "help": "the column of dates or times; '' for none"},
@@ -48,6 +49,10 @@ _NEWS: dict[str, dict[str, Any]] = {
     "text_column": {"metavar": "NAME", "help": "the column of text"},
     **_COMMON,
 }
+_WEIGHTS: dict[str, dict[str, Any]] = {
+    "column": {"metavar": "NAME", "help": "the column of weights, values or counts"},
+    **{name: _PRICES[name] for name in ("id_column", "decimal", "delimiter", "encoding", "sheet")},
+}
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser, *, news: bool = True) -> None:
@@ -77,6 +82,42 @@ def add_history_arguments(parser: argparse.ArgumentParser, *, holidays: bool = T
 def add_weights_argument(parser: argparse.ArgumentParser) -> None:
     about = "a portfolio: ids with weights, percentages, values or share counts; or the word equal"
     parser.add_argument("--weights", metavar="FILE", help=about)
+    add_book_arguments(parser)
+    group = parser.add_argument_group("reading the portfolio")
+    for name, settings in _WEIGHTS.items():
+        group.add_argument(_flag(f"weights_{name}"), **settings)
+
+
+def add_book_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("valuing the portfolio").add_argument
+    add(
+        "--base",
+        metavar="CURRENCY",
+        help="that of the results; rates like USDJPY are series among the prices",
+    )
+    add("--nav", type=_amount, metavar="AMOUNT", help="the fund's value, like 5000000 or 5m")
+    add("--unpriced", choices=UNPRICED, help="what to do about a position with no prices (default: error)")
+    add(
+        "--proxy",
+        action="append",
+        metavar="ID=SERIES",
+        help="let a series stand in for a position; SERIES alone stands in for all that have no prices",
+    )
+
+
+def book_terms(args: argparse.Namespace) -> dict[str, Any]:
+    """Keywords for `Book.on_terms`."""
+    pairs = [re.split(r"=(?![FX](?:$|=))", text, maxsplit=1) for text in args.proxy or ()]  # ES=F is one id.
+    proxies = {pair[0] if pair[1:] else "*": pair[-1] for pair in pairs}
+    return {"base": args.base, "nav": args.nav, "unpriced": args.unpriced, "proxies": proxies or None}
+
+
+def _amount(text: str) -> float:
+    if not (found := re.fullmatch(r"(\d+|\d{1,3}(?:[,_]\d{3})+)(\.\d+)?(e\d)?(k|m|bn?)?", text.lower())):
+        raise argparse.ArgumentTypeError("must be a number like 5000000, 5,000,000 or 5m")
+    return float("".join(found.groups("")[:3]).replace(",", "")) * 1000 ** " kmb".index(
+        (found[4] and found[4][0]) or " "
+    )
 
 
 def price_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -123,9 +164,21 @@ def load_events(args: argparse.Namespace) -> pd.DataFrame | None:
 
 
 def load_weights(args: argparse.Namespace) -> Book | None:
-    from dualcast.data import as_book
+    from dualcast.data.read.options import with_own_options
+    from dualcast.data.read.weights import as_book, scan_weights
 
-    return None if args.weights is None else as_book(args.weights)
+    terms = book_terms(args)
+    if args.weights is None:
+        if any(own is not None for own in terms.values()):
+            raise InputError(
+                "--base, --nav, --unpriced and --proxy concern a portfolio, so they need --weights"
+            )
+        return None
+    if weights_file(args) is None:
+        return as_book(args.weights, **terms)
+    options = {name: getattr(args, f"weights_{name}") for name in _WEIGHTS}
+    book = with_own_options("weights", lambda: scan_weights(args.weights, **options))
+    return book.log().on_terms(**terms)
 
 
 def weights_file(args: argparse.Namespace) -> str | None:

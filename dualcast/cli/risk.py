@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     levels = check_risk_levels(args.levels)
     inputs = command.read_inputs(args, weights_file(args))
     if (book := load_weights(args)) is not None:
-        book.among(inputs.reading.frame["item_id"].unique().tolist(), inputs.unpriced)
+        book.needs(inputs.reading.frame["item_id"].unique().tolist(), inputs.unpriced)
     model = command.load(args)
     if args.paths is None and model.kind == "DualCast":
         args.paths = min(round(_PATHS * max(0.01 / (1 - levels[-1]), 1)), MAX_PATHS)

@@ -24,7 +24,6 @@ _MOST_LATE = 6  # Intraday bars that a series may lack. After more it may be hal
 _FURTHEST = 2**15  # Coming bars among which those that all series share are sought.
 _FEWEST_SHARED = 8
 """Of the latest returns. Series with other bar sizes, or other labels for a week, share none."""
-_IN_EUROS = ("XETR", "XFRA", "XPAR", "XAMS", "XBRU", "XLIS", "XMIL", "XMAD", "XWBO", "XHEL", "XDUB")
 _MIXER = np.int64(0x2545F4914F6CDD1D)
 
 
@@ -237,22 +236,6 @@ def strays_of(histories: Sequence[History], cohorts: Sequence[Cohort], rows: np.
             reason = f"its last bar is at {last_bar(timing)}, and the others' at {last_bar(rival)}"
         strays |= {windows.item_ids[row]: reason for row in timing.rows if row in wanted}
     return strays
-
-
-def abroad(histories: Sequence[History], cohorts: Sequence[Cohort], rows: np.ndarray) -> dict[str, str]:
-    """If `rows` surely trade in several countries, one series from each, with its market."""
-    wanted, countries, windows = set(rows.tolist()), defaultdict(list), Windows.of(histories)
-    for timing in (own for cohort in cohorts for own in cohort.timings):
-        market, held = timing.market, wanted.intersection(timing.rows)
-        if held and market and not market.name.startswith("24/"):
-            countries["euro" if market.name in _IN_EUROS else str(market.zone)].append(min(held))
-    found = {}
-    for members in countries.values() if len(countries) > 1 else ():
-        for row in members:
-            if (schedule := windows.axis(row).schedule).market and schedule.is_certain():
-                found[windows.item_ids[row]] = schedule.market.name
-                break
-    return found if len(found) > 1 else {}
 
 
 def _timings(windows: Windows) -> list[Timing]:

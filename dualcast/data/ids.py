@@ -10,8 +10,17 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from dualcast.data.calendar.markets import hinted_market
+
 _DAY = np.timedelta64(1, "D")
 _NEVER = np.datetime64("9999", "us")
+_VENUES = {
+    "US": "O N OQ UW UN UQ NASDAQ NYSE AMEX ARCA", "L": "LN LON LSE", "T": "JT TYO", "DE": "GY GR ETR XETRA",
+    "PA": "FP EPA", "AS": "NA AMS", "MI": "IM", "MC": "SM", "TO": "CN CT TSX", "AX": "AU ASX", "SS": "CH",
+    "HK": "HKG HKEX", "NS": "IN NSE", "TW": "TT",
+}  # fmt: skip
+"""How Bloomberg, Reuters and Google mark the exchanges that these suffixes stand for."""
+_SUFFIX_OF = {venue: suffix for suffix, venues in _VENUES.items() for venue in venues.split()}
 
 
 @lru_cache(maxsize=2**14)
@@ -19,6 +28,23 @@ def id_key(item_id: str) -> str:
     """The same for `BRK.B`, `brk-b` and `BRK/B US Equity`, and for 000001 and a spreadsheet's 1."""
     plain = re.sub(r" US( EQUITY)?$", "", unicodedata.normalize("NFKC", item_id).strip().upper())
     return plain.lstrip("0") if plain.isdigit() else re.sub(r"[-./_\s]+", "-", plain)
+
+
+@lru_cache(maxsize=2**14)
+def listing_of(item_id: str) -> tuple[str, str | None]:
+    """`BRKB` for `BRK-B`, and `VOD` with its market for `VOD.L`, `VOD LN Equity` and `LON:VOD`."""
+    ticker, market = unicodedata.normalize("NFKC", item_id).strip().upper().removesuffix(" EQUITY"), None
+    # After a space, a single letter is a share class.
+    for form in (
+        r"(?P<id>.+)(?:\.| (?=\w\w))(?P<at>\w+)",
+        r"(?P<at>\w+):(?P<id>.+)",
+        r"(?P<at>S[HZ])\.?(?P<id>\d+)",
+    ):
+        found = re.fullmatch(form, ticker)
+        if found and (market := hinted_market("." + _SUFFIX_OF.get(found["at"], found["at"]))):
+            ticker = found["id"]
+            break
+    return re.sub(r"[-./_\s]+", "", ticker).lstrip("0"), market
 
 
 class Universe:
@@ -52,6 +78,18 @@ class Universe:
         """The position of the series that an id means."""
         found = self._alike.get(id_key(given), [])
         return found[0] if len(found) == 1 else next((at for at in found if self.ids[at] == given), None)
+
+    def fitting(self, given: str) -> list[int]:
+        """The series that have an id's ticker, with or without marks, and name no other exchange."""
+        ticker, market = listing_of(given)
+        return [at for at, own in self._tickers.get(ticker, []) if not (own and market and own != market)]
+
+    @cached_property
+    def _tickers(self) -> dict[str, list[tuple[int, str | None]]]:
+        tickers = defaultdict(list)
+        for at, (ticker, market) in enumerate(map(listing_of, self.ids)):
+            tickers[ticker].append((at, market))
+        return dict(tickers)
 
     def has_twin(self, item_id: str, moment: Any = None) -> bool:
         """Whether another series that is spelled like this one was listed by then."""

@@ -4,8 +4,8 @@ import hashlib
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,8 @@ from dualcast.config import canonical
 from dualcast.data import WindowBuilder
 from dualcast.data import panel as columnar
 from dualcast.data.alignment import cohorts_of, earlier_bars, lengthened, strays_of
-from dualcast.data.book import Holdings
+from dualcast.data.book import Book
+from dualcast.data.exposures import Exposures
 from dualcast.display import named_reasons
 from dualcast.distributed import ALONE, World
 from dualcast.errors import InputError
@@ -27,7 +28,8 @@ from dualcast.evaluate.store import Answer, Store
 from dualcast.evaluate.tails import Overlaps, breach_tests, fz0
 from dualcast.evaluate.timing import Clock
 from dualcast.grammar import RISK_LEVELS
-from dualcast.results.risk import measures, portfolio_returns, weights_at
+from dualcast.results.joint import simple_returns
+from dualcast.results.portfolio import measures
 
 HISTORICAL, RISKMETRICS, FILTERED = METHODS = "historical", "riskmetrics", "filtered historical"
 LEVELS = np.array([*TAILS, 0.1])
@@ -61,9 +63,12 @@ class _Morning(NamedTuple):
     bar: int
     histories: dict[int, columnar.Windows]
     """By context."""
-    weights: np.ndarray
-    """[book, series]"""
+    books: list[Exposures]
     realised: np.ndarray
+
+    def returns(self, moves: np.ndarray) -> np.ndarray:
+        """[book, ...] from the series' simple returns [series, ...]."""
+        return np.array([book.returns(moves[book.rows]) for book in self.books])
 
 
 @dataclass(frozen=True)
@@ -74,8 +79,7 @@ class BookTest:
     """
 
     market: Panel
-    books: Sequence[Holdings]
-    """Their rows are the market's series."""
+    books: Sequence[Book]
     steps: np.ndarray
     builder: WindowBuilder
     min_history: int
@@ -84,9 +88,10 @@ class BookTest:
     clock: Clock | None = None
     """Of the builder's news. The positions are held through the night, so knowing it trades nothing."""
 
-    @property
+    @cached_property
     def held(self) -> np.ndarray:
-        return np.unique(np.concatenate([book.rows for book in self.books]))
+        item_ids = [own.item_id for own in self.market.series]
+        return np.unique(np.concatenate([book.needs(item_ids, {}) for book in self.books]))
 
     def origins(self, within: range, most: int) -> np.ndarray:
         """Bars at which every position has its history and its outcome, evenly thinned to at most `most`."""
@@ -182,19 +187,17 @@ class BookTest:
             if faults := faults or strays_of(longest, cohorts, np.arange(len(held))):
                 refused[bar] = named_reasons(faults, most=1)
                 continue
-            weights = np.zeros((len(self.books), len(held)))
-            for own, book in zip(weights, self.books, strict=True):
-                rows = held.searchsorted(book.rows)
-                own[rows] = weights_at(longest, cohorts, book._replace(rows=rows))[0]
+            books = [book.at(longest, {}) for book in self.books]
             closes = [
                 market.outcomes[row][at + np.r_[0, self.steps]] for row, at in zip(held, places, strict=True)
             ]
             growth = np.array(closes)
-            yield _Morning(bar, histories, weights, weights @ (growth[:, 1:] / growth[:, :1] - 1))
+            moves = growth[:, 1:] / growth[:, :1] - 1
+            yield _Morning(bar, histories, books, np.array([own.returns(moves[own.rows]) for own in books]))
 
     def _stored(self, name: str, model: Any, days: list[_Morning]) -> list[np.ndarray]:
         """Each day's [book, step, figure], from an earlier run where there is one."""
-        books = [[own.rows, own.amounts, own.kind, own.cash] for own in self.books]
+        books = [repr(replace(own, notes=(), files=())) for own in self.books]
         title = f"{name}, portfolio {hashlib.sha256(canonical([books, self.steps]).encode()).hexdigest()}"
         store = self.store if getattr(model, "fingerprint", None) else None
 
@@ -210,7 +213,7 @@ class BookTest:
 
         def forecast(at: int) -> np.ndarray:
             returns = model.joint(shown[at], int(self.steps[-1]), earlier[at]).at(self.steps)
-            return _figures(portfolio_returns(returns, np.arange(len(returns)), days[at].weights))
+            return _figures(days[at].returns(simple_returns(returns)))
 
         found = self.world.first(find)
         missing = [at for at, (_, answer) in enumerate(found) if answer is None]
@@ -238,7 +241,7 @@ class BookTest:
 
         def over(step: int) -> np.ndarray:
             step = min(step, len(stamps) - 1)
-            return day.weights @ (closes[:, step:] / closes[:, :-step] - 1)
+            return day.returns(closes[:, step:] / closes[:, :-step] - 1)
 
         figures = [np.stack([_figures(over(step)[:, -_REPLAYED:]) for step in self.steps], 1)]
         daily, strata = np.log1p(over(1).clip(-0.99)), (np.arange(PATHS) + 0.5) / PATHS

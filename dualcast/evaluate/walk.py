@@ -154,7 +154,7 @@ def backtest(
     builder.check_dated(market.stamps.dtype)
     clock = Clock(market, settings.as_of, settings.calendar, builder.holidays)
     origins = origin_range(market, settings)
-    book = None if weights is None else as_book(weights).among([own.item_id for own in market.series], {})
+    book = None if weights is None else as_book(weights)
     index = None if news is None else index_news(news, market)
     for note in builder.notes() + ([] if index is None else index.notes()):
         log.warning("%s", note)

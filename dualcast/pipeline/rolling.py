@@ -99,7 +99,7 @@ class Rolling:
     ) -> Iterator[pd.DataFrame]:
         """`options` go with the weights. With `last`, only the last so many origins are taken."""
         book = None if weights is None else as_book(weights, **options)
-        held = None if book is None else book.among(self.panel.ids, {}).rows
+        held = None if book is None else book.needs(self.panel.ids, {})
         origins = Origins.of(self.panel, *self._span, held)
         each = self._risks(run, origins.last(last) if last else origins, book, levels, steps)
         while parts := list(islice(each, _RISKS_AT_ONCE)):
@@ -136,8 +136,8 @@ class Rolling:
         returns = self._outcomes.returns(ends, rows)
         realised = self.panel.ticks[rows]
         if held := risk.portfolio:
-            returns = np.vstack([returns, held.weights @ returns[held.rows]])
-            realised = np.vstack([realised, realised[held.rows].max(0)])
+            returns = np.vstack([returns, held.exposures.returns(returns[held.exposures.rows])])
+            realised = np.vstack([realised, realised[held.exposures.rows].max(0)])
             series, new = np.append(series, len(self.panel.ids)), np.append(new, True)
         row, step, level = np.indices(risk.figures.shape[1:])[:, new].reshape(3, -1)
         return {

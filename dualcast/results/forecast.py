@@ -170,9 +170,7 @@ class Forecast:
         frame or a path, and adds the item_id "portfolio". The steps are by default the first and the last.
         Other keywords are those of `Risk.of`.
         """
-        from dualcast.results.risk import COLUMNS
-
-        return self.risk_report(weights, levels, steps, **options).to_frame()[COLUMNS]
+        return self.risk_report(weights, levels, steps, **options).brief()
 
     def risk_report(
         self,

@@ -1,18 +1,21 @@
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dualcast.data import as_book, read_weights
+from dualcast.data import Windows, as_book, read_weights
 from dualcast.errors import InputError
+from dualcast.forecaster import History
 
 CLOSES = {"000001": 10.0, "AAPL": 200.0, "BRK-B": 400.0, "XOM": 100.0}
+FAILURES = {"NEW": "it has 3 prices"}
 
 
-def weights_of(book):
-    holdings = book.among(list(CLOSES), {"NEW": "it has 3 prices"})
-    closes = pd.Series(CLOSES).iloc[holdings.rows]
-    return dict(zip(closes.index, holdings.at(closes.to_numpy())[0].tolist(), strict=True))
+def weights_of(book, closes=CLOSES, failures=FAILURES):
+    histories = [History(name, np.full(2, close), pd.RangeIndex(2)) for name, close in closes.items()]
+    exposures = book.at(Windows.of(histories), failures)
+    return dict(zip(exposures.names, exposures.weights.tolist(), strict=True))
 
 
 def from_text(tmp_path, text, name="book.csv", encoding="utf-8"):
@@ -66,7 +69,7 @@ def from_text(tmp_path, text, name="book.csv", encoding="utf-8"):
         'Exxon,XOM,-100,1\n,Cash,--,\n,Account Total,--,\n"Prices may be delayed, and are not advice",,,\n',
         "Symbol,Shares\nAAPL,250\nXOM,100-\n",
         "Symbol,Currency,Value (USD)\nAAPL,USD,500\nXOM,EUR,-100\n",
-        "Symbol,Multiplier,Notional\nAAPL,1,500\nXOM,50,-100\n",
+        "Symbol,Multiplier,Notional\nAAPL,1,500\nXOM,50,-100\nCash,,-100\n",
         "Symbol,Name,Multiplier,Shares\nAAPL,Top 100 Covered Call ETF,1,250\nXOM,Target 2030 Class C,,-100\n",
         "证券代码,持仓市值\nAAPL,5万\nXOM,-1万\n",
     ],
@@ -140,9 +143,9 @@ def test_what_the_weights_are_shares_of(tmp_path, text, wanted):
         ("id,level,qty\nAAPL,Summary,100\nAAPL,Lot,60\n", "do not add up"),
         ("id,value ($m)\nAAPL,1.2M\n", "has a unit"),
         ("id,value\nAAPL,$500\nXOM,€400\n", "several currencies"),
-        ("id,shares,ccy\nAAPL,5,GBp\nXOM,4,GBP\n", "several currencies"),
-        ("id,type,shares\nAAPL,Stock,100\nAAPL,Put,5\n", "row 3: 'AAPL' is an option"),
-        ("id,shares,strike\nAAPL,100,\nAAPL,5,180\n", "row 3: 'AAPL' is an option"),
+        ("id,shares,ccy\nAAPL,5,GBp\nXOM,4,EUR\n", "several currencies, EUR and GBP"),
+        ("id,type,shares\nAAPL,Stock,100\nAAPL,Put,5\n", r"AAPL \(it is an option"),
+        ("id,shares,strike\nAAPL,100,\nAAPL,5,180\n", r"AAPL \(it is an option"),
         ("id,description,value\nAAPL,APPLE INC,100\nAAPL,AAPL 20JUN25 180 P,5\n", "is an option"),
         ("id,description,weight\nAAPL,PUT APPLE INC $180 EXP 06/20/25,0.1\n", "is an option"),
         ("id,asset class,qty\nAAPL,Equity,100\nXOM,FUT,-1\n", "is a future"),
@@ -176,14 +179,14 @@ def test_tickers_are_not_sides():
 
 
 def test_equal_weights_need_every_series():
-    assert as_book("equal").among(["A", "B"], {}).amounts.tolist() == [0.5, 0.5]
+    assert weights_of(as_book("equal"), {"A": 1, "B": 2}, {}) == {"A": 0.5, "B": 0.5}
     with pytest.raises(InputError, match="NEW"):
         weights_of(as_book("equal"))
 
 
 def test_a_ticker_that_reads_like_cash_or_a_total_is_a_position():
-    holdings = as_book({"CASH": 0.2, "Cash": 0.5, "SUM": 0.3}).among(["CASH", "SUM"], {})
-    assert holdings.amounts.tolist() == [0.2, 0.3] and holdings.cash == 0.5
+    book = as_book({"CASH": 0.2, "Cash": 0.5, "SUM": 0.3})
+    assert weights_of(book, {"CASH": 1, "SUM": 1}) == {"CASH": 0.2, "SUM": 0.3}
 
 
 @pytest.mark.parametrize("name", ["Market Value", "shares", "exposure"])
@@ -196,9 +199,9 @@ def test_a_series_name_never_rescales_what_may_be_weights(name):
 
 def test_two_series_that_are_spelled_alike_stay_apart():
     ids = ["BRK-B", "BRK.B", "ab", "AB"]
-    assert as_book({"BRK.B": 0.6, "ab": 0.4}).among(ids, {}).rows.tolist() == [1, 2]
+    assert as_book({"BRK.B": 0.6, "ab": 0.4}).needs(ids, {}).tolist() == [1, 2]
     with pytest.raises(InputError, match="it may be BRK"):
-        as_book({"BRK/B": 1}).among(ids, {})
+        as_book({"BRK/B": 1}).needs(ids, {})
 
 
 @settings(max_examples=60)
@@ -215,6 +218,6 @@ def test_a_dict_of_weights_is_read_as_its_table_is(weights):
             book = as_book(data)
         except InputError as error:
             return str(error)
-        return book
+        return repr((book.kind, book.lines, book.worth))
 
     assert read(weights) == read(pd.DataFrame(weights.items(), columns=["item_id", "weight"], dtype=object))

@@ -27,7 +27,7 @@ def model(patch_checkpoint):
 
 
 def records_of(prices, models, origins, weights=WEIGHTS):
-    book = as_book(weights).among(list(prices), {})
+    book = as_book(weights)
     test = BookTest(Panel.of(as_prices(prices)), [book], np.array([1, 10]), WindowBuilder(), 97)
     return test.run(models, np.array(origins))
 

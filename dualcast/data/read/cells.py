@@ -49,9 +49,13 @@ def key(name: str) -> str:
     return re.sub(r"^\d[a-z]?\. |\(.*\)|\[.*\]|[^\w%]|_", "", plain)
 
 
+_ALIASES = tomllib.loads(Path(__file__).with_name("aliases.toml").read_text("utf-8"))
+BOOK_WORDS: dict[str, dict[str, str]] = _ALIASES.pop("book")
+
+
 def _ranks() -> dict[str, dict[str, int]]:
     ranks: dict[str, dict[str, int]] = {}
-    for role, groups in tomllib.loads(Path(__file__).with_name("aliases.toml").read_text("utf-8")).items():
+    for role, groups in _ALIASES.items():
         for rank, group in enumerate(groups):
             for name in group.split():
                 ranks.setdefault(key(name), {})[role] = rank

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 
@@ -21,7 +21,6 @@ from dualcast.errors import InputError
 
 Row = Sequence[str]
 Name = str | tuple[str, str]
-HeaderFinder = Callable[[Sequence[Row], list[str]], tuple[list[Name], int]]
 
 HEAD_ROWS = 100
 _HEAD_BYTES = 2**21
@@ -35,22 +34,12 @@ _BINANCE = (
 
 
 def read_delimited(
-    content: bytes, options: ReadOptions, notes: list[str], find: HeaderFinder
+    content: bytes, options: ReadOptions, notes: list[str]
 ) -> tuple[pd.DataFrame, list[Name], str]:
     """The cells below the header, indexed by row number; the header; and the delimiter."""
-    content = _decoded(content, options.encoding, notes).encode()
-    content = content if b"\n" in content else content.replace(b"\r", b"\n")
-    if b"\0" in content:
-        raise InputError("it is not a text table, a workbook or Parquet; --encoding names a text's encoding")
-    head = content[:_HEAD_BYTES].decode(errors="ignore")
-    if not head.strip(_DELIMITERS + ' "\r\n').strip():
-        raise InputError("the file is empty")
-    delimiter, unclosed = options.delimiter or _delimiter(head), ""
-    if options.quotes != "csv" and b'"' in content:
-        content, unclosed = _strays_as_text(content, delimiter, _rows(head, delimiter), options.quotes)
-        head = content[:_HEAD_BYTES].decode(errors="ignore")
-    rows = _rows(head, delimiter)
-    names, first = find(rows, notes)
+    content, delimiter, unclosed = _prepared(content, options, notes)
+    rows = _rows(content[:_HEAD_BYTES].decode(errors="ignore"), delimiter)
+    names, first = find_header(rows, notes)
     width = max(len(names), _usual_width(rows[first:])[0])
     check_shape(content.count(b"\n", 0, -1) + 1, width)
     cells, overfull = _cells(content, delimiter, width)
@@ -66,6 +55,33 @@ def read_delimited(
     if unclosed:
         notes.append(f"{unclosed}; it was read as text, which --quotes csv prevents")
     return cells.loc[first + 1 :], names + [""] * (width - len(names)), delimiter
+
+
+def read_ragged(content: bytes, options: ReadOptions, notes: list[str]) -> tuple[list[list[str]], str]:
+    """Every row of a small file that may hold several tables, and the delimiter."""
+    content, delimiter, _ = _prepared(content, options, notes)
+    try:
+        rows = list(csv.reader(io.StringIO(content.decode(), newline=""), delimiter=delimiter))
+    except csv.Error as error:
+        raise InputError(f"it is not a table: {error}") from None
+    if len(rows) > 1 and 1 < len(rows[-1]) < len(rows[-2]) and not content.endswith((b"\n", b"\r")):
+        rows[-1].pop()  # the file was cut off, perhaps in the middle of a number
+    return rows, delimiter
+
+
+def _prepared(content: bytes, options: ReadOptions, notes: list[str]) -> tuple[bytes, str, str]:
+    """Sound CSV in UTF-8, its delimiter, and a description of any quotation mark that was not closed."""
+    content = _decoded(content, options.encoding, notes).encode()
+    content = content if b"\n" in content else content.replace(b"\r", b"\n")
+    if b"\0" in content:
+        raise InputError("it is not a text table, a workbook or Parquet; --encoding names a text's encoding")
+    head = content[:_HEAD_BYTES].decode(errors="ignore")
+    if not head.strip(_DELIMITERS + ' "\r\n').strip():
+        raise InputError("the file is empty")
+    delimiter, unclosed = options.delimiter or _delimiter(head), ""
+    if options.quotes != "csv" and b'"' in content:
+        content, unclosed = _strays_as_text(content, delimiter, _rows(head, delimiter), options.quotes)
+    return content, delimiter, unclosed
 
 
 def _decoded(content: bytes, encoding: str | None, notes: list[str]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Protocol, TypeVar
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import pandas as pd
@@ -177,8 +177,16 @@ class Reading:
             _tell(f"no prices for {listing(self.empty_series)}", logging.WARNING)
 
 
-def with_own_options(kind: str, scan: Callable[[], Reading]) -> Reading:
-    """A reading of "news" or "events" whose errors and notes name options like --news-timezone."""
+class _Scanned(Protocol):
+    @property
+    def files(self) -> Sequence[FileReport]: ...
+
+
+Scanned = TypeVar("Scanned", bound=_Scanned)
+
+
+def with_own_options(kind: str, scan: Callable[[], Scanned]) -> Scanned:
+    """A reading of "news", "events" or "weights" whose errors and notes name options like --news-timezone."""
     flags = "|".join(option.name.replace("_", "-") for option in fields(ReadOptions))
 
     def renamed(text: str) -> str:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from dualcast.data.read.cells import as_text, ending_in, has_role, is_ticker, key, named, roles
 from dualcast.data.read.dates import looks_like_stamp
-from dualcast.data.read.delimited import HEAD_ROWS, HeaderFinder, find_header, read_delimited
+from dualcast.data.read.delimited import HEAD_ROWS, find_header, read_delimited
 from dualcast.data.read.options import (
     MAX_SHEET_CELLS,
     FileReport,
@@ -120,19 +120,29 @@ def kind_of(table: Table) -> str:
     return "events" if says_so else "prices"
 
 
-def load_table(document: Document, options: ReadOptions, find: HeaderFinder = find_header) -> Table:
-    content, suffix, name = document.content, document.name.suffix.lower(), document.name.stem
-    notes: list[str] = []
+def format_of(document: Document) -> str:
+    """Which of parquet, workbook, json and text. Many a download called .xls is text."""
+    content, suffix = document.content, document.name.suffix.lower()
     if content.startswith(b"PAR1") or suffix in (".parquet", ".pq"):
-        return table_from_frame(_read_parquet(content), name)
-    # Many a download called .xls is text.
+        return "parquet"
     if content.startswith((_ZIP, _OLE)) or suffix == ".xlsx":
-        rows = _read_sheet(content, options.sheet, notes)
-        return _named_table(*_below_header(rows, notes, find), name, notes)
-    if suffix in (".json", ".jsonl", ".ndjson"):
-        return table_from_frame(_read_json(content, options.encoding, notes), name, notes)
-    cells, names, delimiter = read_delimited(content, options, notes, find)
-    return _named_table(cells, names, name, notes, delimiter)
+        return "workbook"
+    return "json" if suffix in (".json", ".jsonl", ".ndjson") else "text"
+
+
+def load_table(document: Document, options: ReadOptions) -> Table:
+    content, name = document.content, document.name.stem
+    notes: list[str] = []
+    match format_of(document):
+        case "parquet":
+            return table_from_frame(_read_parquet(content), name)
+        case "workbook":
+            rows = read_sheet(content, options.sheet, notes, "dated rows", _has_dated_rows)
+            return named_table(*_below_header(rows, notes), name, notes)
+        case "json":
+            return table_from_frame(_read_json(content, options.encoding, notes), name, notes)
+    cells, names, delimiter = read_delimited(content, options, notes)
+    return named_table(cells, names, name, notes, delimiter)
 
 
 def in_pandas(data: Any) -> Any:
@@ -171,10 +181,10 @@ def table_from_frame(frame: pd.DataFrame, name: str, notes: Sequence[str] = ()) 
         kept = [at for at, level in enumerate(index.names) if level is None or level not in names]
         frame = pd.concat([levels.iloc[:, kept], frame.reset_index(drop=True)], axis=1, ignore_index=True)
         names = [index.names[at] or "" for at in kept] + names
-    return _named_table(frame.set_axis(pd.RangeIndex(1, len(frame) + 1)), names, name, notes)
+    return named_table(frame.set_axis(pd.RangeIndex(1, len(frame) + 1)), names, name, notes)
 
 
-def _named_table(
+def named_table(
     cells: pd.DataFrame, names: Sequence[Any], name: str, notes: Sequence[str], delimiter: str | None = None
 ) -> Table:
     parts = [
@@ -200,11 +210,9 @@ def _distinct(labels: list[str]) -> list[str]:
     return names
 
 
-def _below_header(
-    rows: list[list[Any]], notes: list[str], find: HeaderFinder = find_header
-) -> tuple[pd.DataFrame, list[Any]]:
+def _below_header(rows: list[list[Any]], notes: list[str]) -> tuple[pd.DataFrame, list[Any]]:
     """Rows of a sheet or of JSON, whose cells keep their types."""
-    names, first = find(_head(rows), notes)
+    names, first = find_header(_head(rows), notes)
     cells = pd.DataFrame(_padded(rows[first:]), index=range(first + 1, len(rows) + 1), dtype=object)
     return cells, [*names, *[""] * cells.shape[1]][: cells.shape[1]]
 
@@ -236,7 +244,14 @@ def _read_parquet(content: bytes) -> pd.DataFrame:
     raise InputError("its time zone is one of dateutil's; convert it to a name like Asia/Tokyo")
 
 
-def _read_sheet(content: bytes, sheet: str | None, notes: list[str]) -> list[list[Any]]:
+def _has_dated_rows(rows: list[list[str]]) -> bool:
+    return sum(any(map(looks_like_stamp, row)) for row in rows) > 2
+
+
+def read_sheet(
+    content: bytes, sheet: str | None, notes: list[str], wanted: str, holds: Callable[[list[list[str]]], bool]
+) -> list[list[Any]]:
+    """Of several sheets, the one whose first rows hold what is wanted."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     if not content.startswith(_OLE):
@@ -252,13 +267,13 @@ def _read_sheet(content: bytes, sheet: str | None, notes: list[str]) -> list[lis
         raise InputError(f"it is not a readable workbook: {error}") from error
     heads = {title: _head(rows) for title, rows in sheets.items()}
     filled = [title for title, rows in heads.items() if any(map(any, rows))]
-    dated = [title for title in filled if sum(any(map(looks_like_stamp, row)) for row in heads[title]) > 2]
-    if len(dated or filled) != 1:
+    fitting = [title for title in filled if holds(heads[title])] or filled
+    if len(fitting) != 1:
         problem = "several sheets hold tables" if filled else "found no sheet with a table"
         raise InputError(f"{problem}; choose among {', '.join(book.sheet_names)} with --sheet")
-    title = (dated or filled)[0]
+    title = fitting[0]
     if len(filled) > 1:
-        notes.append(f"only the sheet {title!r} holds dated rows; --sheet chooses another")
+        notes.append(f"only the sheet {title!r} holds {wanted}; --sheet chooses another")
     # A workbook has only floats, and a code or a packed date is whole.
     return [[int(c) if isinstance(c, float) and c.is_integer() else c for c in row] for row in sheets[title]]
 

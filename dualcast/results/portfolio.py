@@ -1,0 +1,103 @@
+"""A book's value at risk and expected shortfall, and each position's part in them."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from dualcast.data.exposures import Exposures
+from dualcast.ops.dynamics import sorted_quantiles
+from dualcast.results.joint import Joint
+from dualcast.results.scenarios import Scenarios, book_scenarios, parts_at
+
+
+def tail_weights(paths: int, levels: np.ndarray) -> np.ndarray:
+    """[rank, level]: the part of each of the worst paths, worst first, in the mean beyond each level."""
+    tails = paths * (1 - levels)
+    return (tails - np.arange(math.ceil(tails.max()))[:, None]).clip(0, 1) / tails
+
+
+def measures(returns: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """VaR, ES and volatility [3, ..., level] of simple returns [..., path]."""
+    weights = tail_weights(returns.shape[-1], levels)
+    ordered = np.partition(returns, min(len(weights), returns.shape[-1] - 1))
+    ordered[..., : len(weights)].sort()
+    shortfall = np.einsum("...r,rl->...l", ordered[..., : len(weights)], weights)
+    volatility = np.broadcast_to(ordered.std(-1, keepdims=True), shortfall.shape)
+    return np.stack([0 - sorted_quantiles(ordered, 1 - levels), 0 - shortfall, volatility])
+
+
+@dataclass(frozen=True, eq=False)
+class Portfolio:
+    """Losses are shares of the book's value. Whatever concerns a position is worked out on first use."""
+
+    exposures: Exposures
+    scenarios: Scenarios
+    figures: np.ndarray
+    """VaR, ES and volatility [3, step, level]."""
+    rows: np.ndarray
+    """[position]: its series, or -1 for cash."""
+
+    @classmethod
+    def of(
+        cls, joint: Joint, exposures: Exposures, levels: np.ndarray, steps: np.ndarray, **how: Any
+    ) -> Self:
+        """`how` holds keywords of `book_scenarios`."""
+        scenarios = book_scenarios(joint, exposures.rows, exposures.slopes, steps, **how)
+        rows = np.where(exposures.places < 0, -1, exposures.rows[exposures.places])
+        return cls(exposures, scenarios, measures(exposures.returns(scenarios.returns), levels), rows)
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self.exposures.weights
+
+    @property
+    def value(self) -> float | None:
+        """What the weights are shares of, where it is known."""
+        return self.exposures.value
+
+    @property
+    def basis(self) -> str:
+        return self.exposures.basis
+
+    @property
+    def notes(self) -> list[str]:
+        return [note[0].upper() + note[1:] for note in (*self.exposures.notes, *self.scenarios.notes)]
+
+    @cached_property
+    def _losses(self) -> np.ndarray:
+        """[from prices or from currencies, VaR or ES, position, step, level]"""
+        exposures, moves = self.exposures, self.scenarios.returns
+        parts = exposures.hedged_parts(moves)
+        if not exposures.is_linear:
+            parts = np.concatenate([parts, exposures.parts(moves) - parts])
+        losses = 0 - parts_at(parts, -np.concatenate(self.figures[:2], -1))
+        losses = np.stack(np.split(losses, 2, -1))
+        return np.stack([losses, 0 * losses] if exposures.is_linear else np.split(losses, 2, 1))
+
+    @property
+    def components(self) -> np.ndarray:
+        """[2, position, step, level]: each one's part of the VaR and of the ES. They add up to those."""
+        return self._losses.sum(0)
+
+    @property
+    def marginals(self) -> np.ndarray:
+        """Like `components`: what the VaR and the ES gain for each unit of weight that is added."""
+        return self.components / np.where(self.weights, self.weights, np.nan)[:, None, None]
+
+    @property
+    def shares(self) -> np.ndarray:
+        """[position, step, level]: its part of the ES. They add up to 1."""
+        return self._shares(self.components[1])
+
+    @property
+    def currency_shares(self) -> np.ndarray:
+        """The part of `shares` that comes from the move of each position's currency."""
+        return self._shares(self._losses[1, 1])
+
+    def _shares(self, losses: np.ndarray) -> np.ndarray:
+        # A perfect hedge has no shortfall to share out.
+        whole = self.figures[1]
+        return losses / np.where(np.abs(whole) > 1e-9 * np.abs(self.components[1]).sum(0), whole, np.nan)
