@@ -6,9 +6,7 @@ import sys
 from dualcast.cli import forecast as command
 from dualcast.cli import rolling
 from dualcast.cli.reading import add_weights_argument, load_weights, show, weights_file
-from dualcast.grammar import MAX_PATHS, RISK_LEVELS, RISK_STEPS
-
-_PATHS = 4096
+from dualcast.grammar import RISK_LEVELS, RISK_PATHS, RISK_STEPS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,11 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--levels", type=_levels, default=RISK_LEVELS, metavar="LIST", help="(default: 0.975,0.99)")
     add("--steps", type=_steps, default=RISK_STEPS, metavar="LIST", help="bars ahead (default: 1,10)")
     add("--plot", metavar="FILE", help="write the portfolio's fan and each position's share of its ES")
-    command.add_shared_arguments(parser, f"{_PATHS}, and more for a level beyond 0.99")
+    command.add_shared_arguments(parser, f"{RISK_PATHS}, and more for a level beyond 0.99")
 
 
 def run(args: argparse.Namespace) -> int:
-    from dualcast.forecaster import check_risk_levels
+    from dualcast.forecaster import check_risk_levels, risk_paths
 
     levels = check_risk_levels(args.levels)
     inputs = command.read_inputs(args, weights_file(args))
@@ -29,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
         book.needs(inputs.reading.frame["item_id"].unique().tolist(), inputs.unpriced)
     model = command.load(args)
     if args.paths is None and model.kind == "DualCast":
-        args.paths = min(round(_PATHS * max(0.01 / (1 - levels[-1]), 1)), MAX_PATHS)
+        args.paths = risk_paths(levels)
     if args.start is not None:
         return rolling.run_risk(args, model, inputs, book, levels.tolist(), args.steps)
     forecast, status = command.make_forecast(args, model, inputs, max(args.steps))

@@ -79,8 +79,9 @@ def _records(columns: Mapping[str, Any]) -> bytes:
 
 
 def _plain(column: Any) -> np.ndarray:
-    if not isinstance(column, pd.DatetimeIndex):
+    if column.dtype.kind != "M":
         return np.asarray(column)
+    column = pd.DatetimeIndex(column)
     if len(column) <= MAX_HORIZON:
         return _few_stamps(instants(column).tobytes(), column.dtype)
     codes, distinct = column.factorize()
@@ -133,7 +134,8 @@ def report_answer(forecast: Forecast, risk: Risk | None, inputs: Inputs, said: d
         table = risk.to_frame()
         answer["csv"]["risk"] = _csv(table).decode()
         shown = [PORTFOLIO] * bool(risk.portfolio) + [ids[at] for at in order[:_MOST_IN_TABLE]]
-        answer["risk"] = table.set_index("item_id").loc[shown].reset_index().to_dict("records")
+        table = table.set_index("item_id").loc[shown].reset_index()
+        answer["risk"] = orjson.Fragment(_records(dict(table.items())))
         if risk.portfolio and (own := risk.picture().fan):
             answer["portfolio"] = _fan(own.history, own.future, own.median, own.quantiles) | {
                 "positions": len(weights),

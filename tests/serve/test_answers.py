@@ -52,9 +52,9 @@ def library(model, prices, **options):
 
 
 def rows(frame):
-    if "timestamp" in frame and frame["timestamp"].dtype.kind == "M":
-        frame = frame.assign(timestamp=stamp_text(pd.Index(frame["timestamp"])))
-    return frame.to_dict("records")
+    stamps = {name: stamp_text(pd.Index(own)) for name, own in frame.items() if own.dtype.kind == "M"}
+    frame = frame.assign(**stamps)
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
 def sent(forecast):

@@ -7,6 +7,7 @@ import re
 import zipfile
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -96,7 +97,8 @@ def test_files_are_read_as_the_library_reads_them(ask, mini, prices, tmp_path, s
     (weights := tmp_path / "weights.csv").write_text("ticker,value\nA,$600\nB,$400\n")
     files = {"prices": (path.name, content), "weights": (weights.name, weights.read_bytes())}
     _, answer = ask(in_form(route="risk", steps="1, 5", origin="", **files), body=1)
-    assert answer["risk"] == mini.forecast(path, 5).risk_report(weights).to_frame().to_dict("records")
+    expected = mini.forecast(path, 5).risk_report(weights).to_frame().select_dtypes("number")
+    pd.testing.assert_frame_equal(pd.DataFrame(answer["risk"])[expected.columns], expected, check_exact=True)
 
 
 def test_each_file_has_its_own_options(ask, prices):

@@ -21,15 +21,20 @@ from dualcast.errors import InputError
 AMOUNTS = ("weight", "value", "notional", "shares")
 NUMBER = re.compile(r"\W{0,4}\d[\d.,'’\s]*(e[+-]?\d+)?[kKmM\W]{0,3}")
 MOST_ROWS = 200_000
+_LARGEST_GUESS = 2**22  # Bytes. A larger file is a book only if it is said to be.
 
 _COLUMNS = {role: re.compile(pattern, re.VERBOSE) for role, pattern in BOOK_WORDS["columns"].items()}
 _IDS = ("ticker", "code", "name", "description")
 
 
-@lru_cache(maxsize=2**12)
 def role_of(name: str) -> str:
     """What a column holds in a portfolio. Its name may add a currency, or say that it is local or base."""
-    bare = re.sub(r"(?i)\b(?:in|en|em|i|w) +(?=\0)", "", WRITTEN.sub("\0", name[:200].replace("_", " ")))
+    return _role_of(name[:100])
+
+
+@lru_cache(maxsize=2**12)
+def _role_of(name: str) -> str:
+    bare = re.sub(r"(?i)\b(?:in|en|em|i|w) +(?=\0)", "", WRITTEN.sub("\0", name.replace("_", " ")))
     for own in key(name), re.sub("^(?:local|base)|(?:in)?(?:local|base)(?:currency)?$", "", key(bare)):
         if role := next((role for role, pattern in _COLUMNS.items() if pattern.fullmatch(own)), None):
             return role
@@ -61,6 +66,21 @@ def book_tables(document: Document, options: ReadOptions, report: FileReport) ->
         spans = kept
     bases = [code_of(b) for row in text for a, b in pairwise(row) if key(a) == "basecurrency"]
     return [_table(rows, text, *span, delimiter) for span in spans], max(bases, default="")
+
+
+def is_book(document: Document, options: ReadOptions) -> bool:
+    """Whether a file holds positions. Prices, news and events have times, and many rows for each id."""
+    with suppress(InputError):
+        if len(document.content) < _LARGEST_GUESS:
+            cells = book_tables(document, options, FileReport(""))[0][0].cells
+            times = [name for name in cells if has_role(name, "time")]
+            ids = [name for name in cells if role_of(name) in ("id", *_IDS)]
+            distinct = [
+                cells[names].astype(str).nunique().to_numpy().max(initial=0) for names in (times, ids)
+            ]
+            sized = any(role_of(name) in (*AMOUNTS, "amount") for name in cells)
+            return bool(sized and ids and distinct[0] <= max(distinct[1], 1))
+    return False
 
 
 def check_rows(count: int) -> None:

@@ -38,14 +38,19 @@ _NUMBER = {
 _EITHER_MARK = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 _MULTIPLES = {"k": 1e3, "m": 1e6, "b": 1e9, "万": 1e4, "萬": 1e4, "亿": 1e8, "億": 1e8}
 _SAMPLE = 200
+_LONGEST_NAME = 200  # No more of a name is read, or kept in a cache.
+
+
+def key(name: str) -> str:
+    """`Clôture (EUR)`, `<CLOTURE>` and `4. cloture` are one name."""
+    return _key(name[:_LONGEST_NAME])
 
 
 @lru_cache(maxsize=2**17)
-def key(name: str) -> str:
-    """`Clôture (EUR)`, `<CLOTURE>` and `4. cloture` are one name."""
+def _key(name: str) -> str:
     if len(name) <= 2 and name.isascii() and name.isupper():
         return name  # C, T and Y are tickers; c, t and y are fields
-    plain = unicodedata.normalize("NFKD", name.strip()[:200]).casefold().replace("ı", "i")
+    plain = unicodedata.normalize("NFKD", name.strip()).casefold().replace("ı", "i")
     return re.sub(r"^\d[a-z]?\. |\(.*\)|\[.*\]|[^\w%]|_", "", plain)
 
 
@@ -65,10 +70,14 @@ def _ranks() -> dict[str, dict[str, int]]:
 _RANKS = _ranks()
 
 
-@lru_cache(maxsize=2**17)
 def roles(name: str) -> dict[str, int]:
     """Each role that a name may have, with its rank among that role's names. 0 is the best."""
-    base, adjusted = re.subn(_ADJUSTED, "", re.sub(r"^\d[a-z]?\. ", "", name[:200].casefold()))
+    return _roles(name[:_LONGEST_NAME])
+
+
+@lru_cache(maxsize=2**17)
+def _roles(name: str) -> dict[str, int]:
+    base, adjusted = re.subn(_ADJUSTED, "", re.sub(r"^\d[a-z]?\. ", "", name.casefold()))
     if len(name) <= 3 or not adjusted:
         return _RANKS.get(key(name), {})
     plain = _RANKS.get(key(base) or "close", {})

@@ -14,7 +14,7 @@ from dualcast.data.exposures import MOST_LEVERAGE, Line, Measure
 from dualcast.data.read.book_rows import OPTION_SYMBOL, Rows, is_plain_id
 from dualcast.data.read.book_tables import AMOUNTS, NUMBER, book_tables, check_rows, role_of
 from dualcast.data.read.cells import key
-from dualcast.data.read.options import FileReport, ReadOptions, listing
+from dualcast.data.read.options import MAX_ID_LENGTH, FileReport, ReadOptions, listing
 from dualcast.data.read.sources import Source, blamed_on, documents_in
 from dualcast.data.read.tables import Table, in_pandas, table_from_frame
 from dualcast.errors import InputError
@@ -92,7 +92,8 @@ def _series_book(pairs: Sequence[tuple[Any, Any]], name: Any) -> Book:
 def _pairs_book(pairs: Sequence[tuple[Any, Any]]) -> Book:
     """Plain fractions by plain ids skip the table, whose reading takes longer than their risk."""
     plain = all(
-        isinstance(name, str) and isinstance(size, float) and is_plain_id(name) for name, size in pairs
+        isinstance(name, str) and isinstance(size, float) and is_plain_id(name[: MAX_ID_LENGTH + 1])
+        for name, size in pairs
     )
     if plain and len(dict(pairs)) == len(pairs) and 0 < sum(abs(size) for _, size in pairs) <= 3:
         return Book([Line(name, float(size), row=row) for row, (name, size) in enumerate(pairs, 1)])
