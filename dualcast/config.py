@@ -57,6 +57,8 @@ class TokenizerConfig(Validated):
     steps: Count = 4000
     """The fewest steps. A corpus with more batches than this is still read whole."""
     batch: Count = 4096
+    reservoir: Count = 2**20
+    """The patches kept, at 72 bytes each, for the steps after the corpus and for the summary codebook."""
     learning_rate: Positive = 1e-3
     commitment: NonNegative = 0.1
     ema_decay: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.99
@@ -64,12 +66,17 @@ class TokenizerConfig(Validated):
     afe_every: Count = 500
     afe_pool: Count = 64
     afe_low: NonNegative = 0.5
+    """A codeword below this load may be moved. Equation 2 has 0.5, but on real prices none is so light."""
     afe_high: NonNegative = 2.0
     seed: Whole = 0
 
     def __post_init__(self) -> None:
         if self.codes < 4 or self.codes & (self.codes - 1):
             raise ValueError(f"codes must be a power of two from 4 up, not {self.codes}")
+        if self.reservoir < self.codes:
+            raise ValueError(f"reservoir must hold a patch for each code, not {self.reservoir}")
+        if self.afe and not self.afe_low <= 1 <= self.afe_high:
+            raise ValueError("afe_low must be 1 or less, and afe_high 1 or more")
         if self.candidates > self.codes:
             raise ValueError(f"candidates must lie between 1 and codes, not {self.candidates}")
 

@@ -24,6 +24,12 @@ Config = TypeVar("Config")
 Module = TypeVar("Module", bound="nn.Module")
 
 
+def bundled_folder(name: str) -> Path | None:
+    """That of a model which comes with dualcast, such as dualcast-mini."""
+    folders = Path(__file__).with_name("pretrained").glob("dualcast-*")
+    return next((own for own in folders if own.name == name.lower()), None)
+
+
 def arrays_of(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """From tensors on any device, or from arrays."""
     return {

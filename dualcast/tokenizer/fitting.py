@@ -17,8 +17,6 @@ from dualcast.ops.codec import CodecFit, normalise, to_points
 from dualcast.tokenizer.codec import ShapeCodec
 from dualcast.tokenizer.patches import Corpus, Reservoir, batches
 
-RESERVOIR = 1 << 20
-"""Patches kept for the closing steps and the summary codebook."""
 CLOSING_SHARE = 0.2
 SUMMARY_POINTS_PER_CODE = 256
 _LLOYD_SHARES = (0.25,) * 24 + (0.5,) * 8 + (1,) * 8
@@ -105,7 +103,7 @@ def fit(
     """
     device = codec.codebooks.device
     trainer = ShapeTrainer(codec, config, world)
-    reservoir = Reservoir(RESERVOIR, PATCH + 2, config.seed, device)
+    reservoir = Reservoir(config.reservoir, PATCH + 2, config.seed, device)
     with tqdm(total=config.steps, desc="tokenizer", unit="step", disable=not progress) as bar:
         for patches in batches(corpus, config.batch):
             drift, volatility, shapes = normalise(patches.to(device))

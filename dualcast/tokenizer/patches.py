@@ -1,55 +1,72 @@
-"""Patches of log returns: cut from prices, and read from a corpus in bounded memory."""
+"""Patches of log returns: checked, and read from a corpus in bounded memory."""
 
+import os
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dualcast.errors import InputError
-from dualcast.grammar import MIN_PRICES, PATCH
+from dualcast.grammar import PATCH
 from dualcast.ops.codec import NOT_FINITE
 
 Corpus = np.ndarray | Iterable[np.ndarray]
 """Log returns as [N, PATCH]: one array, which may be memory-mapped, or chunks of any size."""
 
+_HIGHEST_YIELD, _LONGEST_RISE = 0.005, 6.0
+"""Only cash rises in every bar for long, and by less than the first. A new listing's run of limit moves adds
+up to less than the second, a factor of 400."""
 
-def to_patches(close: np.ndarray, most: int | None = None) -> np.ndarray:
-    """Log returns as [patch, PATCH] float64, counted back from the last price (equation 1).
 
-    The oldest returns are dropped, so the newest is always used.
-    """
-    close = np.asarray(close, dtype=np.float64)
-    if close.ndim != 1 or len(close) < MIN_PRICES:
-        raise InputError(f"a patch needs a series of {MIN_PRICES} prices; got shape {close.shape}")
-    count = (len(close) - 1) // PATCH
-    used = close[-(min(count, most or count) * PATCH + 1) :]
-    if not (np.isfinite(used).all() and (used > 0).all()):
-        raise InputError("prices must be positive and finite")
-    return np.log(used[1:] / used[:-1]).reshape(-1, PATCH)
+def as_array(patches: Any) -> np.ndarray:
+    """A frame's rows may be dates as well as patches, so it is refused."""
+    if hasattr(patches, "columns") or isinstance(patches, str | os.PathLike):
+        raise InputError(
+            "patches are an array of log returns, not a frame or a file: to_patches(prices) makes them from "
+            "prices, and frame.to_numpy() from a frame with a patch in each row"
+        )
+    patches = np.asarray(patches)
+    if patches.dtype.kind not in "fiu":
+        raise InputError(f"patches must be numbers, not {patches.dtype}")
+    return patches
+
+
+def refuse_prices(patches: np.ndarray) -> None:
+    # The first patch nearly always holds a fall, which spares a pass over the rest.
+    only_rises = (patches.flat[:PATCH] > 0).all() and (patches > 0).all()
+    if only_rises and patches.sum() > max(_LONGEST_RISE, _HIGHEST_YIELD * patches.size):
+        raise InputError(
+            f"these look like prices, not log returns: all are positive, around {np.median(patches):.3g}. "
+            "to_patches(prices) makes patches of them"
+        )
 
 
 def batches(corpus: Corpus, size: int) -> Iterator[Tensor]:
     """The corpus in order, as float64 batches of `size` patches; the last may be smaller."""
+    for number, patches in enumerate(_regrouped(corpus, size)):
+        if not np.isfinite(patches).all():
+            raise InputError(NOT_FINITE)
+        if not number:
+            refuse_prices(patches)
+        yield torch.from_numpy(patches)
+
+
+def _regrouped(corpus: Corpus, size: int) -> Iterator[np.ndarray]:
     held = np.empty((0, PATCH))
-    for chunk in [corpus] if isinstance(corpus, np.ndarray | Tensor) else corpus:
-        chunk = np.asarray(chunk)
+    is_whole = hasattr(corpus, "shape") or isinstance(corpus, str | os.PathLike)
+    for chunk in map(as_array, [corpus] if is_whole else corpus):
         if chunk.ndim != 2 or chunk.shape[1] != PATCH:
             raise InputError(f"patches must have the shape [N, {PATCH}], not {list(chunk.shape)}")
         while len(chunk):
             room = size - len(held)
             held, chunk = np.concatenate([held, chunk[:room]], dtype=np.float64), chunk[room:]
             if len(held) == size:
-                yield _checked(held)
+                yield held
                 held = held[:0]
     if len(held):
-        yield _checked(held)
-
-
-def _checked(patches: np.ndarray) -> Tensor:
-    if not np.isfinite(patches).all():
-        raise InputError(NOT_FINITE)
-    return torch.from_numpy(patches)
+        yield held
 
 
 class Reservoir:

@@ -19,7 +19,7 @@ from dualcast.grammar import PATCH, SHAPE_LEVELS, TOKEN_TYPES, TOKENS_PER_PATCH
 from dualcast.ops.codec import PatchCodec, from_points, normalise, to_points
 from dualcast.tokenizer import fitting
 from dualcast.tokenizer.codec import ShapeCodec
-from dualcast.tokenizer.patches import Corpus, batches
+from dualcast.tokenizer.patches import Corpus, as_array, batches, refuse_prices
 
 _BATCH, _GPU_BATCH = 4096, 2**18
 """Patches at a time. A small batch stays in a CPU's cache, and leaves a GPU waiting for launches."""
@@ -91,12 +91,13 @@ class Tokenizer(nn.Module):
 
     def encode(self, patches: np.ndarray) -> np.ndarray:
         """Log returns [..., 16] to tokens [..., 4]."""
+        refuse_prices(patches := as_array(patches))
         return self.operator().encode(patches)
 
     def encode_stream(self, corpus: Corpus) -> Iterator[np.ndarray]:
         """The tokens of a corpus of any size, in order, as chunks [n, 4]."""
         for patches in self._batches(corpus):
-            yield self.encode(patches.numpy())
+            yield self.operator().encode(patches.numpy())
 
     def decode(self, tokens: np.ndarray) -> np.ndarray:
         """Tokens [..., 4] to log returns [..., 16] in float64."""
@@ -113,7 +114,7 @@ class Tokenizer(nn.Module):
         errors = torch.zeros(TOKENS_PER_PATCH, dtype=torch.float64, device=device)
         for patches in self._batches(corpus):
             drift, volatility, shapes = normalise(patches.to(device))
-            tokens = torch.from_numpy(self.encode(patches.numpy())).to(device)
+            tokens = torch.from_numpy(self.operator().encode(patches.numpy())).to(device)
             counts += torch.stack([column.bincount(minlength=codes) for column in tokens.T])
             miss = to_points(drift, volatility)[:, 0] - self.summary_codebook[tokens[:, 0], 0]
             errors[0] += miss.square().sum()
@@ -134,9 +135,11 @@ class Tokenizer(nn.Module):
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
-        """Read a saved tokenizer, or the one inside a model's folder."""
-        config, tensors = storage.load_part(Path(folder), _PART, TokenizerConfig)
-        return storage.fill(cls(config), tensors, Path(folder)).requires_grad_(False)
+        """Read a saved tokenizer, or that of a model, from its folder or by a name like dualcast-mini."""
+        path = Path(folder)
+        path = path if path.is_dir() else storage.bundled_folder(str(folder)) or path
+        config, tensors = storage.load_part(path, _PART, TokenizerConfig)
+        return storage.fill(cls(config), tensors, path).requires_grad_(False)
 
     def _batches(self, corpus: Corpus) -> Iterator[Tensor]:
         return batches(corpus, _GPU_BATCH if self.summary_codebook.is_cuda else _BATCH)
