@@ -27,7 +27,7 @@ lint: .venv/installed-dev
 	$(BIN)/clang-format --dry-run --Werror csrc/*
 
 bench: .venv/installed-peers
-	$(BIN)/pytest bench
+	$(BIN)/pytest bench --results=bench/results
 	$(BIN)/python -m bench.report
 
 # Builds a wheel from the sdist, and uses it in a new environment that has no torch.

@@ -3,14 +3,16 @@
 from collections.abc import Generator
 from datetime import date
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
 
-from bench import machine, report, store
+from bench import report, store
 from bench.harness import Bench, Settings
 from bench.load import Server, started
 from dualcast import DualCast
+from dualcast.bench import machine
 
 _ROWS = pytest.StashKey[list[store.Row]]()
 
@@ -18,9 +20,16 @@ _ROWS = pytest.StashKey[list[store.Row]]()
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="cpu or cuda")
     parser.addoption("--toy", action="store_true", help="tiny sizes, to check that the suites run")
-    parser.addoption(
-        "--results", type=Path, help="folder to save in (default: bench/results; none with --toy)"
-    )
+    parser.addoption("--results", type=Path, help="a folder to save the rows in")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """pytest-benchmark makes its folder even if nothing is to be saved there."""
+    uses = "benchmark_save", "benchmark_autosave", "benchmark_compare"
+    if not any(config.getoption(name, None) for name in uses):
+        scratch = TemporaryDirectory()
+        config.add_cleanup(scratch.cleanup)
+        config.option.benchmark_storage = scratch.name
 
 
 @pytest.fixture(scope="session")
@@ -59,7 +68,7 @@ def pytest_runtest_call(item: pytest.Function) -> Generator[None]:
     rows = item.config.stash.setdefault(_ROWS, [])
     rows += timer.rows
     store.set_ratios(rows)
-    if folder := item.config.getoption("results") or (None if timer.toy else store.RESULTS):
+    if folder := item.config.getoption("results"):
         store.save(folder, machine.hardware(timer.device) + (", toy sizes" if timer.toy else ""), rows)
 
 

@@ -21,7 +21,7 @@ if [[ ${1:-} == --toy ]]; then
   patience=4 # A shared CI machine can be slow, and nobody is paying for a GPU.
   options=(--device=cpu --toy)
   tests=(tests/ops/test_stats.py) # The rest belong to `make test`.
-  others=(bench/test_{forecast,features,jobs,moe,slow}.py) # Also the CPU's suites, to see that they run.
+  others=(bench/test_{forecast,features,jobs,moe}.py) # Also the CPU's suites, to see that they run.
 fi
 
 output=${1:-runs/gpu}
@@ -82,7 +82,7 @@ for name in "${steps[@]}"; do
   case $name in
     forecasts) suite 240 bench/test_decoder.py::TestGreedy bench/test_qwen3.py ;;
     tests) step tests 180 env OMP_NUM_THREADS=1 "${pytest[@]}" -p no:benchmark "${tests[@]}" ;;
-    operators) suite 140 bench/test_{quantiser,head,tokenizer}.py bench/test_decoder.py::TestSampling "${others[@]}" ;;
+    operators) suite 180 bench/test_{operators,tokenizer}.py bench/test_decoder.py::TestSampling "${others[@]}" ;;
     training) suite 55 bench/test_training.py ;;
   esac
 done

@@ -12,10 +12,9 @@ fixture gives device, toy and size to fixtures of wider scope.
 
     pytest bench [--device=cuda] [--toy] [--results=DIR]
 
-Rows are merged into bench/results/, or DIR. Toy rows are saved only if DIR is given.
+Rows are printed, and merged into DIR if it is given. The published ones are in bench/results/.
 """
 
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,15 +23,22 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from bench import machine
+from bench import limits
 from bench.store import OURS, Row
+from dualcast.bench import machine
 
-__all__ = ["OURS", "Bench", "Settings"]
+__all__ = ["OURS", "Bench", "Settings", "toy_shape"]
 
 T = TypeVar("T")
 
 _SECONDS = 1.0
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 2000
+
+
+def toy_shape(shape: Mapping[str, int]) -> dict[str, int]:
+    """An operator's shape, cut to sizes that every operator takes."""
+    most = {"rows": 100, "layers": 2, "series": 2, "steps": 20, "context": 20}
+    return {axis: min(size, most.get(axis, 64)) for axis, size in shape.items()}
 
 
 @dataclass
@@ -87,9 +93,9 @@ class Bench(Settings):
         row = self.record(work, contender, seconds, target=target, items=items)
         shares = []
         if flops:
-            shares.append((flops / row.seconds, machine.matmul_rate(self.device, dtype, self.toy)))
+            shares.append((flops / row.seconds, limits.matmul_rate(self.device, dtype, self.toy)))
         if bytes_moved:
-            shares.append((bytes_moved / row.seconds, machine.bandwidth(self.device, self.toy)))
+            shares.append((bytes_moved / row.seconds, limits.bandwidth(self.device, self.toy)))
         if shares:
             row.share, row.limit = max((rate / limit.per_second, limit.label) for rate, limit in shares)
         return result
@@ -160,10 +166,4 @@ class Bench(Settings):
         return seconds, timer.pedantic(once, rounds=count)
 
     def _rounds(self, function: Callable[[], T], count: int) -> tuple[list[float], T]:
-        seconds = []
-        for _ in range(count):
-            start = time.perf_counter()
-            result = function()
-            machine.wait_for(self.device)
-            seconds.append(time.perf_counter() - start)
-        return seconds, result
+        return machine.timed(function, count, self.device)

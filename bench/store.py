@@ -5,10 +5,10 @@ import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from dualcast.bench.case import OURS
 from dualcast.files import atomic_path
 
 RESULTS = Path(__file__).parent / "results"
-OURS = "dualcast"
 GPU = "gpu"
 """The one table of a GPU's rows."""
 

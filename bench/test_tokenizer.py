@@ -1,7 +1,6 @@
 """The tokenizer: fitting beside the torch references, coding, and streaming."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -10,18 +9,14 @@ from torch.nn import functional as F
 
 from bench.harness import OURS
 from bench.memory import watching_memory
-from dualcast.model.checkpoint import BUNDLED
+from dualcast.bench.case import REFERENCE, build
+from dualcast.bench.quantiser import returns
 from dualcast.ops import rvq_encode
 from dualcast.ops.codec import normalise
 from dualcast.tokenizer import Tokenizer, TokenizerConfig
 
 TABLE = "operators"
 CHUNK = 100_000
-
-
-def returns(count, seed):
-    random = np.random.default_rng(seed)
-    return random.standard_t(4, (count, 16)) * random.lognormal(-4.2, 0.5, (count, 1))
 
 
 @pytest.fixture(scope="module")
@@ -61,19 +56,20 @@ def test_fit(bench, config, errors, monkeypatch, contender):
         codes = rvq_encode(codec.encoder(shapes), codec.codebooks)
         errors[contender] = F.mse_loss(codec.decode(codes), shapes).item()
     bench.note(**{"error" if contender == OURS else "for_the_peer": f"{errors[contender]:.4f}"})
+    assert errors[contender] < bench.size(0.2, toy=0.6)
     assert errors.get(OURS, 0) < bench.size(1.005, toy=1.2) * errors[contender]
 
 
 @pytest.mark.parametrize("job", ["encode", "decode"])
 def test_coding(bench, job):
     """The bundled tokenizer."""
-    tokenizer, patches = Tokenizer.load(BUNDLED).to(bench.device), returns(bench.size(262_144, toy=65), 2)
-    inputs = tokenizer.encode(patches) if job == "decode" else patches
-    result = bench.time(
-        f"Tokenizer.{job}, {len(inputs):,} patches", OURS, partial(getattr(tokenizer, job), inputs)
-    )
-    rebuilt = result if job == "decode" else tokenizer.decode(result)
-    assert np.median(np.square(rebuilt - patches).sum(1) / np.square(patches).sum(1)) < 0.2
+    rows = bench.size(262_144, toy=65)
+    case = build(job, {"rows": rows}, "float64", bench.device)
+    result = bench.time(f"Tokenizer.{job}, {rows:,} patches", OURS, case.contenders[OURS])
+    assert case.agree(result, case.contenders[REFERENCE]())
+    if job == "decode":
+        patches = returns(rows, 2)
+        assert np.median(np.square(result - patches).sum(1) / np.square(patches).sum(1)) < 0.2
 
 
 def test_streaming_fit(bench, config):

@@ -40,7 +40,7 @@ LAYERS = [
     {"results"},
     {"pipeline"},
     {"evaluate"},
-    {"train", "serve", "integrations"},
+    {"train", "serve", "integrations", "bench"},
     {"cli"},
     {"__main__"},
 ]

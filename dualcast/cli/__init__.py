@@ -22,6 +22,8 @@ COMMANDS = {
     "serve": "answer forecasts over HTTP, with a page to try them",
     "train": "train a model from a recipe",
     "reproduce": "run the paper's experiments on a model, with controls, and write one report",
+    "tokenizer": "fit a tokenizer on price files, encode prices, and report on its codewords",
+    "bench": "time the operators beside their references and peers, and check that they agree",
     "inspect": "show what is read from a file, and what is dropped",
     "info": "show versions, the device and each operator's back end",
     "demo": "forecast three simulated shares, show a portfolio's risk, and save a chart",

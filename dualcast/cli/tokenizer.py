@@ -169,6 +169,6 @@ def _watched(tokenizer: Tokenizer, patches: Iterator[Patches]) -> Iterator[Patch
     if missed > 0.02 * total:
         log.warning(
             "%s",
-            f"the tokens miss the volatility of {missed / total:.0%} of the patches by a factor of 1.5 or more. "
-            "This tokenizer was fitted on other kinds of prices; `dualcast tokenizer fit` makes one for these",
+            f"the tokens miss the volatility of {missed / total:.0%} of the patches by 1.5 x or more. "
+            "`dualcast tokenizer fit` makes a tokenizer that suits such prices",
         )

@@ -37,6 +37,7 @@ def test_a_suite_saves_only_the_rows_whose_results_agree(tmp_path):
     command = [sys.executable, "-m", "pytest", "-p", "bench.conftest", "--toy", "--results=saved"]
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
     assert subprocess.run(command, cwd=tmp_path, env=environment).returncode == 1
+    assert not (tmp_path / ".benchmarks").exists()
     ((hardware, (peer, ours)),) = store.load(tmp_path / "saved").items()
     assert hardware.endswith("toy sizes")
     assert (peer.ratio, peer.target, peer.notes) == (peer.seconds / ours.seconds, 2, {"passes": 4})

@@ -1,0 +1,1 @@
+"""Kernel benchmarks: each operator beside its reference and its peers. `dualcast bench` runs them."""
