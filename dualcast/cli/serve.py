@@ -18,10 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workers",
         type=_count,
         metavar="N",
-        help="copies of the model (default: 2 on a CPU, 1 for each GPU)",
+        help="copies of the model (default: 2 on a CPU; on GPUs 1, or one for each that --device lists)",
     )
     add("--model", metavar="DIR", help="the checkpoint to serve, or its Hub id (default: dualcast-mini)")
-    add("--device", help="cpu, or GPUs like cuda:0,cuda:2 (default: cpu, or each GPU for a larger model)")
+    add(
+        "--device",
+        help="cpu, or GPUs like cuda:0,cuda:2 (default: cpu; a larger model's workers take the GPUs in turn)",
+    )
     add("--precision", choices=PRECISIONS, default="auto", help="as for dualcast forecast")
     add("--backbone", metavar="DIR", help="as for dualcast forecast")
     add(

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import repeat
 from typing import Any
@@ -31,7 +31,8 @@ from dualcast.serve.wire import ARROW, CSV, JSON, Reply
 _ROWS_AT_ONCE = 2048
 """Rows as objects take ten times their bytes, and while they are written no other lane runs."""
 _MOST_FANS, _MOST_IN_TABLE, _MOST_FILES = 48, 200, 20
-_MOST_IN_HEADER = 2000
+_MOST_IN_HEADER = 1800
+"""Two such fit in the 4 KiB that a proxy usually allows an answer's head."""
 
 
 def remarks(forecast: Forecast, notes: Sequence[str]) -> dict[str, Any]:
@@ -39,18 +40,19 @@ def remarks(forecast: Forecast, notes: Sequence[str]) -> dict[str, Any]:
     return {"failures": forecast.failures, "notes": list(dict.fromkeys(notes)), "revisions": revisions}
 
 
-def table_answer(name: str, columns: Mapping[str, Any], said: dict[str, Any], accept: str) -> Reply:
-    """A table under `name`, with what is `said` beside it as far as the format has room."""
+def table_answer(tables: Mapping[str, Mapping[str, Any]], said: dict[str, Any], accept: str) -> Reply:
+    """Tables by name, with what is `said` beside them. A format but JSON has one, and less room for that."""
     if accept == JSON:
-        return Reply(200, b'{"%b":%b,%b' % (name.encode(), _records(columns), _json(said)[1:]))
-    frame = pd.DataFrame(columns)
+        rows = b"".join(b'"%b":%b,' % (name.encode(), _records(own)) for name, own in tables.items())
+        return Reply(200, b"{%b%b" % (rows, _json(said)[1:]))
+    frame = pd.DataFrame(*tables.values())
     if accept == CSV:
-        named: list[str] = []
-        for item_id in said["failures"]:
-            if len(json.dumps([*named, item_id])) > _MOST_IN_HEADER:
-                break
-            named.append(item_id)
-        headers = {"dualcast-failed": str(len(said["failures"])), "dualcast-failed-ids": json.dumps(named)}
+        headers = {
+            "dualcast-failed": str(len(said["failures"])),
+            "dualcast-failed-ids": _in_header(said["failures"]),
+            "dualcast-noted": str(len(said["notes"])),
+            "dualcast-notes": _in_header(said["notes"]),
+        }
         return Reply(200, _csv(frame), CSV, headers)
     table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
     table = table.replace_schema_metadata({key: _json(value) for key, value in said.items()})
@@ -58,6 +60,16 @@ def table_answer(name: str, columns: Mapping[str, Any], said: dict[str, Any], ac
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     return Reply(200, sink.getvalue(), ARROW)
+
+
+def _in_header(texts: Iterable[str]) -> str:
+    """A JSON list of the first that fit."""
+    taken: list[str] = []
+    for text in texts:
+        if len(json.dumps([*taken, text])) > _MOST_IN_HEADER:
+            break
+        taken.append(text)
+    return json.dumps(taken)
 
 
 def _json(value: Any) -> bytes:
@@ -97,7 +109,7 @@ def _few_stamps(ticks: bytes, dtype: Any) -> np.ndarray:
 def report_answer(forecast: Forecast, risk: Risk | None, inputs: Inputs, said: dict[str, Any]) -> Reply:
     """What was read, the first series' fans, the risk table, and both tables whole as CSV."""
     columns, horizon = forecast.columns(), forecast.horizon
-    tracks = {track.item_id: track for track in inputs.tracks}
+    tracks = {track.item_id: track for track in map(inputs.panel.track, range(len(inputs.panel.ids)))}
     # Series that news moved, and then the largest positions, come first.
     weights = (
         dict(zip(risk.portfolio.rows.tolist(), risk.portfolio.weights, strict=True))

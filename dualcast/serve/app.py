@@ -6,27 +6,51 @@ import hashlib
 import logging
 import signal
 import socket
+import time
+from contextlib import suppress
 from importlib.resources import files
 from ipaddress import ip_address
 from typing import Any
 
 import uvicorn
 import uvloop
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response, WebSocket, WebSocketDisconnect
 from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from python_multipart.multipart import parse_options_header
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from dualcast import __version__
 from dualcast.errors import InputError
 from dualcast.serve import schema
-from dualcast.serve.guard import ASSETS, KEY_VARIABLE, Access, BodyReader, Guard, response_of
+from dualcast.serve.guard import (
+    ASSETS,
+    KEY_VARIABLE,
+    PATIENCE,
+    STREAM,
+    Access,
+    BodyReader,
+    Guard,
+    TimedProtocol,
+    response_of,
+)
 from dualcast.serve.metrics import Metrics
 from dualcast.serve.pool import Pool
-from dualcast.serve.wire import ARROW, ARROW_FILE, CSV, FORM, JSON, Call, RefusedError, Service
+from dualcast.serve.wire import (
+    ARROW,
+    ARROW_FILE,
+    CSV,
+    FORM,
+    JSON,
+    LONGEST_MESSAGE,
+    STREAM_LOST,
+    Call,
+    RefusedError,
+    Service,
+)
 
 _SHORTEST_KEY = 16
 _KEEP_ALIVE = 75
@@ -45,7 +69,9 @@ _ABOUT = """Calibrated price forecasts. The answers are those of the Python libr
 
 A body is JSON, a form of files as a vendor wrote them, or an Arrow IPC table with the columns item_id,
 timestamp and close, and any of open, high, low and volume. Arrow takes the JSON's other fields from the
-query, or as JSON under the key `options` of its schema's metadata. Accept chooses the answer's format."""
+query, or as JSON under the key `options` of its schema's metadata. Accept chooses the answer's format.
+
+The WebSocket `/v1/stream` takes a `StreamStart` and then a `StreamUpdate` at each bar, and answers each."""
 
 log = logging.getLogger("dualcast.serve")
 
@@ -79,9 +105,39 @@ def make_app(pool: Pool, metrics: Metrics, access: Access) -> FastAPI:
                 reply = await pool.answer(call, request.receive)
         except RefusedError as error:
             reply = error.reply()
-        for counter, count in zip(metrics.series, reply.series, strict=True):
-            counter.inc(count)
+        metrics.count(reply.series)
         return response_of(reply)
+
+    async def converse(client: WebSocket, number: int) -> None:
+        """An answer to each message. One that is refused leaves the stream as it was."""
+        route = "start"
+        while True:
+            async with asyncio.timeout(PATIENCE if route == "start" else None):
+                message = await client.receive()
+            if message["type"] == "websocket.disconnect":
+                return
+            text, started = message.get("text"), time.perf_counter()
+            body, media = (message["bytes"], ARROW) if text is None else (text.encode(), JSON)
+            try:
+                reply = await pool.answer(Call(route, body, media, stream=number))
+            except RefusedError as error:
+                reply = error.reply()
+            metrics.count(reply.series)
+            metrics.requests.labels(STREAM, reply.status).inc()
+            metrics.seconds.labels(STREAM).observe(time.perf_counter() - started)
+            await client.send_text(f'{{"status":{reply.status},{reply.body[1:].decode()}')
+            if reply.status == STREAM_LOST:
+                return await client.close(1011)
+            route = "update" if reply.status == 200 else route
+
+    @app.websocket(STREAM)
+    async def stream(client: WebSocket) -> None:
+        with pool.stream() as number, suppress(WebSocketDisconnect):
+            await client.accept()
+            try:
+                await converse(client, number)
+            except TimeoutError:
+                await client.close(1008, f"no history arrived within {PATIENCE} seconds")
 
     @app.post("/v1/forecast", **_operation(schema.ForecastBody, schema.ForecastForm, schema.ForecastAnswer))
     async def forecast(request: Request) -> Response:
@@ -146,7 +202,8 @@ def _operation(body: type[BaseModel], form: type[BaseModel], answer: type[BaseMo
 def _describe(document: dict[str, Any], access: Access) -> None:
     models = schema.ForecastBody, schema.ForecastForm, schema.RiskBody, schema.RiskForm
     _, found = models_json_schema(
-        [(own, "validation") for own in models], ref_template="#/components/schemas/{model}"
+        [(own, "validation") for own in (*models, schema.StreamStart, schema.StreamUpdate)],
+        ref_template="#/components/schemas/{model}",
     )
     document["components"]["schemas"] |= found["$defs"]
     if access.key:
@@ -193,8 +250,10 @@ async def _run(service: Service, listener: socket.socket, access: Access, logs_r
     pool = Pool(service, metrics)
     config = uvicorn.Config(
         Guard(make_app(pool, metrics, access), access, metrics, logs_requests),
-        http="httptools",
-        ws="none",
+        http=TimedProtocol,
+        ws=WebSocketsSansIOProtocol,
+        ws_max_size=min(service.limits.body_bytes, LONGEST_MESSAGE),
+        ws_per_message_deflate=False,
         lifespan="off",
         interface="asgi3",
         log_level="warning",

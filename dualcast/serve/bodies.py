@@ -18,13 +18,15 @@ from pydantic import BaseModel, ValidationError
 
 from dualcast.data import as_book, as_events, as_news, read_weights, scan_events, scan_news, scan_prices
 from dualcast.data.checks import Track
-from dualcast.data.panel import track_of, tracks_of
+from dualcast.data.histories import nothing_to_forecast
+from dualcast.data.panel import Panel, track_of
 from dualcast.data.read.cells import clean_id
 from dualcast.data.read.events import as_holidays
 from dualcast.data.read.frames import FIELDS
 from dualcast.data.read.options import FileReport, Reading, ReadOptions, limited_to, with_own_options
 from dualcast.data.read.prices import series_bars
 from dualcast.data.read.weights import Book
+from dualcast.data.stamps import kind_of_stamps
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
 from dualcast.serve import schema
@@ -32,8 +34,13 @@ from dualcast.serve.arrow import read_table, series_in
 from dualcast.serve.uploads import parts_of, unpacked
 from dualcast.serve.wire import FORM, JSON, Call, Limits
 
-_BODIES: dict[str, type[BaseModel]] = {"forecast": schema.ForecastBody, "risk": schema.RiskBody}
-_TERMS: dict[str, type[BaseModel]] = {"forecast": schema.ForecastTerms, "risk": schema.RiskTerms}
+_BODIES: dict[str, tuple[type[BaseModel], type[BaseModel]]] = {
+    "forecast": (schema.ForecastBody, schema.ForecastTerms),
+    "risk": (schema.RiskBody, schema.RiskTerms),
+    "start": (schema.StreamStart, schema.StreamTerms),
+    "update": (schema.StreamUpdate, schema.UpdateTerms),
+}
+"""In JSON, and beside an Arrow table."""
 _FORMS: dict[str, type[BaseModel]] = {
     "forecast": schema.ForecastForm,
     "risk": schema.RiskForm,
@@ -59,7 +66,8 @@ class Parsed(NamedTuple):
 
 @dataclass
 class Inputs:
-    tracks: list[Track]
+    panel: Panel | None
+    """None if no series could be read."""
     failures: dict[str, str]
     """The series that could not be read."""
     known: dict[str, Any] = field(default_factory=dict)
@@ -74,7 +82,7 @@ def parse(call: Call, limits: Limits) -> Parsed:
         raise InputError("options belong in the body; only an Arrow body takes them from the query")
     try:
         if call.media == JSON:
-            options: Any = _BODIES[call.route].model_validate_json(call.body, strict=True)
+            options: Any = _BODIES[call.route][0].model_validate_json(call.body, strict=True)
             check_limit("series", len(options.prices), limits.series, "--max-series")
             return Parsed(options)
         if call.media == FORM:
@@ -83,21 +91,23 @@ def parse(call: Call, limits: Limits) -> Parsed:
         stated = _json("the schema's `options`", (table.schema.metadata or {}).get(b"options", b"{}"))
         if not isinstance(stated, dict):
             raise InputError("the schema's `options` must be a JSON object")
-        return Parsed(_TERMS[call.route].model_validate(stated | _from_words(call.query)), table)
+        return Parsed(_BODIES[call.route][1].model_validate(stated | _from_words(call.query)), table)
     except ValidationError as error:
         raise InputError(_in_words(error)) from None
 
 
 def read(parsed: Parsed, limits: Limits) -> Inputs:
-    options = parsed.options
-    inputs = (
-        _from_files(options, limits) if isinstance(options, schema.FileTables) else _inline(parsed, limits)
-    )
-    check_limit("series", len(inputs.tracks) + len(inputs.failures), limits.series, "--max-series")
+    is_form = isinstance(parsed.options, schema.FileTables)
+    return _from_files(parsed.options, limits) if is_form else _inline(parsed, limits)
+
+
+def check_inputs(inputs: Inputs, limits: Limits) -> None:
+    if inputs.panel is None:
+        raise nothing_to_forecast(inputs.failures)
+    check_limit("series", len(inputs.panel.ids) + len(inputs.failures), limits.series, "--max-series")
     if (events := inputs.known.get("events")) is not None:
-        shared = int(events["item_id"].isna().sum()) * len(inputs.tracks)
+        shared = int(events["item_id"].isna().sum()) * len(inputs.panel.ids)
         check_limit("series times events that name no series", shared, _MOST_SHARED_ROWS)
-    return inputs
 
 
 def check_limit(things: str, count: int, limit: int, option: str | None = None) -> None:
@@ -111,7 +121,7 @@ def _from_words(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in pairs:
         if isinstance(value, str):
-            if not value:
+            if value in ("", "null"):  # /docs sends that word for an empty field.
                 continue
             if name in (*_LISTS, "weights", "news", "events") and value[0] in "[{":
                 value = _json(name, value)
@@ -205,7 +215,7 @@ def _tracks(series: Sequence[tuple[str, Any, Mapping[str, np.ndarray]]], options
             failures[item_id] = str(error)
     Reading(_NO_FRAME, [report]).log()
     tracks.sort(key=lambda track: track.item_id)
-    return Inputs(_on_one_axis(tracks, failures), failures)
+    return Inputs(Panel.of_tracks(_on_one_axis(tracks, failures)) if tracks else None, failures)
 
 
 def _on_one_axis(tracks: list[Track], failures: dict[str, str]) -> list[Track]:
@@ -214,8 +224,7 @@ def _on_one_axis(tracks: list[Track], failures: dict[str, str]) -> list[Track]:
         return tracks
 
     def kind(track: Track) -> str:
-        zoned = getattr(track.dtype, "tz", None)
-        return "times in a zone" if zoned else "local dates or times" if track.dtype.kind == "M" else "steps"
+        return kind_of_stamps(track.dtype)
 
     ((usual, _),) = Counter(map(kind, tracks)).most_common(1)
     for track in tracks:
@@ -233,7 +242,7 @@ def _from_files(form: Any, limits: Limits) -> Inputs:
     with limited_to(limits.body_bytes):
         files = unpacked({name: getattr(form, name, None) for name in _FILES}, limits.body_bytes)
         prices = scan_prices(files["prices"], **_read_options(form))
-        inputs = Inputs(tracks_of(prices.log()), dict.fromkeys(prices.empty_series, "it has no prices"))
+        inputs = Inputs(Panel.of_frame(prices.log()), dict.fromkeys(prices.empty_series, "it has no prices"))
         inputs.readings["prices"] = prices
         for name, scan, extra in (
             ("news", scan_news, {}),

@@ -6,18 +6,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from dualcast.data import Panel, nothing_to_forecast
+from dualcast.data import nothing_to_forecast
 from dualcast.data.histories import UnforecastableError
 from dualcast.data.read.options import SizeError
 from dualcast.errors import BackendError, CheckpointError, InputError
-from dualcast.grammar import DECILES
+from dualcast.forecaster import risk_paths
+from dualcast.grammar import DECILES, RISK_STEPS
 from dualcast.pipeline.base import Outcome, Pipeline, Request
 from dualcast.pipeline.dualcast import DualCast
+from dualcast.results.forecast import Forecast
+from dualcast.results.risk import Risk
 from dualcast.serve import answers, bodies
 from dualcast.serve.batching import BatchItem, run_together, runs_of
 from dualcast.serve.bodies import Inputs, Parsed, check_limit
 from dualcast.serve.schema import DEFAULT_HORIZON
+from dualcast.serve.streams import Streams
 from dualcast.serve.wire import BULK, FAST, SEND_LESS, SLOW, Call, Limits, RefusedError, Reply
 
 _FAST_SERIES, _FAST_PATH_STEPS, _FAST_NUMBERS = 32, 2**21, 2**15
@@ -46,6 +51,16 @@ class NotesToAnswers(logging.Filter):
 logging.getLogger("dualcast").addFilter(NotesToAnswers())
 
 
+class _Terms(NamedTuple):
+    """Of one run of the model."""
+
+    horizon: int
+    quantiles: Sequence[float]
+    request: Request
+    steps: Sequence[int] | None = None
+    """Those of risk, if the run is for that."""
+
+
 @dataclass
 class _Task:
     """A request on its way. Each step fills in a field, or ends it with a reply."""
@@ -56,8 +71,16 @@ class _Task:
     notes: list[str] = field(default_factory=list)
     parsed: Parsed = field(init=False)
     inputs: Inputs = field(init=False)
+    terms: list[_Terms] = field(init=False)
     item: BatchItem = field(init=False)
     outcome: Outcome = field(init=False)
+    undo: Callable[[], None] | None = None
+    """Takes its bars out of their stream again."""
+
+    def ended(self, reply: Reply | str) -> tuple[int, Reply | str]:
+        if self.undo and (isinstance(reply, str) or reply.status != 200):
+            self.undo()
+        return self.at, reply
 
 
 Replies = list[tuple[int, Reply | str]]
@@ -68,7 +91,7 @@ class Engine:
     """One model. Each lane calls it from its own thread."""
 
     def __init__(self, model: Pipeline, limits: Limits) -> None:
-        self.model, self.limits = model, limits
+        self.model, self.limits, self._streams = model, limits, Streams(model.context, limits)
         self._usual_paths = model.runtime.paths if isinstance(model, DualCast) else _MOE_PATHS
 
     def answer(self, calls: Sequence[Call], lane: str) -> Iterator[Replies]:
@@ -84,8 +107,13 @@ class Engine:
         for run in runs_of([task.item for task in tasks]):
             yield from self._run([tasks[at] for at in run])
 
-    def _parse(self, task: _Task) -> str | None:
+    def _parse(self, task: _Task) -> Reply | str | None:
+        if task.call.route == "close":
+            self._streams.close(task.call)
+            return Reply(200, b"")
         task.parsed = bodies.parse(task.call, self.limits)
+        if task.call.route == "update":
+            task.parsed = self._streams.continued(task.call, task.parsed)
         options = task.parsed.options
         if options.mode == "slow" and task.lane != SLOW:
             return SLOW
@@ -93,36 +121,56 @@ class Engine:
         return BULK if task.lane == FAST and options.news and options.mode != "fast" else None
 
     def _read(self, task: _Task) -> None:
-        task.inputs = bodies.read(task.parsed, self.limits)
-        if not task.inputs.tracks:
-            raise nothing_to_forecast(task.inputs.failures)
+        if task.call.stream:
+            task.inputs, task.undo = self._streams.add(task.call, task.parsed)
+        else:
+            task.inputs = bodies.read(task.parsed, self.limits)
+        bodies.check_inputs(task.inputs, self.limits)
+
+    def _terms(self, task: _Task) -> list[_Terms]:
+        """Those of its forecast, or its risk, or both. Each has the defaults of its own command."""
+        options, route, terms = task.parsed.options, task.call.route, []
+        request = Request(
+            options.mode, getattr(options, "decode", "sample"), options.seed, paths=options.paths
+        )
+        if route != "risk":
+            terms.append(_Terms(options.horizon or DEFAULT_HORIZON, options.quantiles, request))
+        asked = task.call.stream and {"weights", "levels", "steps"} & options.model_fields_set
+        if route == "risk" or asked or (route == "report" and not request.greedy):
+            horizon = options.horizon if route == "risk" else None
+            steps = options.steps or (sorted({1, horizon}) if horizon else RISK_STEPS)
+            if request.paths is None and isinstance(self.model, DualCast):
+                request = replace(request, paths=risk_paths(options.levels))
+            terms.append(_Terms(horizon or max(steps), DECILES, request, steps))
+        return terms
 
     def _prepare(self, task: _Task) -> str | None:
-        options, inputs, route, limits = task.parsed.options, task.inputs, task.call.route, self.limits
-        steps, quantiles = getattr(options, "steps", None), getattr(options, "quantiles", DECILES)
-        horizon, series = options.horizon or max(steps or [DEFAULT_HORIZON]), len(inputs.tracks)
-        paths = series * (options.paths or self._usual_paths)
-        numbers = series * horizon * (1 + len(quantiles)) * (route != "risk")
-        check_limit("series times steps times paths", paths * horizon, limits.path_steps, "--max-path-steps")
-        if route != "forecast":
-            asked = len(steps or {1, horizon})
-            held = (
-                horizon if route == "report" and inputs.book else asked
-            )  # A portfolio's fan takes them all.
-            most = limits.path_steps // _HELD_AS_NUMBERS
-            check_limit("series times steps of risk times paths", paths * held, most, "--max-path-steps")
-            numbers += series * asked * len(options.levels) * _IN_A_ROW_OF_RISK
+        options, inputs, limits = task.parsed.options, task.inputs, self.limits
+        assert inputs.panel is not None
+        task.terms, series, work, numbers = self._terms(task), len(inputs.panel.ids), 0, 0
+        for horizon, quantiles, request, steps in task.terms:
+            paths = series * (request.paths or self._usual_paths)
+            check_limit(
+                "series times steps times paths", paths * horizon, limits.path_steps, "--max-path-steps"
+            )
+            work += paths * horizon
+            if steps is None:
+                numbers += series * horizon * (1 + len(quantiles))
+            else:
+                # A portfolio's fan takes every step.
+                held = paths * (horizon if task.call.route == "report" and inputs.book else len(steps))
+                most = limits.path_steps // _HELD_AS_NUMBERS
+                check_limit("series times steps of risk times paths", held, most, "--max-path-steps")
+                numbers += series * len(steps) * len(options.levels) * _IN_A_ROW_OF_RISK
         check_limit("the answer's numbers", numbers, _MOST_NUMBERS)
-        is_small = series <= _FAST_SERIES and paths * horizon <= _FAST_PATH_STEPS and numbers <= _FAST_NUMBERS
+        is_small = series <= _FAST_SERIES and work <= _FAST_PATH_STEPS and numbers <= _FAST_NUMBERS
         if task.lane == FAST and not is_small:
             return BULK
 
-        decode = getattr(options, "decode", "sample")
-        request = Request(options.mode, decode, options.seed, paths=options.paths)
+        horizon, quantiles, request, steps = task.terms[0]
         known = {name: getattr(options, name) for name in ("origin", "as_of", "calendar", "jumps")}
         try:
-            panel = Panel.of_tracks(inputs.tracks)
-            prepared = self.model.prepare(panel, horizon, quantiles, request, **known, **inputs.known)
+            prepared = self.model.prepare(inputs.panel, horizon, quantiles, request, **known, **inputs.known)
         except UnforecastableError as error:
             raise nothing_to_forecast(error.failures | inputs.failures) from None
         if inputs.failures:
@@ -130,7 +178,7 @@ class Engine:
         told = prepared.histories if prepared.histories.news or request.mode == "slow" else ()
         revised = frozenset(own.item_id for own in told if self.model.wants_revision(own, request))
         check_limit("series for the slow path", len(revised), limits.revised, "--max-revised")
-        task.item = BatchItem(prepared, revised, paths * horizon, route != "forecast")
+        task.item = BatchItem(prepared, revised, work, steps is not None)
         return SLOW if revised and task.lane != SLOW else None
 
     def _run(self, tasks: list[_Task]) -> Iterator[Replies]:
@@ -139,7 +187,7 @@ class Engine:
                 outcomes = run_together(self.model, [task.item for task in tasks])
         except Exception as error:
             if len(tasks) == 1:
-                yield [(tasks[0].at, _refusal(error))]
+                yield [tasks[0].ended(_refusal(error))]
                 return
             outcomes = None
         if outcomes is None:
@@ -152,20 +200,35 @@ class Engine:
             yield _take(self._assemble, tasks)[0]
 
     def _assemble(self, task: _Task) -> Reply:
-        call, options, forecast = task.call, task.parsed.options, task.item.prepared.assemble(task.outcome)
+        call, forecast = task.call, task.item.prepared.assemble(task.outcome)
         task.notes += forecast.notes
         # The risk comes first, since it may add notes.
-        columns, risk = {} if call.route == "risk" else forecast.columns(), None
-        if call.route != "forecast" and forecast.band is not None:
-            risk = forecast.risk_report(task.inputs.book, options.levels, options.steps)
+        risk = None if task.terms[-1].steps is None else self._risk(task, forecast)
         said = answers.remarks(forecast, task.notes)
         if call.route == "report":
             reply = answers.report_answer(forecast, risk, task.inputs, said)
         else:
-            table = columns if risk is None else dict(risk.to_frame().items())
-            reply = answers.table_answer(call.route, table, said, call.accept)
+            tables = {} if call.route == "risk" else {"forecast": forecast.columns()}
+            tables |= {} if risk is None else {"risk": dict(risk.to_frame().items())}
+            reply = answers.table_answer(tables, said, call.accept)
         slow = len(forecast.revisions)
         return reply._replace(series=(len(forecast.histories) - slow, slow, len(forecast.failures)))
+
+    def _risk(self, task: _Task, forecast: Forecast) -> Risk | None:
+        horizon, _, request, steps = task.terms[-1]
+        if task.terms[1:]:
+            prepared = replace(task.item.prepared, horizon=horizon, levels=list(DECILES), request=request)
+            forecast = prepared.assemble(
+                self.model.run(prepared.histories, horizon, prepared.run_levels, request, False)
+            )
+        try:
+            return forecast.risk_report(task.inputs.book, task.parsed.options.levels, steps)
+        except InputError as error:
+            if task.call.route != "update":
+                raise
+            # One position's bad tick must not cost a stream the other series' bars.
+            task.notes.append(f"there is no risk at this bar: {error}")
+            return None
 
 
 def _take(step: Callable[[_Task], Reply | str | None], tasks: list[_Task]) -> tuple[Replies, list[_Task]]:
@@ -180,7 +243,7 @@ def _take(step: Callable[[_Task], Reply | str | None], tasks: list[_Task]) -> tu
         if reply is None:
             others.append(task)
         else:
-            replies.append((task.at, reply))
+            replies.append(task.ended(reply))
     return replies, others
 
 
@@ -194,6 +257,8 @@ def _noted_in(notes: list[str]) -> Iterator[None]:
 
 
 def _refusal(error: Exception) -> Reply:
+    if isinstance(error, RefusedError):
+        return error.reply()
     if isinstance(error, SizeError):
         return RefusedError(413, f"{error}; {SEND_LESS}").reply()
     if isinstance(error, InputError):

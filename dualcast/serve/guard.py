@@ -17,21 +17,20 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from dualcast.serve.metrics import Metrics
-from dualcast.serve.wire import SEND_LESS, SMALL_BODY, RefusedError, Reply
+from dualcast.serve.wire import BODIES_HELD, SEND_LESS, SMALL_BODY, RefusedError, Reply
 
 KEY_VARIABLE = "DUALCAST_API_KEY"
-ROUTES = ("/v1/forecast", "/v1/risk", "/v1/report", "/health", "/metrics", "/docs", "/openapi.json", "/")
-ASSETS = "/docs/assets"
+ASSETS, STREAM = "/docs/assets", "/v1/stream"
 
 _OPEN = ("/", "/health", "/docs", "/openapi.json")
 """These hold nothing of any request, and a browser or a probe opens them without a key."""
+_ROUTES = ("/v1/forecast", "/v1/risk", "/v1/report", STREAM, "/metrics", *_OPEN)
 _HOST = re.compile(r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::\d{1,5})?")
-_PATIENCE = 60
-"""Seconds for a body to arrive."""
-_BODIES_HELD = 4
-"""The bodies in memory may come to this many of the largest. Small ones are always taken."""
+PATIENCE = 60
+"""Seconds for a body to arrive, or a stream's first message."""
 
 log = logging.getLogger("dualcast.serve")
 
@@ -89,7 +88,9 @@ class Guard:
 
         async def marked(message: Message) -> None:
             nonlocal status
-            if message["type"] == "http.response.start":
+            if message["type"] == "websocket.accept":
+                status = 101
+            elif message["type"].endswith("http.response.start"):
                 status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-content-type-options", b"nosniff")]
             await send(message)
@@ -101,13 +102,43 @@ class Guard:
             await response_of(error.reply())(scope, receive, marked)
         finally:
             route, seconds = (
-                scope["path"] if scope["path"] in ROUTES else "other",
+                scope["path"] if scope["path"] in _ROUTES else "other",
                 time.perf_counter() - started,
             )
             self.metrics.requests.labels(route, status).inc()
-            self.metrics.seconds.labels(route).observe(seconds)
+            if status != 101:  # A stream's messages are timed one by one.
+                self.metrics.seconds.labels(route).observe(seconds)
             if self.logs_requests:
                 log.info("%s %s %d %.1f ms", (scope["client"] or "-")[0], route, status, 1e3 * seconds)
+
+
+class TimedProtocol(HttpToolsProtocol):
+    """Uvicorn times only silence after an answer. This closes a connection whose next head never ends."""
+
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_head(True)
+
+    def on_headers_complete(self) -> None:
+        self._expect_head(False)
+        super().on_headers_complete()
+
+    def on_response_complete(self) -> None:
+        self._expect_head(not self.pipeline)
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._expect_head(False)
+        super().connection_lost(exc)
+
+    def _expect_head(self, expected: bool) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = (
+            self.loop.call_later(self.timeout_keep_alive, self.transport.close) if expected else None
+        )
 
 
 class BodyReader:
@@ -128,19 +159,19 @@ class BodyReader:
             nonlocal size
             self._check(total)
             self._held, size = self._held + total - size, total
-            if total > SMALL_BODY and self._held > _BODIES_HELD * self._most:
+            if total > SMALL_BODY and self._held > BODIES_HELD * self._most:
                 raise RefusedError(503, "the server holds too many large requests; try again shortly")
 
         try:
             self._check(int(request.headers.get("content-length", 0)))
             chunks = []
             try:
-                async with asyncio.timeout(_PATIENCE):
+                async with asyncio.timeout(PATIENCE):
                     async for chunk in request.stream():
                         hold(size + len(chunk))
                         chunks.append(chunk)
             except (TimeoutError, ClientDisconnect):
-                raise RefusedError(408, f"the body did not arrive within {_PATIENCE} seconds") from None
+                raise RefusedError(408, f"the body did not arrive within {PATIENCE} seconds") from None
             if coding == "gzip":
                 with gzip.open(io.BytesIO(b"".join(chunks))) as stream:
                     chunks = []

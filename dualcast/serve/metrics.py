@@ -1,6 +1,6 @@
 """What /metrics shows. No label holds anything that a client wrote."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
@@ -34,17 +34,23 @@ class Metrics:
         series = Counter(
             "dualcast_series", "Series, by the path that they took", ["outcome"], registry=registry
         )
-        self.series = [series.labels(outcome) for outcome in ("fast", "slow", "failed")]
+        self._series = [series.labels(outcome) for outcome in ("fast", "slow", "failed")]
         self._pids: Mapping[int, int] = {}
         ProcessCollector(registry=registry)
 
-    def watch(self, queues: Mapping[str, Callable[[], int]], pids: Mapping[int, int]) -> None:
+    def count(self, series: Iterable[int]) -> None:
+        """A reply's `series`."""
+        for counter, count in zip(self._series, series, strict=True):
+            counter.inc(count)
+
+    def watch(self, queues: Mapping[str, Callable[[], int]], pids: Mapping[int, int], streams: Sized) -> None:
         waiting = Gauge("dualcast_queue_requests", "Requests that wait", ["lane"], registry=self.registry)
         for lane, length in queues.items():
             waiting.labels(lane).set_function(length)
         Gauge("dualcast_workers_ready", "Workers that are warm", registry=self.registry).set_function(
             pids.__len__
         )
+        Gauge("dualcast_streams_open", "Streams", registry=self.registry).set_function(streams.__len__)
         self._pids = pids
         self.registry.register(self)
 

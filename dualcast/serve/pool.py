@@ -9,8 +9,9 @@ import multiprocessing
 import pickle
 import socket
 from collections import deque
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from typing import Any, NamedTuple
 
 from dualcast.errors import DualcastError
@@ -30,6 +31,8 @@ class _Pending(NamedTuple):
     departure: "asyncio.Future[object] | None"
     """Done once the client has left."""
     reply: "asyncio.Future[Reply | str]"
+    worker: int | None
+    """The one that holds its stream. Any may take another request."""
 
     def settle(self, reply: Reply | str) -> None:
         if not self.reply.done():
@@ -41,24 +44,34 @@ class _Queue:
 
     def __init__(self) -> None:
         self.waiting: deque[_Pending] = deque()
-        self._idle: list[asyncio.Future[None]] = []
+        self._idle: dict[int, asyncio.Future[None]] = {}
 
     def put(self, pending: _Pending) -> None:
         self.waiting.append(pending)
-        while self._idle:
-            if not (idle := self._idle.pop()).done():
+        for worker, idle in reversed(self._idle.items()):
+            if pending.worker in (None, worker) and not idle.done():
                 return idle.set_result(None)
 
-    async def take(self) -> list[_Pending]:
-        """A batch, once there is a request."""
-        while not self.waiting:
-            self._idle.append(asyncio.get_running_loop().create_future())
-            await self._idle[-1]
+    async def take(self, worker: int) -> list[_Pending]:
+        """A batch, once there is a request that this worker may take."""
+        while not (taken := self._batch(worker)):
+            self._idle[worker] = asyncio.get_running_loop().create_future()
+            try:
+                await self._idle[worker]
+            finally:
+                del self._idle[worker]
+        return taken
+
+    def _batch(self, worker: int) -> list[_Pending]:
         taken: list[_Pending] = []
-        size = 0
+        others, size = [], 0
         while self.waiting and len(taken) < _BATCH_REQUESTS and size < _BATCH_BYTES:
-            taken.append(self.waiting.popleft())
-            size += len(taken[-1].call.body)
+            if (pending := self.waiting.popleft()).worker in (None, worker):
+                taken.append(pending)
+                size += len(pending.call.body)
+            else:
+                others.append(pending)
+        self.waiting.extendleft(reversed(others))
         return taken
 
 
@@ -70,28 +83,50 @@ class Pool:
         """Of the workers that are ready, by number."""
         self.warm = asyncio.Event()
         """Set once all have been ready."""
+        self._streams: dict[int, int] = {}
+        """The worker of each open stream, by its number."""
+        self._numbers = count(1)
         self._queues = {lane: _Queue() for lane in LANES}
-        metrics.watch({lane: queue.waiting.__len__ for lane, queue in self._queues.items()}, self.pids)
+        metrics.watch(
+            {lane: queue.waiting.__len__ for lane, queue in self._queues.items()}, self.pids, self._streams
+        )
 
     @property
     def is_ready(self) -> bool:
         return self.warm.is_set() and bool(self.pids)
 
-    async def answer(self, call: Call, leaves: Callable[[], Awaitable[object]]) -> Reply:
+    async def answer(self, call: Call, leaves: Callable[[], Awaitable[object]] | None = None) -> Reply:
         """`leaves` returns when the client does. Only long work is worth watching for that."""
         reply: Reply | str = call.first_lane
         departure = None
         try:
             while isinstance(reply, str):
                 self.admit(reply)
-                if reply != FAST and departure is None:
+                if leaves and reply != FAST and departure is None:
                     departure = asyncio.ensure_future(leaves())
-                pending = _Pending(call, departure, asyncio.get_running_loop().create_future())
-                self._queues[reply].put(pending)
-                reply = await pending.reply
+                reply = await self._put(reply, call, departure)
         finally:
             if departure is not None:
                 departure.cancel()
+        return reply
+
+    @contextmanager
+    def stream(self) -> Iterator[int]:
+        """The number of a new stream, which the worker with the fewest holds until the block ends."""
+        self.admit()
+        if len(self._streams) >= (most := self.service.limits.streams):
+            raise RefusedError(503, f"{most:,} streams are open, which is the limit; see --max-streams")
+        number = next(self._numbers)
+        self._streams[number] = min(self.pids, key=list(self._streams.values()).count)
+        try:
+            yield number
+        finally:
+            self._put(FAST, Call("close", b"", stream=number), None)
+            del self._streams[number]
+
+    def _put(self, lane: str, call: Call, departure: Any) -> "asyncio.Future[Reply | str]":
+        reply = asyncio.get_running_loop().create_future()
+        self._queues[lane].put(_Pending(call, departure, reply, self._streams.get(call.stream)))
         return reply
 
     def admit(self, lane: str | None = None) -> None:
@@ -143,7 +178,7 @@ class Pool:
                 raise said
             try:
                 for lane, (reader, writer) in zip(LANES, streams[1:], strict=True):
-                    feeders.append(asyncio.create_task(self._feed(lane, reader, writer)))
+                    feeders.append(asyncio.create_task(self._feed(lane, number, reader, writer)))
                 self.model, self.pids[number] = said, process.pid or 0
                 if len(self.pids) == self.service.workers:
                     self.warm.set()
@@ -154,15 +189,17 @@ class Pool:
                 await _cancel(feeders)
         return process.exitcode
 
-    async def _feed(self, lane: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _feed(
+        self, lane: str, number: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         with suppress(EOFError, ConnectionError):
             while True:
-                await self._send_batch(lane, reader, writer)
+                await self._send_batch(lane, number, reader, writer)
 
     async def _send_batch(
-        self, lane: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, lane: str, number: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        taken = await self._queues[lane].take()
+        taken = await self._queues[lane].take(number)
         try:
             for pending in taken:
                 if pending.departure is not None and pending.departure.done():

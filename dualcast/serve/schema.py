@@ -80,7 +80,7 @@ class CommonOptions(_Closed):
     """auto revises a series whose news is worth it; slow, every series; fast, none."""
     seed: Annotated[Whole, Field(ge=0)] = 0
     paths: Annotated[int, Field(ge=MIN_PATHS, le=MAX_PATHS)] | None = None
-    """By default the model's own number. More resolve further tails."""
+    """By default the model's own number, and for risk 4,096 or more. More resolve further tails."""
     calendar: Word | None = None
     """The market, such as XNYS, XSHG, 24/5 or 24/7. By default it is inferred."""
     jumps: Literal["adjust", "keep"] | None = None
@@ -110,7 +110,7 @@ class RiskOptions(CommonOptions):
         list(RISK_LEVELS), min_length=1, max_length=99
     )
     steps: Annotated[list[Step], Field(min_length=1, max_length=MAX_HORIZON)] | None = None
-    """Bars ahead. By default the first and the last."""
+    """Bars ahead. By default 1 and 10, or with a `horizon` the first and the last."""
 
 
 class InlineTables(_Closed):
@@ -125,10 +125,13 @@ class ForecastTerms(ForecastOptions, InlineTables):
     """All of a forecast but its prices."""
 
 
+Weights = dict[Id, Amount] | list[Position] | Literal["equal"]
+
+
 class RiskTerms(RiskOptions, InlineTables):
     """All of a risk report but its prices."""
 
-    weights: dict[Id, Amount] | list[Position] | Literal["equal"] | None = None
+    weights: Weights | None = None
     """A portfolio, which adds the item_id "portfolio". What its weights leave over is cash."""
 
 
@@ -151,6 +154,35 @@ class RiskBody(RiskTerms):
         json_schema_extra={"examples": [EXAMPLE | {"weights": {"ACME": 0.6, "BOLT": 0.4}}]}
     )
     prices: list[PriceSeries] = Field(min_length=1)
+
+
+class StreamTerms(ForecastTerms, RiskTerms):
+    """With `weights`, `levels` or `steps`, each answer has the risk too."""
+
+    origin: None = None
+
+
+class StreamStart(StreamTerms):
+    """A stream's first message: the history, and the options of all its answers."""
+
+    prices: list[PriceSeries] = Field(min_length=1)
+
+
+class UpdateTerms(_Closed):
+    news: list[Headline] | None = None
+    events: list[ScheduledEvent] | None = None
+    as_of: Word | None = None
+    """For this answer alone."""
+    weights: Weights | None = None
+    """The portfolio from now on."""
+    drop: Annotated[list[Id], Field(max_length=100_000)] | None = None
+    """Series to forget, before any bars are added."""
+
+
+class StreamUpdate(UpdateTerms):
+    """New or corrected bars of some or all series."""
+
+    prices: list[PriceSeries] = []
 
 
 @dataclass(frozen=True, repr=False)

@@ -19,6 +19,12 @@ FAST, BULK, SLOW = LANES = "fast", "bulk", "slow"
 SMALL_BODY = 2**19
 """The most bytes in the fast lane. One series of 4,096 full bars takes about 400,000."""
 
+BODIES_HELD = 4
+"""The bodies in memory may come to this many of the largest, and so may one worker's streams."""
+LONGEST_MESSAGE = 32 * 2**20
+"""Of a stream. It is in memory before the server can weigh it against the others."""
+STREAM_LOST = 410
+
 SEND_LESS = "send less at a time, or start the server with a higher --max-body"
 
 LENGTH = struct.Struct("!Q")
@@ -33,6 +39,7 @@ class Limits:
     revised: int = field(default=1000, metadata={"about": "series of a request that take the slow path"})
     path_steps: int = field(default=2**30, metadata={"about": "series times steps times paths in a request"})
     queue: int = field(default=256, metadata={"about": "requests that wait in each lane"})
+    streams: int = field(default=32, metadata={"about": "open streams"})
 
     @property
     def body_bytes(self) -> int:
@@ -56,13 +63,15 @@ class Call(NamedTuple):
     """A request whose body has been decompressed, and not yet parsed."""
 
     route: str
-    """One of "forecast", "risk" and "report"."""
+    """One of "forecast", "risk" and "report"; or for a stream "start", "update" and "close"."""
     body: bytes
     media: str = JSON
     accept: str = JSON
     boundary: str = ""
     """Between the parts of a form."""
     query: tuple[tuple[str, str], ...] = ()
+    stream: int = 0
+    """The number of the stream that it belongs to, from 1 up."""
 
     @property
     def first_lane(self) -> str:

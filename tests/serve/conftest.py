@@ -45,8 +45,8 @@ def running():
 
         def server():
             if not servers or servers[-1].process.poll() is not None:
-                options = "--max-body=1", "--max-queue=8", "--max-series=100", "--access-log"
-                servers.append(stack.enter_context(load.started("--workers=1", *options)))
+                options = "--max-body=1", "--max-queue=8", "--max-series=100", "--max-streams=2"
+                servers.append(stack.enter_context(load.started("--workers=1", "--access-log", *options)))
             servers[-1].wait_for("is ready")
             return servers[-1]
 

@@ -4,17 +4,21 @@ import asyncio
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import pytest
+import uvicorn
 from starlette.datastructures import Headers
 from starlette.requests import Request
-from starlette.testclient import TestClient
+from starlette.responses import Response
+from starlette.testclient import TestClient, WebSocketDenialResponse
+from uvicorn.server import ServerState
 
 from bench.load import started
 from dualcast.cli import main
 from dualcast.cli.serve import usual_workers
 from dualcast.serve.app import make_app
-from dualcast.serve.guard import Access, BodyReader, Guard
+from dualcast.serve.guard import Access, BodyReader, Guard, TimedProtocol
 from dualcast.serve.metrics import Metrics
 from dualcast.serve.pool import Pool
 from dualcast.serve.wire import ARROW, CSV, JSON, RefusedError, Reply, Service
@@ -25,8 +29,8 @@ KEY = "k" * 16
 def client_of(access):
     """The app in this process, with no socket, and a pool whose answer is the format asked for."""
 
-    async def answer(call, leaves):
-        return Reply(200, call.accept.encode())
+    async def answer(call, leaves=None):
+        return Reply(200, call.accept.encode() if leaves else b'{"notes":[]}')
 
     pool = Pool(Service(), metrics := Metrics())
     pool.answer, pool.pids[0] = answer, 0
@@ -76,6 +80,51 @@ def test_a_key_guards_all_but_the_pages_and_health(on_loopback):
         assert {own.status_code for own in answers} == {status}
     foreign = client.get("/metrics", headers={"Authorization": f"Bearer {KEY}", "Host": "other.test"})
     assert foreign.status_code == (403 if on_loopback else 200)
+
+
+def test_a_stream_needs_the_key_and_a_local_host():
+    client, sound = client_of(Access(True, KEY)), {"Authorization": f"Bearer {KEY}", "Host": "localhost"}
+    with client.websocket_connect("/v1/stream", headers=dict(sound)) as stream:
+        stream.send_text("{}")
+        assert stream.receive_json()["status"] == 200
+    for wrong, status in (
+        ({"Authorization": ""}, 401),
+        ({"Host": "other.test"}, 403),
+        ({"Origin": "null"}, 403),
+    ):
+        with (
+            pytest.raises(WebSocketDenialResponse) as refusal,
+            client.websocket_connect("/v1/stream", headers=sound | wrong),
+        ):
+            pass
+        assert refusal.value.status_code == status
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET / HT", b"GET / HTTP/1.1\r\n\r\n|\r\n"])
+def test_a_connection_whose_head_never_ends_is_closed(sent):
+    async def slow(scope, receive, send):
+        await asyncio.sleep(0.6)
+        await Response("late")(scope, receive, send)
+
+    async def heard():
+        config = uvicorn.Config(
+            slow, http=TimedProtocol, lifespan="off", timeout_keep_alive=0.5, log_config=None
+        )
+        config.load()
+        protocol = partial(TimedProtocol, config, ServerState(), {})
+        async with await asyncio.get_running_loop().create_server(protocol, "127.0.0.1", 0) as server:
+            first, _, second = sent.partition(b"|")
+            (client := socket.create_connection(server.sockets[0].getsockname())).sendall(first)
+            reader, writer = await asyncio.open_connection(sock=client)
+            if second:  # A request that is being answered is not timed.
+                await reader.readuntil(b"late")
+                writer.write(second)
+            try:
+                return await asyncio.wait_for(reader.read(), 30)
+            finally:
+                writer.close()
+
+    assert asyncio.run(heard()) == b""
 
 
 def test_accept_chooses_the_format():

@@ -12,11 +12,15 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from urllib3 import encode_multipart_formdata
 
 from bench.load import series_of
 from dualcast import TextMoE
+from dualcast.cli import main
 from dualcast.data import as_news, stamp_text
 from dualcast.errors import CheckpointError
+from dualcast.forecaster import risk_paths
+from dualcast.grammar import RISK_LEVELS
 from dualcast.serve.engine import Engine
 from dualcast.serve.wire import ARROW, BULK, CSV, FAST, FORM, SLOW, Call, Limits
 from dualcast.serve.worker import warm_up
@@ -143,14 +147,35 @@ def test_risk_is_the_librarys(mini, bars, weights):
     prices = bars("ABC", stamps=pd.bdate_range(end="2025-10-30", periods=1200))
     answer = ask(mini, call(prices, "risk", weights=weights, steps=[1, 10], levels=[0.95], events=EVENTS))
     book = pd.DataFrame(weights) if isinstance(weights, list) else weights
-    expected = library(mini, prices, horizon=10, events=EVENTS).risk_report(book, [0.95], [1, 10])
+    expected = library(mini, prices, horizon=10, events=EVENTS, paths=4096).risk_report(book, [0.95], [1, 10])
     assert answer["risk"] == rows(expected.to_frame())
+
+
+@pytest.mark.parametrize("options", [{}, {"levels": "0.995"}])
+def test_the_command_the_api_and_the_page_give_one_risk(mini, bars, tmp_path, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    files = {"prices": bars("ABC").to_csv(index=False), "weights": "symbol,weight\nA,0.8\nB,-0.3\n"}
+    for name, text in files.items():
+        Path(f"{name}.csv").write_text(text)
+    words = [f"--{name}={value}" for name, value in options.items()]
+    assert main(["risk", "prices.csv", "--weights=weights.csv", "--output=command.csv", *words]) == 0
+    levels = [0.995] if options else RISK_LEVELS
+    report = mini.forecast("prices.csv", 10, paths=risk_paths(levels)).risk_report("weights.csv", levels)
+    report.save("library.csv")
+
+    form = encode_multipart_formdata(
+        {name: (f"{name}.csv", text) for name, text in files.items()} | options, "x"
+    )
+    api, page = replies(mini, *(Call(route, form[0], FORM, CSV, "x") for route in ("risk", "report")))
+    assert api.body == Path("command.csv").read_bytes() == Path("library.csv").read_bytes()
+    shown, table = pd.DataFrame(json.loads(page.body)["risk"]), report.to_frame()
+    assert sorted(shown["var"].dropna()) == sorted(table["var"].dropna())
 
 
 def test_requests_that_share_a_run_get_what_they_would_alone(mini, bars, runs):
     """Every client calls its series A, and each has other prices."""
     calls = [call(bars("AB"[: 1 + seed % 2], seed)) for seed in range(6)]
-    risk = {"weights": "equal", "horizon": 40}
+    risk = {"weights": "equal", "horizon": 40, "paths": 1024}
     calls += [call(bars("ABC"[: 2 + at % 2], at), "risk", steps=[1 + 17 * at], **risk) for at in range(3)]
     calls += [call(bars("A"), seed=1), call(bars("B"), events=EVENTS), call(bars("A")[:5])]
     together = replies(mini, *calls, lane=FAST)
@@ -176,7 +201,8 @@ def test_revisions_stay_with_their_own_client(revising, bars, clients):
         for prices, news, is_risk in asked
     ]
     for reply, (prices, news, is_risk) in zip(replies(revising, *calls), asked, strict=True):
-        answer, expected = json.loads(reply.body), library(revising, prices, news=news, **options)
+        answer = json.loads(reply.body)
+        expected = library(revising, prices, news=news, paths=4096 if is_risk else None, **options)
         table = expected.risk() if is_risk else expected.to_frame()
         assert answer["risk" if is_risk else "forecast"] == rows(table)
         assert answer["revisions"] == sent(expected) != {}
@@ -238,7 +264,7 @@ def test_text_moe_is_served_too(bars):
     answers = [json.loads(own.body) for own in replies(model, *calls)]
     for prices, forecast, risk in zip(books, answers[:3], answers[3:], strict=True):
         assert forecast["forecast"] == rows(model.forecast(prices).to_frame())
-        assert risk["risk"] == rows(model.forecast(prices).risk_report("equal", [0.8]).to_frame())
+        assert risk["risk"] == rows(model.forecast(prices, 10).risk_report("equal", [0.8]).to_frame())
 
 
 def test_a_bad_series_is_named_and_the_others_are_answered(mini, bars):
@@ -285,7 +311,9 @@ def arrow(table, writer=pa.ipc.new_stream, compression=None, **options):
     return sink.getvalue()
 
 
-@pytest.mark.parametrize("kind", ["stream", "file", "zstd", "polars", "dictionary", "zoned", "text"])
+@pytest.mark.parametrize(
+    "kind", ["stream", "file", "zstd", "polars", "polars file", "dictionary", "zoned", "text"]
+)
 def test_arrow_in_and_out(mini, bars, kind):
     prices = (
         bars("BAC", stamps=FIVE_MINUTES.tz_localize("America/New_York")) if kind == "zoned" else bars("BAC")
@@ -298,13 +326,16 @@ def test_arrow_in_and_out(mini, bars, kind):
     elif kind == "text":
         mixed = mixed.astype({"timestamp": str})
     table, query = pa.Table.from_pandas(mixed), (("horizon", "5"), ("quantiles", "0.05,0.95"))
-    if kind == "polars":
+    if kind.startswith("polars"):
         import polars
 
-        body, query = (
-            polars.from_arrow(table).write_ipc_stream(None, compression="lz4").getvalue(),
-            (*query, ("events", json.dumps(EVENTS))),
+        frame, query = polars.from_arrow(table), (*query, ("events", json.dumps(EVENTS)))
+        write = (
+            frame.cast({"item_id": polars.Categorical}).write_ipc
+            if "file" in kind
+            else frame.write_ipc_stream
         )
+        body = write(None, compression="lz4").getvalue()
     else:
         writer = pa.ipc.new_file if kind == "file" else pa.ipc.new_stream
         body = arrow(table, writer, "zstd" if kind == "zstd" else None, events=EVENTS)
@@ -323,6 +354,10 @@ def test_csv_is_the_librarys_and_names_what_failed(mini, bars, tmp_path):
     assert reply.body == (tmp_path / "own.csv").read_bytes()
     assert b"\n'=1+1," in reply.body
     assert json.loads(reply.headers["dualcast-failed-ids"]) == ["新"]
+    (reply,) = replies(mini, call(prices, accept=CSV, news=NEWS[:1]))
+    notes = ask(mini, call(prices, news=NEWS[:1]))["notes"]
+    assert json.loads(reply.headers["dualcast-notes"]) == notes != []
+    assert reply.headers["dualcast-noted"] == str(len(notes))
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,17 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
 import pandas as pd
 import psutil
+import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
+from websockets.exceptions import ConnectionClosedError, InvalidStatus
+from websockets.sync.client import connect
 
 from bench.load import series_of, started
 from dualcast.serve.schema import EXAMPLE
@@ -58,6 +61,11 @@ def answer_of(connection):
     response = connection.getresponse()
     with response:
         return response.status, response.read()
+
+
+def said(stream, message):
+    stream.send(json.dumps(message))
+    return json.loads(stream.recv(120))
 
 
 def workers_of(server):
@@ -112,9 +120,8 @@ def test_many_clients_get_the_librarys_answers(server, mini, bars):
 
     with ThreadPoolExecutor(8) as clients:
         for seed, rows in enumerate(clients.map(ask, range(len(books)))):
-            assert rows == mini.forecast(books[seed], 4 + seed % 2).risk_report("equal").to_frame().to_dict(
-                "records"
-            )
+            expected = mini.forecast(books[seed], 4 + seed % 2, paths=4096).risk_report("equal")
+            assert rows == expected.to_frame().to_dict("records")
 
 
 def test_waiting_requests_are_one_batch_and_a_full_queue_refuses_at_once(server):
@@ -194,6 +201,24 @@ def test_a_page_elsewhere_is_refused(server):
     assert status(Origin="http://other.invalid") == status(Host="other.invalid") == 403
 
 
+def test_a_stream_lives_as_long_as_its_connection_and_has_the_servers_limits(server, mini, bars):
+    prices, url = bars("AB"), f"ws://127.0.0.1:{server.port}/v1/stream"
+    new = prices["timestamp"] == prices["timestamp"].max()
+    with connect(url) as stream, connect(url) as other:
+        assert said(stream, {"prices": series_of(prices[~new]), "horizon": 2})["status"] == 200
+        assert said(other, {"prices": series_of(prices[new])})["status"] == 422, "it has no history"
+        rows = pd.DataFrame(said(stream, {"prices": series_of(prices[new])})["forecast"])
+        assert rows["0.1"].tolist() == mini.forecast(prices, 2).to_frame()["0.1"].tolist()
+        with pytest.raises(InvalidStatus, match="503"):
+            connect(url)
+        with pytest.raises(ConnectionClosedError):
+            said(other, {"drop": ["x" * 2**20]})
+    until(lambda: metric(server, "dualcast_streams_open") == 0)
+    with pytest.raises(InvalidStatus, match="403"):
+        connect(url, origin="http://other.invalid")
+    assert "Traceback" not in server.log.read_text()
+
+
 def test_the_log_holds_nothing_of_a_request(server, bars):
     (series,) = series_of(bars(["SECRETID"])[["item_id", "timestamp", "close"]])
     series["close"][-20] = 987.654
@@ -236,13 +261,14 @@ def test_the_guides_examples_run(server, mini, bars, tmp_path, monkeypatch):
     ] * 2
     mini.forecast("AAPL.csv", 8, news="news.csv", as_of="open").save("expected.csv")
     assert Path("forecast.csv").read_text() == Path("expected.csv").read_text()
-    assert json.loads(last)["risk"] == mini.forecast("prices.csv", 10).risk_report(
+    assert json.loads(last)["risk"] == mini.forecast("prices.csv", 10, paths=4096).risk_report(
         "book.csv"
     ).to_frame().to_dict("records")
 
     names = {}
     for block in re.findall(r"^```python\n(.*?)^```", text, re.M | re.S):
         exec(block, names)
+    assert (names["live"]["forecast"][-1]["timestamp"], "risk" in names["live"]) == ("2024-10-16", True)
     assert (len(names["forecast"]), names["risk"]["item_id"].iloc[-1]) == (16, "portfolio")
     pd.testing.assert_frame_equal(names["batch"], mini.forecast("prices.csv", 8).to_frame(), check_exact=True)
 
@@ -258,18 +284,22 @@ def test_schemathesis_finds_nothing(server, tmp_path):
 
 
 def test_two_workers_warm_up_share_the_work_and_outlive_a_death():
-    with started("--workers=2", "--model", str(MOE)) as server:
+    with started("--workers=2", "--model", str(MOE)) as server, ExitStack() as stack:
         health = requests.get(f"{server.url}/health")
         assert (health.status_code, health.json()["status"]) == (503, "warming up")
         assert answer_of(sent(server, EXAMPLE))[0] == 503
         server.wait_for("is ready")
-        family, held = workers_of(server), []
+        # Each worker holds one stream, and only the dead one's is lost.
+        streams = [stack.enter_context(connect(f"ws://127.0.0.1:{server.port}/v1/stream")) for _ in range(2)]
+        for message in EXAMPLE, {}, {}:
+            assert [said(own, message)["status"] for own in streams] == [200, 200]
+        family, held, before = workers_of(server), [], admitted(server)
         for worker in family:
             stop(worker)
         try:
             while not metric(server, "dualcast_queue_requests"):
                 held.append(sent(server, EXAMPLE))
-                until(lambda: admitted(server) == len(held))
+                until(lambda: admitted(server) == before + len(held))
         finally:
             family[0].kill()
             server.wait_for(r"worker \d ended with status -9")
@@ -278,6 +308,7 @@ def test_two_workers_warm_up_share_the_work_and_outlive_a_death():
         assert sorted(answer_of(own)[0] for own in held) == sorted([200, 500] * (len(held) // 2) + [200])
         assert requests.get(f"{server.url}/health").json()["workers"] == 1
         until(lambda: metric(server, "dualcast_workers_ready") == 2 or time.sleep(0.2))
+        assert sorted(said(own, {})["status"] for own in streams) == [200, 410]
         family = workers_of(server)
     until(lambda: not any(map(is_alive, family)))  # The server was killed outright.
 

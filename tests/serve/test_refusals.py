@@ -48,11 +48,9 @@ def in_form(*fields, route="forecast", **named):
     return Call(route, encode_multipart_formdata([*fields, *named.items()], "cut")[0], FORM, boundary="cut")
 
 
-def in_arrow(columns, compression=None, query=()):
+def in_arrow(columns, compression=None, query=(), writer=pa.ipc.new_stream):
     table, sink = pa.table(columns), io.BytesIO()
-    with pa.ipc.new_stream(
-        sink, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)
-    ) as out:
+    with writer(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as out:
         out.write_table(table)
     return Call("forecast", sink.getvalue(), ARROW, query=query)
 
@@ -97,7 +95,7 @@ def test_files_are_read_as_the_library_reads_them(ask, mini, prices, tmp_path, s
     (weights := tmp_path / "weights.csv").write_text("ticker,value\nA,$600\nB,$400\n")
     files = {"prices": (path.name, content), "weights": (weights.name, weights.read_bytes())}
     _, answer = ask(in_form(route="risk", steps="1, 5", origin="", **files), body=1)
-    expected = mini.forecast(path, 5).risk_report(weights).to_frame().select_dtypes("number")
+    expected = mini.forecast(path, 5, paths=4096).risk_report(weights).to_frame().select_dtypes("number")
     pd.testing.assert_frame_equal(pd.DataFrame(answer["risk"])[expected.columns], expected, check_exact=True)
 
 
@@ -239,12 +237,13 @@ def sound_call(prices):
         in_form(prices=("a.parquet", few.to_parquet())),
         in_form(prices=("a.zip", zipped(a=few.to_csv()))),
         in_form(prices=("a.xlsx", workbook(few)), horizon="1"),
+        in_arrow(few.astype({"item_id": "category"}), "zstd", writer=pa.ipc.new_file),
     ]
     return lambda kind: calls[kind]
 
 
 @settings(max_examples=150)
-@given(kind=st.integers(0, 4), place=st.integers(0, 10**5), byte=st.none() | st.integers(0, 255))
+@given(kind=st.integers(0, 5), place=st.integers(0, 10**5), byte=st.none() | st.integers(0, 255))
 def test_a_damaged_body_is_refused_or_answered(ask, sound_call, kind, place, byte):
     body = sound_call(kind).body
     at = place % len(body)
