@@ -9,6 +9,7 @@ namespace dualcast::paths {
 namespace {
 
 constexpr int64_t kMostSeries = 18;  // In one task. They share a reading of the layer's weights.
+constexpr int64_t kHeadRows = 18;
 constexpr float kNegligible = 1e-8f;
 
 const ForecastLoops& forecast_loops() {
@@ -87,6 +88,18 @@ class FirstBar {
     return centre_ + unit_ * (edge[0] + place * (edge[1] - edge[0]));
   }
 
+  // `at` for every stratum. Those of one bin lie on a line.
+  void fill(int64_t count, float* out) const {
+    const double each = shares_[kBins] / count, inverse = 1 / each;
+    for (int64_t bin = 0, stratum = 0; bin < kBins; ++bin) {
+      const int64_t stop = std::min<int64_t>(shares_[bin + 1] * inverse + 0.5, count);
+      if (stop <= stratum) continue;
+      const double slope = unit_ * (kEdges[bin + 1] - kEdges[bin]) / (shares_[bin + 1] - shares_[bin]);
+      double value = centre_ + unit_ * kEdges[bin] + slope * ((stratum + 0.5) * each - shares_[bin]);
+      for (; stratum < stop; ++stratum, value += slope * each) out[stratum] = value;
+    }
+  }
+
  private:
   static constexpr int64_t kBins = 4 * kSizeBins;
 
@@ -103,9 +116,10 @@ class FirstBar {
   int64_t bin_ = 0;
 };
 
-// Summarises one step from `value`, which gives the paths' returns by rank.
-template <typename F>
-void summarise(const Question& q, const Answer& answer, int64_t series, int64_t step, F value) {
+// Summarises one step from `value`, which gives the paths' returns by rank, and from `fill`, which
+// writes them all and may round them differently.
+template <typename F, typename G>
+void summarise(const Question& q, const Answer& answer, int64_t series, int64_t step, F value, G fill) {
   const int64_t row = series * q.steps + step - 1;
   for (int64_t level = 0; level < q.level_count; ++level) {
     const double rank = std::clamp(q.levels[level] * q.paths - 0.5, 0.0, q.paths - 1.0);
@@ -117,6 +131,12 @@ void summarise(const Question& q, const Answer& answer, int64_t series, int64_t 
   for (int64_t span = q.paths; span > 1; span -= span / 2)
     falls += value(falls + span / 2 - 1) > 0 ? 0 : span / 2;
   answer.rise[row] = static_cast<double>(q.paths - falls - !(value(falls) > 0)) / q.paths;
+  if (answer.volatility) {
+    thread_local Buffer<float> buffer;
+    float* returns = buffer.hold(q.paths);
+    fill(returns);
+    answer.volatility[row] = forecast_loops().volatility(returns, q.paths);
+  }
   const int64_t place = std::find(answer.chosen, answer.chosen + answer.chosen_count, step) - answer.chosen;
   if (place == answer.chosen_count) return;
   float* ordered = answer.ordered + (series * answer.chosen_count + place) * q.paths;
@@ -142,15 +162,19 @@ void summarise_later(const Tables& tables, const Question& q, const Answer& answ
     const double back = step == to ? 0 : (clock[to] - clock[step]) / (clock[to] - clock[from]);
     const double offset = centres[step] - centres[to] - back * (centres[from] - centres[to]);
     const float *before = column(earlier), *after = column(knot);
-    summarise(q, answer, series, step, [=](int64_t rank) -> float {
+    const auto value = [=](int64_t rank) -> float {
       return (1 - back) * after[rank * lanes] + back * before[rank * lanes] + offset;
+    };
+    summarise(q, answer, series, step, value, [&](float* out) {
+      for (int64_t rank = 0; rank < q.paths; ++rank) out[rank] = value(rank);
     });
   }
 }
 
+// From its logits [patch, code] and [patch, group].
 void simulate_one(const Tables& tables, const VolatilityFilter& filter, const Outlook& outlook, int64_t s,
-                  const Question& q, const Answer& answer) {
-  const int64_t patches = ceil_div(q.ahead, kPatch), rank = tables.summaries.inputs;
+                  float* summaries, float* groups, const Question& q, const Answer& answer) {
+  const int64_t patches = ceil_div(q.ahead, kPatch);
   const int64_t codes = kBands * tables.band_size, padded = ceil_div(q.paths, kColumns) * kColumns;
   const float* scales = outlook.scales + s * q.ahead;
   const Start& start = outlook.starts[s];
@@ -158,21 +182,9 @@ void simulate_one(const Tables& tables, const VolatilityFilter& filter, const Ou
   while (room < q.paths) room *= 2;
   while (tables.knots[knots++] < q.ahead) continue;
 
-  thread_local Buffer<float> logit_buffer, unit_buffer, knot_buffer, sorted_buffer;
+  thread_local Buffer<float> knot_buffer, sorted_buffer;
   thread_local Buffer<int16_t> ladder_buffer;
   thread_local Buffer<Walkers> walker_buffer;
-  float *summaries = logit_buffer.hold(patches * (codes + kGroups)), *groups = summaries + patches * codes;
-  float* units = unit_buffer.hold(patches * rank);
-  const auto head = [&](const Dense& first, const Dense& second, int64_t columns, float* out) {
-    apply(first, outlook.readouts + s * first.inputs, 1, patches * rank, units);
-    for (float* row = units; row < units + patches * rank; row += rank) {
-      for (int64_t i = 0; i < rank; ++i) row[i] = std::max(row[i], tables.floor[i]);
-    }
-    apply(second, units, patches, columns, out);
-  };
-  head(tables.summary_units, tables.summaries, codes, summaries);
-  head(tables.group_units, tables.groups, kGroups, groups);
-
   Ladders ladders;
   ladders.summaries = ladder_buffer.hold(codes);
   Walkers* walkers = walker_buffer.hold(tiles);
@@ -184,7 +196,9 @@ void simulate_one(const Tables& tables, const VolatilityFilter& filter, const Ou
                            ladders);
     if (patch == 0) {
       FirstBar first(tables, summaries, bands, given, filter, start, scales[0]);
-      summarise(q, answer, s, 1, [&](int64_t stratum) { return first.at(stratum, q.paths); });
+      summarise(
+          q, answer, s, 1, [&](int64_t stratum) { return first.at(stratum, q.paths); },
+          [&](float* out) { first.fill(q.paths, out); });
       if (q.steps == 1) tiles = ceil_div(answer.kept, kColumns);
       std::for_each(walkers, walkers + tiles, [&](Walkers& own) { own.begin(start); });
     }
@@ -212,6 +226,32 @@ void simulate_one(const Tables& tables, const VolatilityFilter& filter, const Ou
   }
   loops().sort(sorted, knots, q.paths, room);
   summarise_later(tables, q, answer, s, start, scales, sorted, room);
+}
+
+// Series [first, last). A few at a time share a reading of the heads' weights.
+void simulate_some(const Tables& tables, const VolatilityFilter& filter, const Outlook& outlook,
+                   int64_t first, int64_t last, const Question& q, const Answer& answer) {
+  const int64_t patches = ceil_div(q.ahead, kPatch), rank = tables.summaries.inputs;
+  const int64_t codes = kBands * tables.band_size, most = ceil_div(kHeadRows, patches);
+  thread_local Buffer<float> logit_buffer, unit_buffer;
+  float* summaries = logit_buffer.hold(most * patches * (codes + kGroups));
+  float *groups = summaries + most * patches * codes, *units = unit_buffer.hold(most * patches * rank);
+  for (; first < last; first += most) {
+    const int64_t count = std::min(most, last - first);
+    const auto head = [&](const Dense& hidden, const Dense& logits, int64_t columns, float* out) {
+      apply(hidden, outlook.readouts + first * hidden.inputs, count, patches * rank, units);
+      for (float* row = units; row < units + count * patches * rank; row += rank) {
+        for (int64_t i = 0; i < rank; ++i) row[i] = std::max(row[i], tables.floor[i]);
+      }
+      apply(logits, units, count * patches, columns, out);
+    };
+    head(tables.summary_units, tables.summaries, codes, summaries);
+    head(tables.group_units, tables.groups, kGroups, groups);
+    for (int64_t s = 0; s < count; ++s) {
+      simulate_one(tables, filter, outlook, first + s, summaries + s * patches * codes,
+                   groups + s * patches * kGroups, q, answer);
+    }
+  }
 }
 
 // Windows [first, last) through their features and the layer, to their rows of the outlook.
@@ -285,7 +325,7 @@ const FeatureLoops& feature_loops() {
 void simulate(const Tables& tables, const VolatilityFilter& filter, const Outlook& outlook, int64_t series,
               const Question& question, const Answer& answer, int threads) {
   parallel_for(series, threads,
-               [&](int64_t s) { simulate_one(tables, filter, outlook, s, question, answer); });
+               [&](int64_t s) { simulate_some(tables, filter, outlook, s, s + 1, question, answer); });
 }
 
 void forecast(const Windows& windows, const FilterSettings& settings, const Encoder& encoder,
@@ -298,7 +338,7 @@ void forecast(const Windows& windows, const FilterSettings& settings, const Enco
   parallel_for(tasks, threads, [&](int64_t task) {
     const int64_t first = series * task / tasks, last = series * (task + 1) / tasks;
     encode(windows, first, last, settings, encoder, question.ahead, tables.summary_units.inputs, outlook);
-    for (int64_t s = first; s < last; ++s) simulate_one(tables, filter, outlook, s, question, answer);
+    simulate_some(tables, filter, outlook, first, last, question, answer);
   });
 }
 

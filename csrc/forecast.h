@@ -51,6 +51,9 @@ struct ForecastLoops {
   void (*walk)(const Tables& tables, const Ladders& ladders, const VolatilityFilter& filter,
                const Start& start, const float* scales, const int16_t* marks, int64_t stride, int64_t bars,
                Walkers& walkers, float* const* out);
+  // The standard deviation of the simple returns that these log returns make, which it overwrites. NaN if one
+  // is too large for floats. There is room for whole vectors.
+  double (*volatility)(float* returns, int64_t count);
 };
 
 extern const ForecastLoops kPortableForecast, kAvx2Forecast, kAvx512Forecast;
@@ -70,6 +73,7 @@ struct Answer {
   float* walks = nullptr;           // [steps, kept]: the first paths as they were drawn
   const int64_t* chosen = nullptr;  // Those steps, rising from 1.
   int64_t chosen_count = 0, kept = 0;
+  double* volatility = nullptr;  // [steps]
 };
 
 // What the model has made of some series.

@@ -112,4 +112,26 @@ void walk(const Tables& tables, const Ladders& ladders, const VolatilityFilter& 
   }
 }
 
-constexpr ForecastLoops kForecastLoops = {climb, walk};
+double volatility(float* returns, int64_t count) {
+  const int64_t padded = ceil_div(count, kLanes) * kLanes;
+  std::fill(returns + count, returns + padded, 0.f);
+  Floats sums = {}, squares = {}, largest = {};
+  for (int64_t i = 0; i < padded; i += kLanes) {
+    // expm1 of a 32nd by its series, and then doubled five times, which keeps a small return's digits.
+    const Floats y = load(returns + i) * (1.f / 32);
+    Floats simple = y * (1 + y * (1.f / 2 + y * (1.f / 6 + y * (1.f / 24 + y * (1.f / 120)))));
+    for (int doubling = 0; doubling < 5; ++doubling) simple *= simple + 2;
+    store(returns + i, kLanes, simple);
+    sums += simple, largest = greater(y * y, largest);
+  }
+  const float mean = total(sums) / count;
+  std::fill(returns + count, returns + padded, mean);
+  for (int64_t i = 0; i < padded; i += kLanes)
+    squares += (load(returns + i) - mean) * (load(returns + i) - mean);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (largest[lane] > 1.f / 64) return NAN;
+  }
+  return std::sqrt(total(squares) / count);
+}
+
+constexpr ForecastLoops kForecastLoops = {climb, walk, volatility};

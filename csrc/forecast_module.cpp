@@ -196,7 +196,7 @@ py::tuple forecast_windows(const Doubles& settings_array, const EncoderArrays& e
                            const TableArrays& arrays, const ColumnArrays& columns, const Array<int64_t>& ends,
                            const Array<int64_t>& counts, const Doubles& table, const Array<int64_t>& rows,
                            int64_t past, const Array<int16_t>& marks, int64_t paths, int64_t steps,
-                           const Doubles& levels, int threads) {
+                           const Doubles& levels, bool with_volatility, int threads) {
   const auto& [hidden, embedding, folded, rest, readout, layers] = encoder_arrays;
   const Decoder decoder(layers);
   const Encoder encoder{view(hidden),  view(embedding),       view(folded),    rest,
@@ -221,12 +221,14 @@ py::tuple forecast_windows(const Doubles& settings_array, const EncoderArrays& e
   Floats starts({series, int64_t{sizeof(Start) / sizeof(float)}});
   const Outlook outlook{readouts.mutable_data(), scales.mutable_data(),
                         reinterpret_cast<Start*>(starts.mutable_data())};
-  const Answer answer{asked.quantiles.mutable_data(), asked.rise.mutable_data()};
+  Answer answer{asked.quantiles.mutable_data(), asked.rise.mutable_data()};
+  Column volatility;
+  if (with_volatility) answer.volatility = volatility.emplace(std::vector{series, steps}).mutable_data();
   {
     const py::gil_scoped_release released;
     forecast(windows, settings, encoder, tables, asked.question, outlook, answer, threads);
   }
-  return py::make_tuple(asked.quantiles, asked.rise, readouts, scales, starts);
+  return py::make_tuple(asked.quantiles, asked.rise, volatility, readouts, scales, starts);
 }
 
 }  // namespace

@@ -118,7 +118,7 @@ class WindowBuilder:
     ) -> Built:
         """The last `context` sound prices of some series, before the rows `ends` of the panel's columns.
 
-        Only those that a screen doubts are checked. Unless one is, or `copy`, the columns are shared.
+        Only those that a screen doubts are checked. Unless one is mended, or `copy`, the columns are shared.
         `cutoffs`, one for each from `BarTimes.at`, stand in for `as_of` and save working out the calendar.
         """
         floors, ids = panel.offsets[series], list(map(panel.ids.__getitem__, series.tolist()))
@@ -152,14 +152,17 @@ class WindowBuilder:
             doubted = (
                 (screened | np.array(uneven)[axis_of] if any(uneven) else screened).nonzero()[0].tolist()
             )
-        built = Built(windows.copy() if copy or doubted else windows, {}, {})
+        built, mended = Built(windows, {}, {}), {}
         for row in doubted:
             track, notes, failure = checked(panel.track(series[row], ends[row]), int(reach[row]), self.jumps)
-            if failure is None:
-                _mend(built.windows, row, track)
-                built.notes.update({row: notes} if notes else {})
-            else:
+            if failure is not None:
                 built.failures[row] = failure
+            elif notes:
+                built.notes[row], mended[row] = notes, track
+        if copy or mended:
+            built = built._replace(windows=windows.copy() if copy else _with_room(windows, series, [*mended]))
+        for row, track in mended.items():
+            _mend(built.windows, row, track)
         if self.news is not None or not isinstance(self.as_of, str):
             built = self._with_news(built, cutoffs)
         if built.failures or len(axes) > len(leaders):
@@ -192,6 +195,19 @@ class WindowBuilder:
                 assert self.news is not None and cutoff is not None
                 news[row] = WindowNews(self.news.known(windows.item_ids[row], cutoff.as_of), *cutoff)
         return built if self.news is None else built._replace(windows=replace(windows, news=news))
+
+
+def _with_room(windows: Windows, series: np.ndarray, rows: list[int]) -> Windows:
+    """A copy in which those windows have bars of their own, and the others of each series still share."""
+    labels = series.copy()
+    labels[rows] = -1 - np.arange(len(rows))
+    _, members, span = np.unique(labels, return_index=True, return_inverse=True)
+    firsts, stops = windows.starts[members], windows.ends[members]
+    np.minimum.at(firsts, span, windows.starts)
+    np.maximum.at(stops, span, windows.ends)
+    spans = replace(windows, starts=firsts, ends=stops).copy()
+    shifts = (spans.starts - firsts)[span]
+    return replace(spans, starts=windows.starts + shifts, ends=windows.ends + shifts)
 
 
 def _mend(windows: Windows, row: int, track: Track) -> None:

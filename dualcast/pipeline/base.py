@@ -23,7 +23,7 @@ from dualcast.errors import CheckpointError, InputError
 from dualcast.forecaster import History, Provenance, check_levels, check_risk_levels, check_steps
 from dualcast.grammar import DECILES, MAX_HORIZON, MAX_PATHS, MIN_PATHS, PRECISIONS, ROLLING_QUANTILES
 from dualcast.model.checkpoint import locate, locate_kind, save_model
-from dualcast.pipeline.rolling import Rolling, Run
+from dualcast.pipeline.rolling import Made, Rolling, Run
 from dualcast.pipeline.stream import Stream
 from dualcast.results.forecast import Forecast
 from dualcast.results.joint import Joint, PathSource
@@ -48,6 +48,8 @@ class Request:
     """The stage whose adapter revises; by default the last."""
     paths: int | None = None
     """By default the model's own number."""
+    volatility: bool = False
+    """Whether the outcome is to hold volatilities, where the model gets them on the way."""
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, "auto", "fast", "slow")
@@ -75,6 +77,8 @@ class Outcome(NamedTuple):
     paths: PathSource
     revisions: dict[str, Revision]
     notes: list[str]
+    volatility: np.ndarray | None = None
+    """[series, step], of the simple return. NaN where it must be taken from the paths."""
 
 
 @dataclass(frozen=True)
@@ -307,13 +311,14 @@ class Pipeline(ABC):
         progress: bool = True,
         **known: Any,
     ) -> tuple[Rolling, Run]:
-        self._check(request := Request(mode, decode, seed, paths=paths))
+        self._check(request := Request(mode, decode, seed, paths=paths, volatility=bool(levels)))
         if unknown := known.keys() - {"news", "events", "as_of", "calendar", "holidays", "jumps"}:
             raise InputError(f"a rolling forecast has no option {', '.join(sorted(unknown))}")
 
-        def run(windows: Windows, failures: dict[str, str], earlier: Panel | None) -> Forecast:
+        def run(windows: Windows, failures: dict[str, str], earlier: Panel | None) -> Made:
             prepared = PreparedRequest(windows, horizon, levels, request, failures, [], earlier)
-            return prepared.assemble(self.run(windows, horizon, prepared.run_levels, request, False))
+            outcome = self.run(windows, horizon, prepared.run_levels, request, False)
+            return Made(prepared.assemble(outcome), outcome.volatility)
 
         context = partial(self.context_on, with_events=known.get("events") is not None)
         return Rolling(prices, context, self.provenance, start, end, every, progress, **known), run

@@ -170,6 +170,7 @@ class DualCast(Pipeline):
             self._check_paths(request.paths or runtime.paths, levels, count * horizon)
         sampling, revisions, wanted = self.config.sampling, {}, self._wanted(histories, request)
         paths = PricePaths([], {}, sampling.seasonality if sampling.rhythm else None)
+        volatility = np.full((count, horizon), np.nan) if request.volatility else None
 
         def unrevised(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             own = histories if len(rows) == count else histories.take(rows)
@@ -177,15 +178,24 @@ class DualCast(Pipeline):
             sample = (
                 runtime.greedy(past, horizon).sample(horizon, levels)
                 if request.greedy
-                else runtime.sample(past, horizon, levels, request.seed, request.paths or runtime.paths)
+                else runtime.sample(
+                    past,
+                    horizon,
+                    levels,
+                    request.seed,
+                    request.paths or runtime.paths,
+                    volatility=request.volatility,
+                )
             )
+            if volatility is not None and sample.volatility is not None:
+                volatility[rows] = sample.volatility
             paths.parts.append((rows, sample.paths))
             return prices_from(own.last_close, sample.quantiles), sample.rise[:, -1].copy()
 
         unused = request.mode == "auto" and not wanted and histories.news and histories.has_news.any()
         notes = [self._unused_news(histories, request)] if unused else []
         if not wanted and 0 < count <= runtime.batch(horizon):
-            return Outcome(*unrevised(np.arange(count)), paths, {}, notes)
+            return Outcome(*unrevised(np.arange(count)), paths, {}, notes, volatility)
 
         quantiles, rise, last = np.empty((count, horizon, len(levels))), np.empty(count), histories.last_close
         with progress_bar("forecast", count, "series", progress) as advance:
@@ -203,7 +213,7 @@ class DualCast(Pipeline):
                     if result.move.moves:
                         paths.moves[row] = result.move
                 advance(len(rows))
-        return Outcome(quantiles, rise, paths, revisions, notes)
+        return Outcome(quantiles, rise, paths, revisions, notes, volatility)
 
     def _wanted(self, windows: Windows, request: Request) -> list[int]:
         """Those that go down the slow path. Only one with news is made into a `History` to ask."""

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -31,7 +31,14 @@ _MOST_NOTES = _ROWS_SHOWN = 10
 
 log = logging.getLogger("dualcast")
 
-Run = Callable[[Windows, dict[str, str], Panel | None], Forecast]
+
+class Made(NamedTuple):
+    forecast: Forecast
+    volatility: np.ndarray | None
+    """As in `Outcome`."""
+
+
+Run = Callable[[Windows, dict[str, str], Panel | None], Made]
 """A model's forecast of some windows, given the other series' failures and the `earlier_bars`."""
 
 
@@ -90,7 +97,7 @@ class Rolling:
             for series, ends in origins.windows(size):
                 windows, kept, _ = self._windows(series, ends)
                 if len(windows):
-                    yield self._forecast_rows(self._noted(run(windows, {}, None)), series[kept], ends[kept])
+                    yield self._forecast_rows(run(windows, {}, None), series[kept], ends[kept])
                 advance(len(series))
         self._finish(None)
 
@@ -120,7 +127,7 @@ class Rolling:
                 windows, kept, failures = self._windows(series, ends, new)
                 if not len(windows):
                     continue
-                forecast = self._noted(run(windows, absent | failures, earlier_bars(windows, panel)))
+                forecast = self._noted(run(windows, absent | failures, earlier_bars(windows, panel)).forecast)
                 try:
                     risk = forecast.risk_report(book, levels.tolist(), steps.tolist())
                 except InputError as error:
@@ -161,7 +168,8 @@ class Rolling:
         }
         return self._part(columns)
 
-    def _forecast_rows(self, forecast: Forecast, series: np.ndarray, ends: np.ndarray) -> pd.DataFrame:
+    def _forecast_rows(self, made: Made, series: np.ndarray, ends: np.ndarray) -> pd.DataFrame:
+        forecast = self._noted(made.forecast)
         horizon, steps = forecast.horizon, np.arange(1, forecast.horizon + 1)
         columns = {
             "item_id": self._ids.take(series.repeat(horizon)),
@@ -171,7 +179,7 @@ class Rolling:
             "actual": self._outcomes.prices(ends, self._outcomes.rows(series, ends, steps)).ravel(),
             "predictions": forecast.median.ravel(),
             **{str(level): forecast.quantiles[..., at].ravel() for at, level in enumerate(forecast.levels)},
-            "volatility": _volatility(forecast, steps).ravel(),
+            "volatility": _volatility(*made, steps).ravel(),
         }
         return self._part(columns)
 
@@ -243,11 +251,13 @@ def _cells(column: pd.Series) -> list[Any]:
     return ["" if pd.isna(cell) else f"{cell:.5g}" if column.dtype.kind == "f" else cell for cell in column]
 
 
-def _volatility(forecast: Forecast, steps: np.ndarray) -> np.ndarray:
+def _volatility(forecast: Forecast, known: np.ndarray | None, steps: np.ndarray) -> np.ndarray:
     """[window, step], as `Forecast.risk` gives it. A single path has none."""
-    source, volatility = forecast.source, np.full(forecast.median.shape, np.nan)
+    source, volatility = forecast.source, np.full(forecast.median.shape, np.nan) if known is None else known
     size = max(_CELLS_AT_ONCE // (len(steps) * source.number), 1)
     for first in range(0, len(volatility) * (source.number > 1), size):
         rows = slice(first, min(first + size, len(volatility)))
-        volatility[rows] = simple_returns(source.marginals(rows, steps, 0).ordered).std(-1)
+        if (missing := np.isnan(volatility[rows])).any():
+            deviations = simple_returns(source.marginals(rows, steps, 0).ordered).std(-1)
+            volatility[rows][missing] = deviations[missing]
     return volatility

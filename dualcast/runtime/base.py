@@ -37,6 +37,8 @@ class Sample(NamedTuple):
     paths: Paths
     shares: Callable[[], Sequence[np.ndarray]] | None = None
     """Gives each series' distribution of the coming tokens, [patch, type, code]."""
+    volatility: np.ndarray | None = None
+    """[series, step]: the standard deviation of the simple return. Without it, the paths give it."""
 
 
 class GreedyPath(NamedTuple):
@@ -77,9 +79,17 @@ class Runtime(ABC):
 
     @abstractmethod
     def sample(
-        self, past: Past, horizon: int, levels: np.ndarray, seed: int, paths: int, *, shares: bool = False
+        self,
+        past: Past,
+        horizon: int,
+        levels: np.ndarray,
+        seed: int,
+        paths: int,
+        *,
+        shares: bool = False,
+        volatility: bool = False,
     ) -> Sample:
-        """Unless `shares` are asked for, the sample need not have them."""
+        """Unless `shares` are asked for, the sample need not have them. It may always lack `volatility`."""
 
     @abstractmethod
     def greedy(self, past: Past, horizon: int) -> GreedyPath: ...

@@ -40,9 +40,17 @@ class CpuRuntime(OnePassRuntime):
         self._settings, self._filter = filter_settings(self.config), volatility_filter(self.config)
 
     def sample(
-        self, past: Past, horizon: int, levels: np.ndarray, seed: int, paths: int, *, shares: bool = False
+        self,
+        past: Past,
+        horizon: int,
+        levels: np.ndarray,
+        seed: int,
+        paths: int,
+        *,
+        shares: bool = False,
+        volatility: bool = False,
     ) -> Sample:
-        quantiles, rise, readouts, scales, start = native().forecast_windows(
+        quantiles, rise, deviations, readouts, scales, start = native().forecast_windows(
             self._settings,
             self._encoder,
             self.tables.packed,
@@ -55,6 +63,8 @@ class CpuRuntime(OnePassRuntime):
             paths,
             horizon,
             levels,
+            volatility,
             thread_count(),
         )
-        return self._sample(quantiles, rise, readouts, Dynamics(scales, start, self._filter), seed, paths)
+        sample = self._sample(quantiles, rise, readouts, Dynamics(scales, start, self._filter), seed, paths)
+        return sample._replace(volatility=deviations) if volatility else sample

@@ -34,7 +34,15 @@ class TorchOnePassRuntime(OnePassRuntime):
         self._readout = Dense(self._placed.heads.readout[:-1].T, self._placed.heads.readout[-1])
 
     def sample(
-        self, past: Past, horizon: int, levels: np.ndarray, seed: int, paths: int, *, shares: bool = False
+        self,
+        past: Past,
+        horizon: int,
+        levels: np.ndarray,
+        seed: int,
+        paths: int,
+        *,
+        shares: bool = False,
+        volatility: bool = False,
     ) -> Sample:
         dynamics, graphs = past.dynamics, self.runner.graphs
         with self._lock:

@@ -86,7 +86,15 @@ class TrajectoryRuntime(Runtime):
         self._placed = placed(self._tables, backbone.device) if backbone.device.type == "cuda" else None
 
     def sample(
-        self, past: Past, horizon: int, levels: np.ndarray, seed: int, paths: int, *, shares: bool = False
+        self,
+        past: Past,
+        horizon: int,
+        levels: np.ndarray,
+        seed: int,
+        paths: int,
+        *,
+        shares: bool = False,
+        volatility: bool = False,
     ) -> Sample:
         """Without `shares`, a GPU keeps the distributions, which are eight times the size of the paths."""
         patches = patches_for(horizon)
