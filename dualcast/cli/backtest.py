@@ -93,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
     outputs = [Path(args.output, name) for name in FILES]
     refuse_overwrite(outputs, [*args.prices, args.news, args.events, args.holidays, weights_file(args)])
     sys.path.append(os.getcwd())  # for module:attribute
-    reading = load_prices(args)
+    reading = load_prices(args, args.end)
     reading.warn_of_empty_series()
     result = backtest(
         reading.frame,

@@ -170,7 +170,7 @@ def read_inputs(
         check_output(args.plot, CHART_SUFFIXES)
     sources = [*args.prices, args.news, args.events, args.holidays, also_read]
     refuse_overwrite([args.output, args.plot, also_written], sources)
-    reading = load_prices(args)
+    reading = load_prices(args, args.origin)
     known = {"news": load_news(args), "events": load_events(args), "origin": args.origin, "jumps": args.jumps}
     holidays = None if args.holidays is None else data.as_holidays(args.holidays)
     clock: dict[str, Any] = {

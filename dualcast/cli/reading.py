@@ -35,6 +35,7 @@ _COMMON: dict[str, dict[str, Any]] = {
 }
 _PRICES: dict[str, dict[str, Any]] = {
     "price_column": {"metavar": "NAME", "help": "the column of prices"},
+    "values": {"choices": ["returns", "log-returns", "percent-returns"], "help": "if they are not prices"},
     "wide": {"action": "store_true", "default": None, "help": "every column of numbers is a series"},
     **_COMMON,
     "decimal": {"choices": [".", ","], "metavar": "MARK", "help": "the decimal mark, '.' or ','"},
@@ -130,12 +131,12 @@ def news_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in _NEWS if (value := getattr(args, f"news_{name}")) is not None}
 
 
-def load_prices(args: argparse.Namespace) -> Reading:
+def load_prices(args: argparse.Namespace, until: str | None = None) -> Reading:
     """The PRICES, with a note of what was left out."""
     from dualcast.data import scan_prices
     from dualcast.display import terminal_text
 
-    reading = scan_prices(args.prices, **price_options(args))
+    reading = scan_prices(args.prices, until=until, **price_options(args))
     reading.log()
     for kind, label in {kind: label for label, kind in reading.passed_over.items()}.items():
         if getattr(args, kind, None) is None:

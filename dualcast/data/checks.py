@@ -12,6 +12,7 @@ import pandas as pd
 
 from dualcast.data import outliers
 from dualcast.data.calendar.spacing import as_axis, hole_limit, holes, in_days, is_even, size_changes
+from dualcast.data.read.returns import REMEDY, look_like_returns
 from dualcast.data.stamps import stamp_text
 from dualcast.errors import InputError
 from dualcast.grammar import JUMPS, MIN_PRICES
@@ -28,6 +29,7 @@ _SPLITS = outliers.RATIOS[outliers.RATIOS < 100]
 _FLAT = 4
 """Moves of zero in a row that may have been filled in."""
 _LONGEST_HALT = 365
+_FEW_BAD_PRICES = 2
 
 
 class Track(NamedTuple):
@@ -100,7 +102,7 @@ def checked(track: Track, context: int, jumps: str | None) -> Checked:
     reach = max(context, still) + MARGIN
     repeats = np.count_nonzero(np.diff(track.close[-reach:]) == 0)  # they may yet be left out
     track = track.take(slice(-reach - repeats, None))
-    found, notes = findings(track), []
+    found, notes = _with_lone_prices_as_ticks(findings(track), len(track.close)), []
     kept, mends = _sound(track, found), []
     if not kept[-1]:
         # Leaving it out would move the origin, and a forecast would start from an old price.
@@ -125,6 +127,8 @@ def checked(track: Track, context: int, jumps: str | None) -> Checked:
     rows = np.flatnonzero(kept)[-context:]
     for fault, first, stop, text, _ in reversed(found):
         if fault is Fault.PRICE and first >= rows[0]:
+            if look_like_returns(track.close):
+                return Checked(track, [], f"its values look like returns, not prices; read them with {REMEDY}")
             advice = "remove that row, or choose an origin whose history avoids it"
             return Checked(track, [], f"{text}, and log returns need positive, finite prices; {advice}")
         if fault is Fault.TICK and stop >= rows[0]:
@@ -142,6 +146,14 @@ def checked(track: Track, context: int, jumps: str | None) -> Checked:
         others = f", like {len(ranges) - 1} before it" if len(ranges) > 1 else ""
         notes.append(f"{ranges[-1].text}{others}; it is taken as unknown")
     return Checked(_mended(track, mends + adjusted + ranges).take(rows), notes)
+
+
+def _with_lone_prices_as_ticks(found: list[Finding], bars: int) -> list[Finding]:
+    """A history can do without a few prints below zero, as oil's in April 2020, once a price follows them."""
+    bad = [finding for finding in found if finding.fault is Fault.PRICE]
+    if len(bad) > _FEW_BAD_PRICES or (bad and bad[-1].stop == bars):
+        return found
+    return [own._replace(fault=Fault.TICK) if own.fault is Fault.PRICE else own for own in found]
 
 
 def stretches(track: Track, found: list[Finding], jumps: str | None) -> list[Track]:
@@ -206,7 +218,9 @@ def findings(track: Track) -> list[Finding]:
             found += [_tick(track, rows, first, stop) for first, stop in ticks]
     if len(rows) > 2:
         found += _holes(track, rows, days)
-        explained = {finding.stop for finding in found if finding.fault in _BREAKS}
+        # A price that falls through zero has crashed, whatever the ratio on its two sides.
+        crashes = {own.stop for own in found if own.fault is Fault.PRICE and close[own.first] < 0}
+        explained = crashes | {finding.stop for finding in found if finding.fault in _BREAKS}
         jumps = outliers.jumps(bars.take(rows), days[rows])
         found += [_jump(track, rows, jump) for jump in jumps if rows[jump.bar] not in explained]
     return sorted(found, key=lambda finding: finding.stop)

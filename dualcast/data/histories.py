@@ -229,7 +229,7 @@ def histories_at(prices: Any, origin: Any, context: Context, **known: Any) -> Pr
     that may be seen; a bare date means that day's close, and None each series' newest bar. `known` holds
     keywords of `WindowBuilder`.
     """
-    panel = Panel.of(prices)
+    panel = Panel.of(prices, until=origin)
     builder = WindowBuilder.of(panel, **known)
     series, ends, failures, remarks = cut_at(origin, panel, builder.calendar)
     windows, refused, mends = builder.build(panel, series, ends, context, copy=True)

@@ -40,13 +40,13 @@ class Panel:
     """Where each series ends, if spare rows follow it."""
 
     @classmethod
-    def of(cls, prices: Any) -> "Panel":
+    def of(cls, prices: Any, until: Any = None) -> "Panel":
         """From tracks, or anything that `as_prices` takes."""
         if isinstance(prices, Panel):
             return prices
         if isinstance(prices, list) and prices and isinstance(prices[0], Track):
             return cls.of_tracks(prices)
-        return cls(*typed) if (typed := typed_prices(prices)) else cls.of_frame(as_prices(prices))
+        return cls(*typed) if (typed := typed_prices(prices)) else cls.of_frame(as_prices(prices, until=until))
 
     @classmethod
     def of_frame(cls, prices: pd.DataFrame) -> Self:

@@ -142,7 +142,7 @@ def backtest(
     if unknown := options.keys() - names:
         raise InputError(f"backtest has no option {', '.join(sorted(unknown))}; it has {', '.join(names)}")
     settings = Settings(**options)
-    market = Panel.of(as_prices(prices), settings.end, settings.calendar, settings.jumps)
+    market = Panel.of(as_prices(prices, until=settings.end), settings.end, settings.calendar, settings.jumps)
     builder = WindowBuilder(
         universe=Universe.of(market.tracks),
         events=events,

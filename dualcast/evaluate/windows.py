@@ -296,11 +296,10 @@ def _name_faults(windows: Windows, context: int) -> None:
         track, start = windows.market.tracks[number], max(position + 1 - context, 0)
         name = terminal_text(track.item_id)
         for finding in findings(track):
-            if finding.fault is Fault.PRICE and finding.first >= start:
+            if finding.fault is Fault.PRICE and finding.first >= position:
                 raise InputError(
                     f"{name} has a price of {track.close[finding.first]:g} at {track.when(finding.first)}, "
-                    "and returns need positive prices: remove that row, set --end before it, or set --start "
-                    f"{context} bars after it"
+                    "and returns need positive prices: remove that row, set --end before it, or --start after it"
                 )
             if finding.stop > start:
                 faults.append(f"{name}: {finding.text}")

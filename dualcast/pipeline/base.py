@@ -217,7 +217,7 @@ class Pipeline(ABC):
         request = Request(mode, decode, seed, paths=paths)
         known = {"news": news, "events": events, "calendar": calendar, "holidays": holidays, "jumps": jumps}
         with collected_notes() as logged:
-            panel = Panel.of(prices)
+            panel = Panel.of(prices, until=origin)
             prepared = self.prepare(panel, horizon, quantiles, request, origin=origin, as_of=as_of, **known)
         outcome = self.run(prepared.histories, horizon, prepared.run_levels, request, progress)
         forecast = prepared.assemble(outcome)

@@ -1,9 +1,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dualcast import read_events
-from dualcast.data import as_events, as_holidays, as_prices, histories_at
+from dualcast.data import as_events, as_holidays, as_prices, histories_at, scan_events
 from dualcast.data.clock import EventIndex
 from dualcast.errors import InputError
 
@@ -186,3 +188,23 @@ def test_a_range_of_dates_is_its_first_day(notes, days, other, timed):
 def test_a_shortened_range_is_refused(days):
     with pytest.raises(InputError, match="range; give one date"):
         as_events({"symbol": ["TSLA", "KO"], "Earnings Date": [days, "Apr 30, 2024"]})
+
+
+@given(
+    rows=st.lists(
+        st.tuples(
+            st.sampled_from(["KO", "PEP", " ko", "000001", ""]),
+            st.sampled_from(["2024-04-30", "2024-05-01", "2024-05-01 16:30", "1970-01-01"]),
+            st.sampled_from(["bmo", "After Close", "unknown", "", "8:00 AM"]),
+            st.sampled_from(["Earnings", "dividend", ""]),
+        ),
+        min_size=1,
+        max_size=3,
+    ),
+    width=st.integers(2, 4),
+    typed=st.booleans(),
+)
+def test_a_plain_frame_is_read_as_any_other(rows, width, typed):
+    frame = pd.DataFrame(rows, columns=["symbol", "date", "timing", "kind"]).iloc[:, :width]
+    frame = frame.assign(date=pd.to_datetime(frame["date"], format="ISO8601")) if typed else frame
+    pd.testing.assert_frame_equal(as_events(frame), scan_events(frame).frame)

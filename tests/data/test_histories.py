@@ -111,9 +111,20 @@ def test_unreadable_origin(origin):
         last_seen(DAYS, origin)
 
 
-def test_negative_price_fails_only_in_the_history_used():
+def test_one_negative_print_fails_only_its_own_origin():
     series = walk(name="WTI")
+    series["2020-04-20":] /= 2
     series["2020-04-20"] = -36.98
+    assert "2020-04-20 is -36.98" in histories_at(series, "2020-04-20", 97).failures["WTI"]
+    for origin in "2020-04-21", "2020-06-01":
+        (history,), _, notes = histories_at(series, origin, 97)
+        np.testing.assert_array_equal(history.close, series[:origin].drop("2020-04-20")[-97:])
+        assert notes == ["WTI: its price at 2020-04-20 is -36.98; it is left out"]
+
+
+def test_negative_prices_fail_only_in_the_history_used():
+    series = walk(name="WTI")
+    series["2020-04-16":"2020-04-20"] = -36.98
     prices = as_prices(pd.concat([series, walk(), walk(DAYS[:16], "NEW")], axis=1))
     histories, failures, _ = histories_at(prices, "2020-05-01", 97)
     assert [history.item_id for history in histories] == ["A"]

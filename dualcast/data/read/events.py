@@ -32,6 +32,7 @@ from dualcast.forecaster import Holidays
 COLUMNS = ["item_id", "timestamp", "timing", "kind"]
 TIMINGS = ["before_open", "after_close", "during", "unknown"]
 EARNINGS = "earnings"
+_USUAL_NAMES = {"symbol": "item_id", "ticker": "item_id", "date": "timestamp"}
 
 _ANNOUNCED = re.compile(
     r"(earnings?|report(ed|ing)?|announce(ment)?|event|release|meeting|actual|ann)(call|release)?"
@@ -96,7 +97,28 @@ def as_events(data: Any, *, calendar: str | None = None, **options: Any) -> pd.D
         timings = getattr(data["timing"].dtype, "categories", None)
         if timings is not None and timings.tolist() == TIMINGS and data["timestamp"].dtype == "M8[us]":
             return data
+    if isinstance(data, pd.DataFrame) and not options and (typed := _typed_events(data)) is not None:
+        return typed
     return scan_events(data, calendar=calendar, **options).log()
+
+
+def _typed_events(data: pd.DataFrame) -> pd.DataFrame | None:
+    """The short way, for ids, plain dates and known words under their usual names. None for any other."""
+    cells = {_USUAL_NAMES.get(str(name), name): column for name, column in data.items()}
+    if len(cells) < data.shape[1] or not {*COLUMNS[:2]} <= cells.keys() <= {*COLUMNS} or data.empty:
+        return None
+    stamps, count = cells.pop("timestamp"), len(data)
+    if any(not isinstance(own.dtype, pd.StringDtype) or own.hasnans for own in cells.values()):
+        return None
+    report, (codes, ids), dates = FileReport("events"), parse_ids(cells["item_id"]), written_stamps(stamps)
+    timing = _from_words(cells["timing"], report) if "timing" in cells else np.full(count, "unknown")
+    kinds = _spelled(cells["kind"]) if "kind" in cells else pd.array([EARNINGS] * count, "string")
+    plain = dates.zone_names is None and np.isnat(dates.offset) & dates.at_midnight
+    if report.notes or "" in ids or "" in kinds or not np.all(plain & (dates.wall > np.datetime64("1971"))):
+        return None
+    columns = pd.array(ids, "string").take(codes), dates.wall, pd.Categorical(timing, TIMINGS), kinds
+    events = each_once(pd.DataFrame(dict(zip(COLUMNS, columns, strict=True))))
+    return events if len(events) == count else None
 
 
 def as_holidays(data: Any) -> Holidays:
@@ -129,9 +151,13 @@ def _holidays(cells: pd.DataFrame) -> Holidays:
 
 def each_once(events: pd.DataFrame) -> pd.DataFrame:
     """Oldest first. Of two rows for one event, the one that gives a timing is kept."""
-    events = events.sort_values(["timestamp", "item_id", "kind", "timing"])
-    vague = events.duplicated(["item_id", "timestamp", "kind"]) & (events["timing"] == "unknown")
-    return events[~vague].drop_duplicates(ignore_index=True)
+    # As unsigned numbers, missing values sort last.
+    names = "timing", "kind", "item_id", "timestamp"
+    keys = np.array([pd.factorize(events[name].array, sort=True)[0] for name in names]).astype(np.uint64)
+    order = np.lexsort(keys)
+    same, vague = np.diff(keys[:, order]) == 0, events["timing"].array.codes[order] == TIMINGS.index("unknown")
+    repeats = np.flatnonzero(same[1:].all(0) & (same[0] | vague[1:])) + 1
+    return events.take(np.delete(order, repeats)).reset_index(drop=True)
 
 
 def by_size(events: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
@@ -217,11 +243,15 @@ def _events(options: ReadOptions, calendar: str | None, table: Table, report: Fi
     return pd.concat(parts)
 
 
+def _spelled(kinds: pd.Series) -> Any:
+    codes, distinct = kinds.factorize()
+    spelled = [" ".join(unicodedata.normalize("NFKC", kind).lower().split()) for kind in distinct]
+    return pd.array(spelled, "string").take(codes)
+
+
 def _kinds(given: pd.Series, own: np.ndarray, table: Table, date: str, said: pd.Series) -> Any:
     """Where a row has none, the file's name or its columns may tell. A company's own event is a report."""
-    codes, distinct = given.factorize()
-    spelled = [" ".join(unicodedata.normalize("NFKC", kind).lower().split()) for kind in distinct]
-    kinds = pd.Series(pd.array(spelled, "string").take(codes))
+    kinds = pd.Series(_spelled(given))
     if not (blank := (kinds == "").to_numpy(bool)).any():
         return kinds.array
     title = f"{table.name} {date}".lower().replace("_", " ")

@@ -67,6 +67,7 @@ _CHOICES = {
     "duplicates": ("first", "last"),
     "order": ("stamps", "rows"),
     "quotes": ("csv", "text"),
+    "values": ("returns", "log-returns", "percent-returns"),
 }
 
 
@@ -89,6 +90,9 @@ class ReadOptions:
     sheet: str | None = None
     order: str | None = None
     quotes: str | None = None
+    values: str | None = None
+    until: Any = None
+    """An origin. Rows of prices that are surely later are left out if they cannot be read."""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import compress
 from typing import Any
 
@@ -43,9 +43,10 @@ from dualcast.data.read.columns import Candidates, Layout, id_column, price_layo
 from dualcast.data.read.dates import require_dates, written_stamps
 from dualcast.data.read.frames import FIELDS, Bars, assemble, in_order, is_clean, without_repeats
 from dualcast.data.read.options import FileReport, Reading, ReadOptions, listing
+from dualcast.data.read.returns import compounded, parse_returns, returns_column
 from dualcast.data.read.sources import Source
 from dualcast.data.read.tables import Table, in_pandas, only_numbers_rows, read_tables, table_from_frame
-from dualcast.data.stamps import instants
+from dualcast.data.stamps import DAY, Stamps, instants
 from dualcast.errors import InputError
 
 _UNNAMED = "series"
@@ -59,12 +60,14 @@ Numbers = Callable[[list[str]], np.ndarray]
 """Gives the columns of those names as float64, [column, row]."""
 
 
-def read_prices(source: Source, **options: Any) -> pd.DataFrame:
-    """Read a file, several files or a folder. Options are the fields of `ReadOptions`.
+def read_prices(source: Source | pd.DataFrame | pd.Series, **options: Any) -> pd.DataFrame:
+    """Read a file, several files, a folder or a frame. Options are the fields of `ReadOptions`.
 
     Rows are sorted by item_id, then oldest first. Daily and slower bars have plain dates. After item_id,
     timestamp and close come open, high, low, volume and traded_close, where the files have them.
     """
+    if isinstance(source := in_pandas(source), pd.DataFrame | pd.Series):
+        return as_prices(source, **options)
     return _logged(scan_prices(source, **options))
 
 
@@ -78,7 +81,7 @@ def scan_prices(source: Source, **options: Any) -> Reading:
     return replace(_reading(parts, reports, settings), passed_over=passed_over)
 
 
-def as_prices(data: Any, **options: Any) -> pd.DataFrame:
+def as_prices(data: Any, *, until: Any = None, **options: Any) -> pd.DataFrame:
     """The frame that `read_prices` gives, from paths, a series, a long or wide frame, or numbers.
 
     Frames may be pandas', Polars', Arrow's or a dict of columns. An array or a list is one series, or one for
@@ -88,8 +91,8 @@ def as_prices(data: Any, **options: Any) -> pd.DataFrame:
     if isinstance(data, pd.DataFrame) and not options and is_clean(data):
         return data
     if _is_path(data) or (isinstance(data, list | tuple) and data and all(map(_is_path, data))):
-        return read_prices(data, **options)
-    settings, report = ReadOptions(**options) if options else _DEFAULTS, FileReport("data")
+        return read_prices(data, until=until, **options)
+    settings, report = ReadOptions(until=until, **options), FileReport("data")
     if not isinstance(data, pd.Series | pd.DataFrame):
         bars = _array_bars(data)
     elif options or (bars := _typed_bars(data, report)) is None:  # type: ignore[assignment]
@@ -173,6 +176,7 @@ def _reading(parts: list[Bars], reports: list[FileReport], options: ReadOptions)
     if not filled:
         raise InputError(f"{reports[0].label}: found no row with both a date and a price")
     frame, repeats = assemble(filled, options.duplicates)
+    frame = compounded(frame, options.values) if options.values else frame
     priced = {item_id for part in filled for item_id in compress(part.ids, np.bincount(part.codes).tolist())}
     empty = sorted({item_id for part in parts for item_id in part.ids} - priced - {""})
     return Reading(frame, reports, repeats, empty)
@@ -344,10 +348,13 @@ def _table_bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
     def numbers(wanted: list[str], rows: Any = slice(None), strict: bool = True) -> np.ndarray:
         columns = [cells[name].iloc[rows] for name in wanted]
         parse = parse_amounts if has_role(table.pairs.get(wanted[0], wanted)[0], "volume") else parse_numbers
+        read = partial(parse, decimal=options.decimal, settle=settle, strict=strict)
+        if options.values:
+            read = partial(parse_returns, values=options.values, parse=read)
         if len(columns) == 1 or any(column.dtype.kind in "iuf" for column in columns):
-            return np.stack([parse(column, options.decimal, settle, strict) for column in columns])
+            return np.stack(list(map(read, columns)))
         # One pass, so that every column has the same decimal mark.
-        return parse(pd.concat(columns), options.decimal, settle, strict).reshape(len(wanted), -1)
+        return read(pd.concat(columns)).reshape(len(wanted), -1)
 
     def sample(wanted: list[str]) -> np.ndarray:
         rows = _sample_rows(steps if stamps is None else stamps.wall, codes)
@@ -361,14 +368,24 @@ def _table_bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
             report.note(f"in {wanted[0]!r}, what cannot be read is taken as unknown: {error}")
             return values
 
+    def closes(wanted: list[str], late: np.ndarray) -> np.ndarray:
+        if stamps is None or not late.any():
+            return numbers(wanted)
+        close = numbers(wanted, strict=False)
+        close[:, ~late], close[:, late & np.isnat(stamps.wall)] = numbers(wanted, ~late), np.nan
+        return close
+
     is_number = cache(lambda name: is_numeric(cells[name]))
     candidates = Candidates(
         names, is_number, sample, next(iter(times), None), id_name is not None, table.pairs
     )
     if options.price_column is not None and not table.pairs:
         options = replace(options, price_column=chosen(cells, options.price_column))
+    elif column := returns_column(names, options):
+        options = replace(options, price_column=column)
     layout = price_layout(candidates, options, report)
-    close = _closes(cells, layout.prices, numbers, report)
+    late = _after(options.until, stamps, codes, len(cells))
+    close = _closes(cells, layout.prices, partial(closes, late=late), report, bool(options.values))
     if ids in ([], [""]):
         # Binance names its files like BTCUSDT-1h-2024-01, one for each month.
         own = table.name.split("-")[0] if "opentime" in map(key, times) else table.name
@@ -419,10 +436,26 @@ def _decimal_mark(
     return "." if not continental and (mark == "." or table.delimiter == ",") else None
 
 
-def _closes(cells: pd.DataFrame, names: list[str], numbers: Numbers, report: FileReport) -> np.ndarray:
+def _after(origin: Any, stamps: Stamps | None, series: np.ndarray | None, rows: int) -> np.ndarray:
+    """The rows that surely follow an origin. One with no date does if its neighbours in its series show it."""
+    if origin is None or stamps is None or np.isnat((last := written_stamps(pd.Series([str(origin)]))).wall[0]):
+        return np.zeros(rows, bool)
+    limit, wall = last.wall[0], pd.Series(stamps.wall)
+    if last.at_midnight[0] and not (stamps.at_midnight | wall.isna()).all():
+        limit = limit + DAY
+    if any(own.zone_names is not None or not np.isnat(own.offset).all() for own in (last, stamps)):
+        limit = limit + DAY
+    each = wall.groupby(np.zeros(rows) if series is None else series)
+    neighbours = pd.concat([each.ffill(), each.bfill()], axis=1).min(axis=1)
+    return np.where(wall.isna(), neighbours >= limit, wall > limit)
+
+
+def _closes(cells: pd.DataFrame, names: list[str], numbers: Numbers, report: FileReport, returns: bool) -> np.ndarray:
     """[column, row], with NaN where there is no price."""
     close = numbers(names)
     report.drop("no price", cells.index, np.isnan(close).all(axis=0))
+    if returns:
+        return close
     if len(names) == 1 and has_role(names[0], "signed_price") and (close < 0).any():
         report.note("a minus sign was read as CRSP's mark of a midpoint between bid and ask")
         close = np.abs(close)

@@ -1,0 +1,73 @@
+"""Returns in place of prices, and rows after an origin that cannot be read."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from dualcast import read_prices
+from dualcast.data import histories_at
+from dualcast.errors import InputError
+
+DAYS = pd.bdate_range("2024-01-01", periods=60, name="date")
+RETURNS = pd.DataFrame(np.random.default_rng(0).normal(0, 0.02, (60, 2)).round(3), DAYS, ["KO", "PEP"])
+RETURNS.iloc[5] = 0
+INDEX = 100 * (1 + RETURNS).cumprod()
+LONG = RETURNS.reset_index().melt("date", var_name="ticker", value_name="RET")
+
+
+@pytest.mark.parametrize(
+    ("table", "values"),
+    [
+        (RETURNS.reset_index(), "returns"),
+        (np.log1p(RETURNS).reset_index()[::-1], "log-returns"),
+        ((100 * RETURNS).reset_index(), "percent-returns"),
+        (RETURNS.map("{:.1%}".format).reset_index(), "returns"),
+        (RETURNS.map("{:.1%}".format).reset_index(), "percent-returns"),
+        (LONG.assign(PRC=50.0, VOL=0), "returns"),
+        (LONG.rename(columns={"RET": "daily return"}), "returns"),
+    ],
+)
+def test_files_and_frames_of_returns_become_an_index(tmp_path, table, values):
+    table.to_csv(path := tmp_path / "returns.csv", index=False)
+    for source in path, table:
+        prices = read_prices(source, values=values)
+        assert list(prices) == ["item_id", "timestamp", "close"]
+        wide = prices.pivot(index="timestamp", columns="item_id", values="close")
+        assert list(wide) == list(INDEX) and wide.index.equals(DAYS)
+        np.testing.assert_allclose(wide, INDEX, rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("table", "said"),
+    [
+        (100 * RETURNS, "--values percent-returns"),
+        (INDEX, "leave --values out"),
+        (RETURNS.mask(RETURNS == 0, -99), "return of -99 at 2024-01-08"),
+    ],
+)
+def test_numbers_that_are_no_such_returns_are_refused(table, said):
+    with pytest.raises(InputError, match=said):
+        read_prices(table, values="returns")
+
+
+def test_returns_that_are_given_as_prices_are_told_the_option():
+    for returns in RETURNS, 100 * RETURNS, RETURNS["KO"].to_numpy():
+        failures = histories_at(returns, None, 97).failures
+        assert failures and all("--values returns" in reason for reason in failures.values())
+    with pytest.raises(InputError, match="--values returns"):
+        read_prices(LONG)
+
+
+@pytest.mark.parametrize("newest_first", [False, True])
+@pytest.mark.parametrize("row", [41, 59, 101, 119])
+@pytest.mark.parametrize(("column", "cell"), [("close", "12..5x"), ("date", "2024-13-45")])
+def test_a_malformed_row_stops_only_the_origins_that_may_see_it(tmp_path, column, cell, row, newest_first):
+    table = INDEX.reset_index().melt("date", var_name="ticker", value_name="close").astype(str)
+    expected = histories_at(table, DAYS[40], 97).histories
+    table.loc[row, column] = cell
+    table[:: -1 if newest_first else 1].to_csv(path := tmp_path / "prices.csv", index=False)
+    for source in path, table:
+        np.testing.assert_array_equal(histories_at(source, DAYS[40], 97).histories.close, expected.close)
+    for origin in None, str(DAYS[row % 60].date()):
+        with pytest.raises(InputError, match=cell):
+            histories_at(path, origin, 97)
