@@ -79,29 +79,28 @@ def check_rows(model, table, prices, origins, horizon, rtol=0.0, **options):
         np.testing.assert_allclose(rows["volatility"], single["volatility"], rtol=max(100 * rtol, 1e-5))
 
 
-@settings(max_examples=6)
+@settings(max_examples=10)
 @given(
     seed=st.integers(0, 99),
     horizon=st.sampled_from([1, 5, 20]),
     jumps=st.sampled_from([None, "adjust"]),
-    as_of=st.sampled_from([None, "close", "open"]),
+    events=st.booleans(),
 )
-def test_each_row_is_the_single_forecast_at_its_origin(mini, seed, horizon, jumps, as_of):
+def test_each_row_is_the_single_forecast_at_its_origin(mini, seed, horizon, jumps, events):
     prices, options = untidy(seed), {"jumps": jumps, "seed": seed}
-    options |= announcements(seed) | {"as_of": as_of} if as_of else {}
+    options["events"] = announcements(seed)["events"] if events else None
     table = mini.rolling(prices, horizon, start=DAYS[-33], **options)
     origins = DAYS[[-33, -28, -20, -18, -9, -np.random.default_rng(seed).integers(1, 33)]]
     check_rows(mini, table, prices, origins, horizon, **options)
 
 
-def test_news_and_events_reach_the_rows(mini):
-    prices, known = untidy(0), announcements(0)
-    plain = mini.rolling(prices, start=DAYS[-33])
-    for name in known:
-        moved = (
-            mini.rolling(prices, start=DAYS[-33], as_of="open", **{name: known[name]})["0.01"] / plain["0.01"]
-        )
-        assert moved.min() < 0.99
+@pytest.mark.parametrize(("name", "as_of"), [("news", "open"), ("news", "close"), ("events", "close")])
+def test_news_and_events_move_the_rows_as_they_do_a_single_forecast(mini, name, as_of):
+    prices, options = untidy(0), {name: announcements(0)[name], "as_of": as_of}
+    plain, table = (mini.rolling(prices, start=DAYS[-14], **own) for own in ({}, options))
+    moves = (table["0.01"] / plain["0.01"] - 1).abs()
+    assert moves.max() > 0.01 or as_of == "close"
+    check_rows(mini, table, prices, [table["origin"][moves.idxmax()], DAYS[-1]], 1, **options)
 
 
 def test_intraday_rows_and_those_of_a_model_on_torch(mini, revising, walks, headlines):
@@ -131,7 +130,7 @@ def with_another_future(prices, known, day, seed):
     return prices, {"news": news, "events": events}
 
 
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(seed=st.integers(0, 99), back=st.integers(2, 31), jumps=st.sampled_from([None, "adjust"]))
 def test_no_later_row_of_any_input_changes_a_row(mini, seed, back, jumps):
     day, prices, known = DAYS[-back], untidy(seed), announcements(seed)

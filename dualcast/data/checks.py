@@ -128,7 +128,9 @@ def checked(track: Track, context: int, jumps: str | None) -> Checked:
     for fault, first, stop, text, _ in reversed(found):
         if fault is Fault.PRICE and first >= rows[0]:
             if look_like_returns(track.close):
-                return Checked(track, [], f"its values look like returns, not prices; read them with {REMEDY}")
+                return Checked(
+                    track, [], f"its values look like returns, not prices; read them with {REMEDY}"
+                )
             advice = "remove that row, or choose an origin whose history avoids it"
             return Checked(track, [], f"{text}, and log returns need positive, finite prices; {advice}")
         if fault is Fault.TICK and stop >= rows[0]:

@@ -46,7 +46,9 @@ class Panel:
             return prices
         if isinstance(prices, list) and prices and isinstance(prices[0], Track):
             return cls.of_tracks(prices)
-        return cls(*typed) if (typed := typed_prices(prices)) else cls.of_frame(as_prices(prices, until=until))
+        return (
+            cls(*typed) if (typed := typed_prices(prices)) else cls.of_frame(as_prices(prices, until=until))
+        )
 
     @classmethod
     def of_frame(cls, prices: pd.DataFrame) -> Self:

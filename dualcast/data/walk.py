@@ -110,22 +110,17 @@ class Outcomes:
     panel: Panel
     adjusted: bool
     """For splits."""
-    stops: np.ndarray
-    """The row after each series' last that may be used."""
 
     @cached_property
     def close(self) -> np.ndarray:
         if not self.adjusted:
             return self.panel.close
-        close = self.panel.close.copy()
-        for series, (first, stop) in enumerate(zip(self.panel.offsets, self.stops, strict=False)):
-            close[first:stop] = without_jumps(self.panel.track(series, stop))
-        return close
+        return np.concatenate([without_jumps(self.panel.track(at)) for at in range(len(self.panel.ids))])
 
     def rows(self, series: np.ndarray, ends: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """[window, step]: the row so many of its own bars after each origin, or -1 once it has ended."""
         rows = ends[:, None] - 1 + steps
-        return np.where(rows < self.stops[series, None], rows, -1)
+        return np.where(rows < self.panel.ends[series, None], rows, -1)
 
     def prices(self, ends: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """At those rows, in the unit of the origin's price; NaN where there is none."""

@@ -11,10 +11,10 @@ import pandas as pd
 
 from dualcast.data import market_named, stamp_text
 from dualcast.data import panel as columnar
-from dualcast.data.checks import Track, check_jumps, without_jumps
+from dualcast.data.checks import Track, check_jumps
 from dualcast.data.histories import Built, WindowBuilder
-from dualcast.data.origin import Cutter, parse_origin
 from dualcast.data.stamps import instants
+from dualcast.data.walk import Outcomes, rows_from, rows_until
 from dualcast.errors import InputError
 from dualcast.forecaster import AS_OF, check_steps
 from dualcast.grammar import DECILES, MAX_HORIZON, MIN_PRICES, RISK_STEPS
@@ -124,8 +124,6 @@ class Quotes:
     bars: np.ndarray
     """Where each price lies on the market's axis. A halt is a gap here."""
     fields: Mapping[str, np.ndarray] = field(default_factory=dict)
-    number: int = 0
-    """Its place among the series of the market's `columns`."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +133,6 @@ class Panel:
     series: list[Quotes]
     adjusted: bool = False
     """Whether outcomes are adjusted for splits."""
-    columns: columnar.Panel | None = None
 
     @classmethod
     def of(
@@ -144,26 +141,19 @@ class Panel:
         """From the frame that `read_prices` gives, without the bars that are not known by `end`."""
         bars, stamps = pd.factorize(prices["timestamp"], sort=True)
         stamps = stamps.as_unit("us") if isinstance(stamps, pd.DatetimeIndex) else stamps
-        axis = columnar.Panel.of_tracks([Track("", instants(stamps), stamps.dtype, np.ones(len(stamps)), {})])
-        try:
-            stop = len(stamps) if end is None else Cutter(end, axis, calendar).ends()[0]
-        except InputError as error:
-            raise InputError(f"--end: {error}") from None
+        stop = len(stamps) if end is None else rows_until(end, _as_series(stamps), calendar)[0]
         series, columns = [], columnar.Panel.of_frame(prices)
         for number, own in enumerate(np.split(bars, columns.offsets[1:-1])):
             if len(own := own[own < stop]):
                 track = columns.track(number, columns.offsets[number] + len(own))
-                series.append(Quotes(track.item_id, track.close, own, track.fields, number))
-        return cls(stamps[:stop], series, jumps == "adjust", columns)
+                series.append(Quotes(track.item_id, track.close, own, track.fields))
+        return cls(stamps[:stop], series, jumps == "adjust")
 
     def windows(
         self, builder: WindowBuilder, series: np.ndarray, positions: np.ndarray, context: int, **options: Any
     ) -> Built:
         """Those of some series, each at a bar of its own, as a forecast from there would have them."""
-        assert self.columns is not None
-        numbers = np.array([self.series[at].number for at in series.tolist()], np.int64)
-        ends = self.columns.offsets[numbers] + positions + 1
-        return builder.build(self.columns, numbers, ends, context, **options)
+        return builder.build(self.columns, series, self.ends(series, positions), context, **options)
 
     @cached_property
     def tracks(self) -> list[Track]:
@@ -173,7 +163,19 @@ class Panel:
     @cached_property
     def outcomes(self) -> list[np.ndarray]:
         """Each series' closes, as forecasts are scored and traded on them. No history is made from these."""
-        return list(map(without_jumps, self.tracks)) if self.adjusted else [own.close for own in self.series]
+        return np.split(self.realised.close, self.columns.offsets[1:-1])
+
+    @cached_property
+    def realised(self) -> Outcomes:
+        return Outcomes(self.columns, self.adjusted)
+
+    @cached_property
+    def columns(self) -> columnar.Panel:
+        return columnar.Panel.of_tracks(self.tracks)
+
+    def ends(self, series: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """The rows of `columns` after a bar of each of some series."""
+        return self.columns.offsets[series] + positions + 1
 
     @property
     def dated(self) -> bool:
@@ -195,17 +197,11 @@ class Panel:
         return float((len(self.stamps) - 1) / ((self.stamps[-1] - self.stamps[0]) / YEAR))
 
     def first_bar_from(self, start: Any) -> int:
-        """A time with no zone is read on the clock of the stamps."""
-        try:
-            origin = parse_origin(start, instants(self.stamps), getattr(self.stamps, "tz", None))
-        except InputError as error:
-            raise InputError(f"--start: {error}") from None
-        if isinstance(origin, int):
-            return int(self.stamps.searchsorted(origin))
-        stamps, moment = pd.DatetimeIndex(self.stamps), origin.moment
-        if stamps.tz is None or moment.tz is None:
-            stamps, moment = stamps.tz_localize(None), moment.tz_localize(None)
-        return int(np.count_nonzero(stamps < moment))
+        return int(rows_from(start, _as_series(self.stamps))[0])
 
     def when(self, bar: int | np.integer) -> str:
         return str(stamp_text(self.stamps[[bar]])[0])
+
+
+def _as_series(stamps: pd.Index) -> columnar.Panel:
+    return columnar.Panel.of_tracks([Track("", instants(stamps), stamps.dtype, np.ones(len(stamps)), {})])

@@ -63,18 +63,12 @@ class Windows:
     @cached_property
     def bars(self) -> np.ndarray:
         """The market's bar at the origin and at each step, [window, 1 + step]; -1 once a series has ended."""
-        return self._ahead([series.bars for series in self.market.series], -1)
+        return np.concatenate([*(series.bars for series in self.market.series), [-1]])[self._rows]
 
     @cached_property
     def prices(self) -> np.ndarray:
         """The price at the origin and at each step, [window, 1 + step]; NaN once a series has ended."""
-        prices = self._ahead(self.market.outcomes, np.nan)
-        if self.market.adjusted:
-            last = [
-                self.market.series[own].close[at] for own, at in zip(self.series, self.position, strict=True)
-            ]
-            prices *= np.array(last)[:, None] / prices[:, :1]
-        return prices
+        return self.market.realised.prices(self._rows[:, 0] + 1, self._rows)
 
     def built(self, rows: np.ndarray, context: int, builder: WindowBuilder) -> Built:
         return self.market.windows(builder, self.series[rows], self.position[rows], context)
@@ -109,12 +103,10 @@ class Windows:
         # Where news is sparse, most of the grid is empty.
         return max(min(on_grid, dates_covered(starts, ends)), 1.0)
 
-    def _ahead(self, values: list[np.ndarray], missing: float) -> np.ndarray:
-        table = np.full((len(self), 1 + self.horizon), missing)
-        for row, (series, position) in enumerate(zip(self.series, self.position, strict=True)):
-            ahead = values[series][position : position + 1 + self.horizon]
-            table[row, : len(ahead)] = ahead
-        return table
+    @cached_property
+    def _rows(self) -> np.ndarray:
+        ends = self.market.ends(self.series, self.position)
+        return self.market.realised.rows(self.series, ends, np.arange(1 + self.horizon))
 
 
 def origin_range(market: Panel, settings: Settings) -> range:
@@ -299,7 +291,7 @@ def _name_faults(windows: Windows, context: int) -> None:
             if finding.fault is Fault.PRICE and finding.first >= position:
                 raise InputError(
                     f"{name} has a price of {track.close[finding.first]:g} at {track.when(finding.first)}, "
-                    "and returns need positive prices: remove that row, set --end before it, or --start after it"
+                    "and returns need positive prices: remove that row, or set --end before it or --start after"
                 )
             if finding.stop > start:
                 faults.append(f"{name}: {finding.text}")

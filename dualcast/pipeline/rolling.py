@@ -63,7 +63,7 @@ class Rolling:
             raise InputError("a moment fits only one origin, so a rolling as_of must be close or open")
         self._context, self._provenance, self._progress = context, provenance, progress
         self._span = start, end, every, self._builder.calendar
-        self._outcomes = Outcomes(panel, self._builder.jumps == "adjust", panel.offsets[1:])
+        self._outcomes = Outcomes(panel, self._builder.jumps == "adjust")
         self._ids = pd.Index(panel.ids).array
         self._notes = {note: note for note in self._builder.notes()}
         self._reasons: dict[tuple[str, str], str] = {}

@@ -118,7 +118,7 @@ def test_a_jump_at_no_round_ratio_is_taken_out_whole():
     )
 
 
-@pytest.mark.parametrize(("factor", "stop", "first"), [(0.25, None, 100), (-1, 101, 101)])
+@pytest.mark.parametrize(("factor", "stop", "first"), [(0.25, None, 100), (-1, 103, 103)])
 def test_an_old_fault_shortens_a_long_history_and_does_not_fail_it(factor, stop, first):
     series = scaled(walk(), factor, 100, stop)
     (history,), _, (note,) = prepare(series, DAYS[first + 256], context=2048)

@@ -153,8 +153,9 @@ def test_a_negative_price_matters_only_where_it_is_used():
     prices = walks(1, 500, names=["WTI"])
     prices.loc[prices["timestamp"] == "2020-04-20", "close"] = -37.63
     with pytest.raises(InputError, match=r"WTI has a price of -37.63 at 2020-04-20.*--start"):
-        backtest(prices, [])
-    assert backtest(prices, [], start="2021-01-04").scores["protocol"]["first_origin"] == "2021-01-04"
+        backtest(prices, [], min_history=17)
+    protocol = backtest(prices, [], min_history=17, start="2020-04-21", windows=20).scores["protocol"]
+    assert (protocol["first_origin"], protocol["windows_refused"]) == ("2020-04-21", 0)
 
 
 def test_a_split_leaves_out_the_windows_whose_history_holds_it_and_no_others(caplog):

@@ -155,7 +155,10 @@ def each_once(events: pd.DataFrame) -> pd.DataFrame:
     names = "timing", "kind", "item_id", "timestamp"
     keys = np.array([pd.factorize(events[name].array, sort=True)[0] for name in names]).astype(np.uint64)
     order = np.lexsort(keys)
-    same, vague = np.diff(keys[:, order]) == 0, events["timing"].array.codes[order] == TIMINGS.index("unknown")
+    same, vague = (
+        np.diff(keys[:, order]) == 0,
+        events["timing"].array.codes[order] == TIMINGS.index("unknown"),
+    )
     repeats = np.flatnonzero(same[1:].all(0) & (same[0] | vague[1:])) + 1
     return events.take(np.delete(order, repeats)).reset_index(drop=True)
 

@@ -43,7 +43,7 @@ from dualcast.data.read.columns import Candidates, Layout, id_column, price_layo
 from dualcast.data.read.dates import require_dates, written_stamps
 from dualcast.data.read.frames import FIELDS, Bars, assemble, in_order, is_clean, without_repeats
 from dualcast.data.read.options import FileReport, Reading, ReadOptions, listing
-from dualcast.data.read.returns import compounded, parse_returns, returns_column
+from dualcast.data.read.returns import compounded, parse_returns, returns_column, without_percent
 from dualcast.data.read.sources import Source
 from dualcast.data.read.tables import Table, in_pandas, only_numbers_rows, read_tables, table_from_frame
 from dualcast.data.stamps import DAY, Stamps, instants
@@ -375,7 +375,9 @@ def _table_bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
         close[:, ~late], close[:, late & np.isnat(stamps.wall)] = numbers(wanted, ~late), np.nan
         return close
 
-    is_number = cache(lambda name: is_numeric(cells[name]))
+    is_number = cache(
+        lambda name: is_numeric(without_percent(cells[name]) if options.values else cells[name])
+    )
     candidates = Candidates(
         names, is_number, sample, next(iter(times), None), id_name is not None, table.pairs
     )
@@ -437,8 +439,12 @@ def _decimal_mark(
 
 
 def _after(origin: Any, stamps: Stamps | None, series: np.ndarray | None, rows: int) -> np.ndarray:
-    """The rows that surely follow an origin. One with no date does if its neighbours in its series show it."""
-    if origin is None or stamps is None or np.isnat((last := written_stamps(pd.Series([str(origin)]))).wall[0]):
+    """The rows that surely follow an origin. One with no date is judged by its neighbours in its series."""
+    if (
+        origin is None
+        or stamps is None
+        or np.isnat((last := written_stamps(pd.Series([str(origin)]))).wall[0])
+    ):
         return np.zeros(rows, bool)
     limit, wall = last.wall[0], pd.Series(stamps.wall)
     if last.at_midnight[0] and not (stamps.at_midnight | wall.isna()).all():
@@ -450,7 +456,9 @@ def _after(origin: Any, stamps: Stamps | None, series: np.ndarray | None, rows: 
     return np.where(wall.isna(), neighbours >= limit, wall > limit)
 
 
-def _closes(cells: pd.DataFrame, names: list[str], numbers: Numbers, report: FileReport, returns: bool) -> np.ndarray:
+def _closes(
+    cells: pd.DataFrame, names: list[str], numbers: Numbers, report: FileReport, returns: bool
+) -> np.ndarray:
     """[column, row], with NaN where there is no price."""
     close = numbers(names)
     report.drop("no price", cells.index, np.isnan(close).all(axis=0))

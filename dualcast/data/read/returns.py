@@ -11,7 +11,9 @@ from dualcast.data.read.options import ReadOptions
 from dualcast.errors import InputError
 
 REMEDY = "--values returns, log-returns or percent-returns"
-_NAME = re.compile(r"(log|simple|total|daily|weekly|monthly|adj)*(ret|returns?)|pctch(g|ange)|change(percent|%)|涨跌幅")
+_NAME = re.compile(
+    r"(log|simple|total|daily|weekly|monthly|adj)*(ret|returns?)|pctch(g|ange)|change(percent|%)|涨跌幅"
+)
 _BASE = 100.0
 _LARGEST_DAILY, _LARGEST_SLOWER = 0.1, 0.3
 """Of the median size of a return. The wildest coins reach half of that, and percentages far more."""
@@ -29,12 +31,16 @@ def returns_column(names: list[str], options: ReadOptions) -> str | None:
     return found[0] if options.values else None
 
 
+def without_percent(cells: pd.Series) -> pd.Series:
+    return cells if cells.dtype.kind in "iuf" else text_of(cells).str.removesuffix("%")
+
+
 def parse_returns(cells: pd.Series, values: str, parse: Callable[[pd.Series], np.ndarray]) -> np.ndarray:
     """In the unit that `values` names. A cell may say that it is a percentage."""
     if cells.dtype.kind in "iuf" or not (marked := matches(as_text(cells), r".*%")).any():
         return parse(cells)
     unit = 1 if values == "percent-returns" else 0.01
-    return parse(text_of(cells).str.removesuffix("%")) * np.where(marked, unit, 1)
+    return parse(without_percent(cells)) * np.where(marked, unit, 1)
 
 
 def compounded(frame: pd.DataFrame, values: str) -> pd.DataFrame:
@@ -43,8 +49,8 @@ def compounded(frame: pd.DataFrame, values: str) -> pd.DataFrame:
     daily = stamps.dtype.kind == "M" and stamps.diff().abs().median() < pd.Timedelta(days=5)
     if (usual := returns.abs().median()) > (_LARGEST_DAILY if daily else _LARGEST_SLOWER):
         raise InputError(
-            f"as {values}, the usual move would be {usual:.0%}. If the numbers are percentages, pass --values "
-            "percent-returns; if they are prices, leave --values out"
+            f"as {values}, the usual move would be {usual:.0%}. If the numbers are percentages, pass "
+            "--values percent-returns; if they are prices, leave --values out"
         )
     if values != "log-returns" and (impossible := returns < -1).any():
         item_id, stamp, given = frame.loc[impossible.idxmax(), ["item_id", "timestamp", "close"]]

@@ -482,7 +482,7 @@ def summary(scores: Scores) -> str:
     parts += [calls(scores), trading(scores), speed(scores)]
     notes = [
         sample_text(scores["protocol"]),
-        trading_text(scores["protocol"]),
+        trading_text(scores["protocol"]) * bool(scores["portfolios"]),
         entry_text(scores["protocol"]),
         f"Losses are in percent of the price, and lower is better. ± gives a {CONFIDENCE:.0%} interval. "
         f'"Unclear" is {Verdict.UNDETECTED}, and "?" is {Verdict.TOO_LITTLE_DATA} for a verdict.',
