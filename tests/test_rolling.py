@@ -209,6 +209,23 @@ def test_each_row_of_risk_is_the_single_reports_beside_the_loss_that_followed(mi
     assert mini.rolling_risk(prices, BOOK, last=2)["origin"].unique().tolist() == DAYS[-2:].tolist()
 
 
+def test_a_books_losses_tile_the_days_and_hold_its_currency(mini):
+    every_day = pd.date_range(DAYS[0], DAYS[-1], unit="us")
+    rate = bars("EURUSD", pd.bdate_range(DAYS[0], DAYS[-1], unit="us"), 3, 0.004)
+    prices = pd.concat([bars("AAA", DAYS, 1), bars("BTC-USD", every_day, 2), rate])
+    book = pd.DataFrame({"symbol": ["AAA", "BTC-USD", "NEW"], "value": [600, 400, 50], "currency": "USD"})
+    terms = {"base": "EUR", "nav": 25, "unpriced": "omit"}
+    table = mini.rolling_risk(prices, book, start="2024-08-29", end="2024-09-04", **terms)
+    rows, days = table.query("item_id == 'portfolio'"), DAYS[DAYS >= "2024-08-29"][:5]
+    assert (rows["origin"].tolist(), rows["timestamp"].tolist()) == (days[:-1].tolist(), days[1:].tolist())
+    closes = prices.pivot(index="timestamp", columns="item_id", values="close").loc[days]
+    values = (closes.shift(-1) / closes)[["AAA", "BTC-USD"]] @ [600, 400] / closes["EURUSD"].shift(-1)
+    np.testing.assert_allclose(rows["loss"], ((1000 / closes["EURUSD"] - values) / 25)[:-1])
+    single = mini.forecast(prices, 1, origin=days[1]).risk(book, [0.99], **terms)
+    assert rows["var"].iloc[1] == single["var"].iloc[-1]
+    assert len(RollingRisk(mini.rolling_risk(prices, book, last=3, **terms)).days) == 3
+
+
 def test_a_portfolio_is_left_out_where_a_position_fails(mini):
     table = mini.rolling_risk(untidy(0), {"AAA": 0.5, "CCC": 0.5}, start=DAYS[-12], end=DAYS[-9])
     assert table.query("item_id == 'portfolio'")["origin"].tolist() == DAYS[-12:-10].tolist()

@@ -87,10 +87,10 @@ def run(args: argparse.Namespace) -> int:
     from dualcast.evaluate import backtest
     from dualcast.evaluate.models import DEFAULT
     from dualcast.evaluate.panel import Settings
-    from dualcast.evaluate.walk import FILES
+    from dualcast.evaluate.walk import FILES, RISK_FILE
 
     options = {f.name: value for f in fields(Settings) if (value := getattr(args, f.name)) is not None}
-    outputs = [Path(args.output, name) for name in FILES]
+    outputs = [Path(args.output, name) for name in (*FILES, RISK_FILE)]
     refuse_overwrite(outputs, [*args.prices, args.news, args.events, args.holidays, weights_file(args)])
     sys.path.append(os.getcwd())  # for module:attribute
     reading = load_prices(args, args.end)
@@ -108,5 +108,5 @@ def run(args: argparse.Namespace) -> int:
     )
     if int(os.environ.get("RANK", 0)) == 0:
         show(str(result))
-    logging.getLogger("dualcast").info("Wrote %s", ", ".join(map(str, outputs)))
+    logging.getLogger("dualcast").info("Wrote %s", ", ".join(str(path) for path in outputs if path.exists()))
     return 0

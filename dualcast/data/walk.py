@@ -2,19 +2,25 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
+from dualcast.data.book import Book
 from dualcast.data.checks import without_jumps
+from dualcast.data.currencies import pair_of
+from dualcast.data.exposures import Exposures
 from dualcast.data.origin import Cutter, parse_origin
 from dualcast.data.panel import Panel
+from dualcast.data.read.weights import as_book
 from dualcast.errors import InputError
 from dualcast.grammar import MIN_PRICES
 
+TERMS = ("base", "nav", "unpriced", "proxies")
+"""The keywords that go with a book."""
 _ROWS_AT_ONCE = 2**18
 
 
@@ -39,6 +45,20 @@ def rows_until(end: Any, panel: Panel, calendar: str | None) -> np.ndarray:
         return Cutter(end, panel, calendar).ends()
     except InputError as error:
         raise InputError(f"--end: {error}") from None
+
+
+def book_on_terms(weights: Any, options: dict[str, Any]) -> Book | None:
+    """It takes those of TERMS out of `options`."""
+    terms = {name: options.pop(name) for name in TERMS if name in options}
+    if weights is None and any(terms.values()):
+        raise InputError("base, nav, unpriced and proxies concern a portfolio, so they need weights")
+    return None if weights is None else as_book(weights, **terms)
+
+
+def positions_of(book: Book, panel: Panel) -> np.ndarray:
+    """The series whose bars are a book's origins. Exchange rates count only if it holds nothing else."""
+    needed = book.needs(panel.ids, {})
+    return np.array([row for row in needed if not pair_of(panel.ids[row])] or needed)
 
 
 @dataclass(frozen=True)
@@ -80,11 +100,15 @@ class Origins:
             )
         return cls(panel, firsts, stops, ticks[::every])
 
-    def last(self, count: int) -> Self:
-        if count >= len(self.ticks):
+    def last(self, count: int, series: np.ndarray | None) -> Self:
+        """As far back as holds `count` moments at which all of `series` have a bar."""
+        if not (isinstance(count, Integral) and count >= 1):
+            raise InputError(f"last must be a whole number from 1 up; got {count!r}")
+        own = [self.panel.track(row).stamps.view(np.int64) for row in (() if series is None else series)]
+        shared = reduce(np.intersect1d, own, self.ticks)
+        if not (first := self.ticks.searchsorted((shared if len(shared) else self.ticks)[-count:][0])):
             return self
-        firsts = self._ends(self.ticks[-count - 1])
-        return replace(self, firsts=firsts, ticks=self.ticks[-count:])
+        return replace(self, firsts=self._ends(self.ticks[first - 1]), ticks=self.ticks[first:])
 
     def windows(self, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Up to `size` at a time, oldest first: their series, and the rows after their last bars."""
@@ -118,7 +142,10 @@ class Outcomes:
         return np.concatenate([without_jumps(self.panel.track(at)) for at in range(len(self.panel.ids))])
 
     def rows(self, series: np.ndarray, ends: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """[window, step]: the row so many of its own bars after each origin, or -1 once it has ended."""
+        """[window, step]: the row so many of its own bars after each origin, or -1 once it has ended.
+
+        `steps` is [step], or [window, step].
+        """
         rows = ends[:, None] - 1 + steps
         return np.where(rows < self.panel.ends[series, None], rows, -1)
 
@@ -130,3 +157,24 @@ class Outcomes:
     def returns(self, ends: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The same as simple returns since the origin."""
         return self.prices(ends, rows) / self.panel.close[ends - 1, None] - 1
+
+
+class BookOutcomes:
+    """What a book earned from each of its origins, which are given oldest first."""
+
+    def __init__(self, outcomes: Outcomes) -> None:
+        self._outcomes, self._seen = outcomes, outcomes.panel.offsets[:-1].copy()
+
+    def after(
+        self, exposures: Exposures, bars: np.ndarray, series: np.ndarray, ends: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """Its simple return at each step, NaN if that is unknown, and the tick of each step's last close.
+
+        `series` and `ends` are of the windows that it was valued on, and `bars` is as in `Periods`. It is
+        None until every series has closed again, or a weekend with coins would count Monday's loss thrice.
+        """
+        series, ends, outcomes = series[exposures.rows], ends[exposures.rows], self._outcomes
+        if (ends <= self._seen[series]).any():
+            return None
+        self._seen[series], rows = ends, outcomes.rows(series, ends, bars)
+        return exposures.returns(outcomes.returns(ends, rows)), outcomes.panel.ticks[rows].max(0)

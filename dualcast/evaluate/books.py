@@ -3,20 +3,23 @@
 import hashlib
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from tqdm import tqdm
 
 from dualcast.config import canonical
 from dualcast.data import WindowBuilder
 from dualcast.data import panel as columnar
-from dualcast.data.alignment import cohorts_of, earlier_bars, lengthened, strays_of
+from dualcast.data.alignment import cohorts_of, earlier_bars, holding_periods, lengthened, shared_closes
 from dualcast.data.book import Book
 from dualcast.data.exposures import Exposures
+from dualcast.data.origin import cut_at
+from dualcast.data.walk import BookOutcomes, positions_of
 from dualcast.display import named_reasons
 from dualcast.distributed import ALONE, World
 from dualcast.errors import InputError
@@ -28,8 +31,7 @@ from dualcast.evaluate.store import Answer, Store
 from dualcast.evaluate.tails import Overlaps, breach_tests, fz0
 from dualcast.evaluate.timing import Clock
 from dualcast.grammar import RISK_LEVELS
-from dualcast.results.joint import simple_returns
-from dualcast.results.portfolio import measures
+from dualcast.results.portfolio import Portfolio, measures
 
 HISTORICAL, RISKMETRICS, FILTERED = METHODS = "historical", "riskmetrics", "filtered historical"
 LEVELS = np.array([*TAILS, 0.1])
@@ -73,9 +75,9 @@ class _Morning(NamedTuple):
 
 @dataclass(frozen=True)
 class BookTest:
-    """Weights are restored at each origin, and each position is then held for a number of its own bars.
+    """Weights are restored at each origin, and held until each step ends.
 
-    The books share each origin's forecasts. An origin at which any position has none is left out whole.
+    The books share each origin's forecasts. An origin at which any book has none is left out whole.
     """
 
     market: Panel
@@ -90,8 +92,12 @@ class BookTest:
 
     @cached_property
     def held(self) -> np.ndarray:
-        item_ids = [own.item_id for own in self.market.series]
-        return np.unique(np.concatenate([book.needs(item_ids, {}) for book in self.books]))
+        return np.unique(np.concatenate([positions_of(book, self.market.columns) for book in self.books]))
+
+    @cached_property
+    def _needed(self) -> np.ndarray:
+        """With the exchange rates."""
+        return np.unique(np.concatenate([book.needs(self.market.columns.ids, {}) for book in self.books]))
 
     def origins(self, within: range, most: int) -> np.ndarray:
         """Bars at which every position has its history and its outcome, evenly thinned to at most `most`."""
@@ -105,21 +111,22 @@ class BookTest:
             & (bars >= within.start)
             & (bars < within.stop)
         )
-        if not len(bars := bars[fits.all(0)]):
+        lenient = all(book.unpriced == "omit" or book.proxies for book in self.books)
+        if not len(bars := bars[fits.any(0) if lenient else fits.all(0)]):
             item_id = self.market.series[self.held[fits.sum(1).argmin()]].item_id
             reason = {item_id: f"it needs {self.min_history} prices before one and {self.steps[-1]} after"}
             raise InputError(f"no origin suits every position: {named_reasons(reason)}")
         return bars[:: math.ceil(len(bars) / most)]
 
-    def report(self, models: Mapping[str, Any], origins: np.ndarray) -> dict[str, Any]:
-        """The scores of those models that have joint paths, and of METHODS."""
+    def report(self, models: Mapping[str, Any], origins: np.ndarray) -> tuple[dict[str, Any], pd.DataFrame]:
+        """The scores of those models that have joint paths, and of METHODS; and the figures behind them."""
         joint = {name: model for name, model in models.items() if _has_joint_paths(model)}
         if clash := joint.keys() & set(METHODS):
             raise InputError(
                 f"two models are called {clash.pop()!r}: rename one, as in --model SPEC,name=other"
             )
         records = self.run(joint, origins)
-        return {
+        scores = {
             "positions": len(self.held),
             "first_origin": self.market.when(records.origin[0]),
             "last_origin": self.market.when(records.origin[-1]),
@@ -129,6 +136,20 @@ class BookTest:
             "methods": list(METHODS),
             "steps": book_scores(records, self.steps.tolist()),
         }
+        return scores, self._table(records)
+
+    def _table(self, records: Records) -> pd.DataFrame:
+        figures, places = np.array([*records.forecasts.values()]), np.array(list(map(_column, RISK_LEVELS)))
+        model, row, step, level = np.indices((*figures.shape[:3], len(places))).reshape(4, -1)
+        var, es = (0 - figures[model, row, step, places[level] + shift] for shift in (0, len(LEVELS)))
+        loss = 0 - records.realised[row, step]
+        labels = {
+            "model": pd.Index(records.forecasts).take(model),
+            "origin": self.market.stamps.take(records.origin[row]),
+            "step": self.steps[step],
+            "level": np.take(RISK_LEVELS, level),
+        }
+        return pd.DataFrame(labels | {"var": var, "es": es, "loss": loss, "breach": loss > var})
 
     def run(self, models: Mapping[str, Any], origins: np.ndarray) -> Records:
         """Each model needs `joint`, as a Pipeline has it."""
@@ -136,10 +157,16 @@ class BookTest:
         kept: list[tuple[int, np.ndarray]] = []
         forecasts: dict[str, list[np.ndarray]] = {name: [] for name in (*models, *METHODS)}
         refused: dict[int, str] = {}
+        outcomes = [BookOutcomes(self.market.realised) for _ in self.books]
         quiet, size = None if self.world.leads else True, _ORIGINS_AT_ONCE * self.world.size
         with tqdm(None, "portfolio", len(origins), False, unit="origin", disable=quiet) as bar:
             for bars in np.split(origins, range(size, len(origins), size)):
-                days = list(self._days(bars, contexts, refused))
+                days = []
+                for origin in bars.tolist():
+                    try:
+                        days += filter(None, [self._day(origin, contexts, outcomes)])
+                    except InputError as error:
+                        refused[origin] = str(error)
                 kept += [(day.bar, day.realised) for day in days]
                 for name, model in models.items():
                     forecasts[name] += self._stored(name, model, days)
@@ -164,36 +191,36 @@ class BookTest:
     def _context(self, model: Any) -> int:
         return prices_read(model, self.market, self.builder.events is not None)
 
-    def _days(self, bars: np.ndarray, contexts: set[int], refused: dict[int, str]) -> Iterator[_Morning]:
-        market, held = self.market, self.held
-        for bar in bars.tolist():
-            places = [int(market.series[row].bars.searchsorted(bar, "right")) - 1 for row in held]
-            cutoffs = [both.own for both in self.clock.of(held, places)] if self.clock else None
-            histories: dict[int, columnar.Windows] = {}
-            faults: dict[str, str] = {}
-            for context in contexts:
-                built = market.windows(
-                    self.builder, held, np.array(places), context, cutoffs=cutoffs, copy=True
-                )
-                histories[context] = built.windows
-                faults |= {market.series[held[at]].item_id: why for at, why in built.failures.items()}
-            longest = histories[max(contexts)]
-            faults |= {
-                item_id: f"it has {count} sound prices"
-                for item_id, count in zip(longest.item_ids, longest.ends - longest.starts, strict=True)
-                if count < min(self.min_history, max(contexts))
-            }
-            cohorts = [] if faults else cohorts_of(longest)
-            if faults := faults or strays_of(longest, cohorts, np.arange(len(held))):
-                refused[bar] = named_reasons(faults, most=1)
-                continue
-            books = [book.at(longest, {}) for book in self.books]
-            closes = [
-                market.outcomes[row][at + np.r_[0, self.steps]] for row, at in zip(held, places, strict=True)
-            ]
-            growth = np.array(closes)
-            moves = growth[:, 1:] / growth[:, :1] - 1
-            yield _Morning(bar, histories, books, np.array([own.returns(moves[own.rows]) for own in books]))
+    def _day(self, bar: int, contexts: set[int], outcomes: list[BookOutcomes]) -> _Morning | None:
+        """None if the last origin's first step covers this one too."""
+        panel, origin = self.market.columns, self.market.stamps[bar]
+        series, ends, faults, _ = cut_at(origin, panel, self.builder.calendar)
+        series, ends = (own[np.isin(series, self._needed)] for own in (series, ends))
+        faults = {panel.ids[row]: faults[panel.ids[row]] for row in self._needed if panel.ids[row] in faults}
+        places = ends - 1 - panel.offsets[series]
+        cutoffs = [both.own for both in self.clock.of(series, places)] if self.clock else None
+        histories: dict[int, columnar.Windows] = {}
+        for context in sorted(contexts):
+            windows, failures, _ = self.builder.build(panel, series, ends, context, cutoffs, copy=True)
+            faults |= {panel.ids[series[at]]: why for at, why in failures.items()}
+            histories[context] = windows
+        for item_id, count in zip(windows.item_ids, windows.ends - windows.starts, strict=True):
+            if count < min(self.min_history, context):
+                faults[item_id] = f"it has {count} sound prices"
+        for context, own in histories.items() if faults else ():
+            histories[context] = own.take([at for at, name in enumerate(own.item_ids) if name not in faults])
+        sound = [at for at, row in enumerate(series) if panel.ids[row] not in faults]
+
+        longest, realised = histories[max(contexts)], []
+        books = [book.at(longest, faults) for book in self.books]
+        for book, record in zip(books, outcomes, strict=True):
+            bars = holding_periods(longest.take(book.rows), self.steps).bars
+            if (outcome := record.after(book, bars, series[sound], ends[sound])) is None:
+                return None
+            realised.append(outcome[0])
+        if np.isnan(realised).any():
+            raise InputError("a position's prices end before the last step does")
+        return _Morning(bar, histories, books, np.array(realised))
 
     def _stored(self, name: str, model: Any, days: list[_Morning]) -> list[np.ndarray]:
         """Each day's [book, step, figure], from an earlier run where there is one."""
@@ -201,7 +228,6 @@ class BookTest:
         title = f"{name}, portfolio {hashlib.sha256(canonical([books, self.steps]).encode()).hexdigest()}"
         store = self.store if getattr(model, "fingerprint", None) else None
 
-        assert self.market.columns is not None
         shown = [day.histories[self._context(model)] for day in days]
         earlier = [earlier_bars(own, self.market.columns) for own in shown]
 
@@ -212,8 +238,11 @@ class BookTest:
             return store.find(title, model, int(self.steps[-1]), LEVELS.tolist(), seen)
 
         def forecast(at: int) -> np.ndarray:
-            returns = model.joint(shown[at], int(self.steps[-1]), earlier[at]).at(self.steps)
-            return _figures(days[at].returns(simple_returns(returns)))
+            joint = model.joint(shown[at], int(self.steps[-1]), earlier[at])
+            if len(self.books) > 1:
+                joint.at(self.steps, together=False)  # The books then share these marginals.
+            held = (Portfolio.of(joint, book, 1 - LEVELS, self.steps) for book in days[at].books)
+            return np.array([_signed(*own.figures[:2]) for own in held])
 
         found = self.world.first(find)
         missing = [at for at, (_, answer) in enumerate(found) if answer is None]
@@ -229,18 +258,14 @@ class BookTest:
     def _usual(self, day: _Morning) -> list[np.ndarray]:
         """Each of METHODS works on the returns that today's weights would have had."""
         histories = day.histories[max(day.histories)]
-        axes = [histories.axis(row).stamps for row in range(len(histories))]
-        stamps = max(axes, key=lambda own: (own[-1], len(own)))[-GjrFhs.context :]
-        stamps = stamps[stamps >= max(own[0] for own in axes)]
-        closes = np.array(
-            [
-                histories.close[start + axis.searchsorted(stamps, "right") - 1]
-                for start, axis in zip(histories.starts, axes, strict=True)
-            ]
-        )
+        used = np.unique(np.concatenate([book.rows for book in day.books]))
+        shared = shared_closes(held := histories.take(used), cohorts_of(held)[0])[:, -GjrFhs.context :]
+        shared = shared[:, ~np.isnan(shared).any(0)]
+        closes = np.ones((len(histories), shared.shape[1]))
+        closes[used] = shared
 
         def over(step: int) -> np.ndarray:
-            step = min(step, len(stamps) - 1)
+            step = min(step, closes.shape[1] - 1)
             return day.returns(closes[:, step:] / closes[:, :-step] - 1)
 
         figures = [np.stack([_figures(over(step)[:, -_REPLAYED:]) for step in self.steps], 1)]
@@ -255,9 +280,17 @@ def _has_joint_paths(model: Any) -> bool:
     return hasattr(model, "joint") and not getattr(getattr(model, "request", None), "greedy", False)
 
 
+def _column(level: float) -> int:
+    """The place in LEVELS of a value at risk."""
+    return int(np.abs(LEVELS - (1 - level)).argmin())
+
+
 def _figures(returns: np.ndarray) -> np.ndarray:
     """[..., figure] of equally likely returns [..., path]."""
-    var, es, _ = measures(returns, 1 - LEVELS)
+    return _signed(*measures(returns, 1 - LEVELS)[:2])
+
+
+def _signed(var: np.ndarray, es: np.ndarray) -> np.ndarray:
     return -np.concatenate([var, es[..., :2]], -1)
 
 
@@ -282,7 +315,7 @@ def _step_scores(records: Records, at: int, step: int) -> dict[str, Any]:
         if defined.any():
             card["fz0"] = float(fz0(actual[defined], own[defined, 1], own[defined, -1], TAILS[1]).mean())
         for level in RISK_LEVELS:
-            column = int(np.abs(LEVELS - (1 - level)).argmin())
+            column = _column(level)
             var, es, hits = -own[:, column], -own[:, len(LEVELS) + column], actual < own[:, column]
             card["levels"][str(level)] = {
                 "var": float(var.mean()),

@@ -15,8 +15,9 @@ import numpy as np
 import pandas as pd
 
 from dualcast import __version__
-from dualcast.data import WindowBuilder, as_book, as_prices
+from dualcast.data import WindowBuilder, as_prices
 from dualcast.data.ids import Universe
+from dualcast.data.walk import TERMS, book_on_terms
 from dualcast.distributed import ALONE, World, is_launched, new_accelerator
 from dualcast.errors import InputError
 from dualcast.evaluate.conditions import bars_before_events, coverage_by_condition
@@ -48,6 +49,8 @@ from dualcast.grammar import DECILES
 from dualcast.migrations import backtest_begun_by_0_1
 
 FILES = ("forecasts.parquet", "scores.json", "report.html")
+RISK_FILE = "risk.parquet"
+_TRADING = {"rebalance", "cost", "risk_free"}
 RESUME_FILE = "resume.sqlite"
 
 log = logging.getLogger("dualcast")
@@ -63,6 +66,8 @@ class Backtest:
     """The value of one unit invested, with a column for each (model, strategy)."""
     windows: Windows
     forecasts: Mapping[str, Quantiles]
+    risk: pd.DataFrame | None = None
+    """With weights: the portfolio's VaR, ES and loss, with a row for each model, origin, step and level."""
 
     @cached_property
     def quantiles(self) -> dict[str, np.ndarray]:
@@ -108,7 +113,7 @@ class Backtest:
         return render(self.scores, self.equity, self.windows, self.quantiles)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the three files. None replaces an earlier one until all are complete."""
+        """Write the files. None replaces an earlier one until all are complete."""
         with ExitStack() as stack:
             forecasts, scores, report = (
                 stack.enter_context(atomic_path(Path(folder, name))) for name in FILES
@@ -116,6 +121,10 @@ class Backtest:
             self.to_frame().to_parquet(forecasts, index=False, compression="zstd")
             scores.write_text(json.dumps(self.scores, indent=2, allow_nan=False) + "\n", encoding="utf-8")
             report.write_text(self.to_html(), encoding="utf-8")
+            if self.risk is not None:
+                self.risk.to_parquet(stack.enter_context(atomic_path(Path(folder, RISK_FILE))), index=False)
+        if self.risk is None:
+            Path(folder, RISK_FILE).expanduser().unlink(missing_ok=True)
 
 
 def backtest(
@@ -134,14 +143,18 @@ def backtest(
 
     `prices` is anything that `as_prices` takes. `models` holds forecasters, or specs as `--model` takes
     them. `options` are the fields of `Settings`. With `weights`, as `Forecast.risk` takes them, that
-    portfolio's VaR and ES are scored too. With `output`, the results are written to that folder, and
+    portfolio's VaR and ES are scored too, and no strategy is traded unless an option of trading is given.
+    `base`, `nav`, `unpriced` and `proxies` go with the weights.
+
+    With `output`, the results are written to that folder, and
     a run that was interrupted there resumes. Under `accelerate launch` every process must call this: they
     divide the forecasts, all get the result, and the first writes it.
     """
-    names = [field.name for field in fields(Settings)]
+    names = [*(field.name for field in fields(Settings)), *TERMS]
     if unknown := options.keys() - names:
         raise InputError(f"backtest has no option {', '.join(sorted(unknown))}; it has {', '.join(names)}")
-    settings = Settings(**options)
+    book, settings = book_on_terms(weights, options), Settings(**options)
+    trades = book is None or not _TRADING.isdisjoint(options)
     market = Panel.of(as_prices(prices, until=settings.end), settings.end, settings.calendar, settings.jumps)
     builder = WindowBuilder(
         universe=Universe.of(market.tracks),
@@ -154,7 +167,6 @@ def backtest(
     builder.check_dated(market.stamps.dtype)
     clock = Clock(market, settings.as_of, settings.calendar, builder.holidays)
     origins = origin_range(market, settings)
-    book = None if weights is None else as_book(weights)
     index = None if news is None else index_news(news, market)
     for note in builder.notes() + ([] if index is None else index.notes()):
         log.warning("%s", note)
@@ -212,10 +224,10 @@ def backtest(
         runs = {name: runner.run(name, model) for name, model in forecasters.items()}
         revisers = {name: m for name, m in forecasters.items() if shown and getattr(m, "revises", False)}
         studies = {name: _study(runner, name, model, settings) for name, model in revisers.items()}
-        result = _result(runner, settings, protocol, forecasters, runs, studies)
-        result.scores["risk"] = (
-            None if book is None else replace(books, store=store).report(forecasters, book_bars)
-        )
+        result = _result(runner, settings, protocol, forecasters, runs, studies, trades)
+        if book is not None:
+            result.scores["risk"], days = replace(books, store=store).report(forecasters, book_bars)
+            result = replace(result, risk=days)
         world.first(lambda: None if folder is None else result.save(folder))
         if store is not None:
             # With no fingerprint, nothing shows that the next run's model is the same one.
@@ -264,14 +276,14 @@ def _result(
     models: Mapping[str, Forecaster],
     runs: Mapping[str, Run],
     studies: dict[str, Any],
+    trades: bool,
 ) -> Backtest:
     windows, builder = runner.windows, runner.builder
     forecasts = {name: run.quantiles for name, run in runs.items()}
     baselines = [name for name, model in models.items() if is_baseline(model)]
     labels = {name: label(model, windows) for name, model in models.items()}
-    table, equity = portfolios(
-        windows, {name: own.at([0.5])[..., 0] for name, own in forecasts.items()}, settings
-    )
+    medians = {name: own.at([0.5])[..., 0] for name, own in forecasts.items()}
+    table, equity = portfolios(windows, medians, settings) if trades else ([], pd.DataFrame())
     scores = {
         "version": __version__,
         "label": max(filter(None, labels.values()), key=LABELS.index, default=None),
@@ -292,6 +304,7 @@ def _result(
         "conditions": coverage_by_condition(windows, forecasts, builder),
         "portfolios": table,
         "news": studies,
+        "risk": None,
     }
     return Backtest(scores, equity, windows, forecasts)
 

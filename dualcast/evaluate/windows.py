@@ -291,7 +291,7 @@ def _name_faults(windows: Windows, context: int) -> None:
             if finding.fault is Fault.PRICE and finding.first >= position:
                 raise InputError(
                     f"{name} has a price of {track.close[finding.first]:g} at {track.when(finding.first)}, "
-                    "and returns need positive prices: remove that row, or set --end before it or --start after"
+                    "and returns need positive prices: remove that row, or move --start or --end past it"
                 )
             if finding.stop > start:
                 faults.append(f"{name}: {finding.text}")

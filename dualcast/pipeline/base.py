@@ -19,6 +19,7 @@ from dualcast.data import Panel, Prepared, Windows, future_notes, histories_at, 
 from dualcast.data.alignment import earlier_bars
 from dualcast.data.calendar.days import is_guess
 from dualcast.data.read.options import collected_notes
+from dualcast.data.walk import book_on_terms
 from dualcast.errors import CheckpointError, InputError
 from dualcast.forecaster import History, Provenance, check_levels, check_risk_levels, check_steps
 from dualcast.grammar import DECILES, MAX_HORIZON, MAX_PATHS, MIN_PATHS, PRECISIONS, ROLLING_QUANTILES
@@ -274,8 +275,9 @@ class Pipeline(ABC):
     ) -> pd.DataFrame:
         """`Forecast.risk` at every origin, beside the loss that followed. It takes the options of `rolling`.
 
-        With `last`, only the last so many origins are taken. The columns are item_id, origin, step, level,
-        var, es, volatility, loss, breach, timestamp and in_sample. `RollingRisk` prints and plots the table.
+        It also takes `base`, `nav`, `unpriced` and `proxies`, and `last`, which keeps only the last so many
+        origins. The columns are item_id, origin, step, level, var, es, volatility, loss, breach, timestamp
+        and in_sample. `RollingRisk` prints and plots the table.
         """
         rolling, parts = self.rolling_risk_parts(prices, weights, levels, steps, **options)
         return rolling.table(parts)
@@ -292,8 +294,9 @@ class Pipeline(ABC):
         self, prices: Any, weights: Any, levels: Any, steps: Any, *, last: int | None = None, **options: Any
     ) -> tuple[Rolling, Iterator[pd.DataFrame]]:
         levels, steps = check_risk_levels(levels), check_steps(steps, MAX_HORIZON)
+        book = book_on_terms(weights, options)
         rolling, run = self._rolling(prices, int(steps[-1]), [], **options)
-        return rolling, rolling.risks(run, weights, levels, steps, last)
+        return rolling, rolling.risks(run, book, levels, steps, last)
 
     def _rolling(
         self,

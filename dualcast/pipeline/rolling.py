@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dualcast.data import Panel, WindowBuilder, Windows, as_book, future_notes, joined_future, stamp_text
+from dualcast.data import Panel, WindowBuilder, Windows, future_notes, joined_future, stamp_text
 from dualcast.data.alignment import earlier_bars
+from dualcast.data.book import Book
 from dualcast.data.calendar.days import is_guess
 from dualcast.data.histories import Context
 from dualcast.data.origin import cut_at
-from dualcast.data.walk import Origins, Outcomes
+from dualcast.data.walk import BookOutcomes, Origins, Outcomes, positions_of
 from dualcast.display import progress_bar, terminal_frame, terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import AS_OF, Provenance
@@ -64,6 +65,7 @@ class Rolling:
         self._context, self._provenance, self._progress = context, provenance, progress
         self._span = start, end, every, self._builder.calendar
         self._outcomes = Outcomes(panel, self._builder.jumps == "adjust")
+        self._book_outcomes = BookOutcomes(self._outcomes)
         self._ids = pd.Index(panel.ids).array
         self._notes = {note: note for note in self._builder.notes()}
         self._reasons: dict[tuple[str, str], str] = {}
@@ -102,20 +104,19 @@ class Rolling:
         self._finish(None)
 
     def risks(
-        self, run: Run, weights: Any, levels: np.ndarray, steps: np.ndarray, last: int | None, **options: Any
+        self, run: Run, book: Book | None, levels: np.ndarray, steps: np.ndarray, last: int | None
     ) -> Iterator[pd.DataFrame]:
-        """`options` go with the weights. With `last`, only the last so many origins are taken."""
-        book = None if weights is None else as_book(weights, **options)
-        held = None if book is None else book.needs(self.panel.ids, {})
+        """With `last`, only the last so many origins are taken."""
+        held = None if book is None else positions_of(book, self.panel)
         origins = Origins.of(self.panel, *self._span, held)
-        each = self._risks(run, origins.last(last) if last else origins, book, levels, steps)
+        each = self._risks(run, origins if last is None else origins.last(last, held), book, levels, steps)
         while parts := list(islice(each, _RISKS_AT_ONCE)):
             columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
             yield self._risk_rows(columns)
         self._finish(None if book is None else PORTFOLIO)
 
     def _risks(
-        self, run: Run, origins: Origins, book: Any, levels: np.ndarray, steps: np.ndarray
+        self, run: Run, origins: Origins, book: Book | None, levels: np.ndarray, steps: np.ndarray
     ) -> Iterator[dict[str, np.ndarray]]:
         """Each origin is forecast alone, since joint paths take the windows of a call as one market."""
         panel, seen = self.panel, origins.firsts.copy()
@@ -143,9 +144,11 @@ class Rolling:
         returns = self._outcomes.returns(ends, rows)
         realised = self.panel.ticks[rows]
         if held := risk.portfolio:
-            returns = np.vstack([returns, held.exposures.returns(returns[held.exposures.rows])])
-            realised = np.vstack([realised, realised[held.exposures.rows].max(0)])
-            series, new = np.append(series, len(self.panel.ids)), np.append(new, True)
+            self._notes |= {_fault(note): note for note in held.notes}
+            outcome = self._book_outcomes.after(held.exposures, held.scenarios.periods.bars, series, ends)
+            series, new = np.append(series, len(self.panel.ids)), np.append(new, outcome is not None)
+            if outcome is not None:
+                returns, realised = np.vstack([returns, outcome[0]]), np.vstack([realised, outcome[1]])
         row, step, level = np.indices(risk.figures.shape[1:])[:, new].reshape(3, -1)
         return {
             "item_id": series[row],

@@ -88,6 +88,13 @@ def test_the_command_reports_and_resumes(tmp_path, monkeypatch, capsys, patch_ch
     out, first = capsys.readouterr().out, json.loads(Path("out/scores.json").read_text())["risk"]
     assert "Risk of the portfolio" in out and "Portfolio risk" in Path("out/report.html").read_text()
     assert first["origins"] == 6 and list(first["steps"]["5"]) == ["tiny", *METHODS]
+    days, card = pd.read_parquet("out/risk.parquet"), first["steps"]["5"]["tiny"]["levels"]["0.99"]
+    own = days.query("model == 'tiny' and step == 5 and level == 0.99").set_index("origin")
+    assert len(days) == 4 * 6 * 2 * 2 and own["breach"].sum() == card["breaches"]["count"]
+    assert [100 * own["var"].mean(), 100 * own["es"].mean()] == pytest.approx([card["var"], card["es"]])
+    growth = (PRICES.shift(-5) / PRICES - 1).loc[own.index]
+    assert own["loss"].tolist() == pytest.approx((-0.6 * growth["A"] - 0.4 * growth["B"]).tolist())
+    assert "Sharpe" not in out and "Portfolios hold" not in out
 
     calls, joint = [], Configured.joint
     monkeypatch.setattr(Configured, "joint", lambda *given: calls.append(1) or joint(*given))
@@ -95,6 +102,24 @@ def test_the_command_reports_and_resumes(tmp_path, monkeypatch, capsys, patch_ch
     assert json.loads(Path("out/scores.json").read_text())["risk"] == first
     Path("book.csv").write_text("id,weight\nA,10%\nB,90%\n")
     assert main(words) == 0 and len(calls) == 6
+
+
+def test_strategies_are_traded_beside_a_book_only_on_request(tmp_path):
+    options = {"windows": 4, "horizons": 1, "output": tmp_path}
+    traded = backtest(PRICES, [], weights=WEIGHTS, cost=5, **options)
+    assert traded.scores["portfolios"] and (tmp_path / "risk.parquet").exists()
+    assert backtest(PRICES, [], **options).risk is None and not (tmp_path / "risk.parquet").exists()
+
+
+def test_a_books_terms_reach_the_backtest():
+    prices = PRICES.assign(EURUSD=PRICES["B"] / PRICES["B"].iloc[0], GBPJPY=PRICES["C"][-30:]).drop(
+        columns="B"
+    )
+    book = pd.DataFrame({"symbol": ["A", "NEW"], "value": [500, 100], "currency": ["EUR", "USD"]})
+    options = {"base": "USD", "nav": 2000, "unpriced": "omit", "windows": 4, "horizons": 1, "steps": 1}
+    days = backtest(prices, [], weights=book, **options).risk.set_index("origin")
+    gains = 500 * prices["EURUSD"] / 2000 * (prices["A"] * prices["EURUSD"]).pct_change().shift(-1)
+    assert days["loss"].tolist() == pytest.approx((-gains[days.index]).tolist())
 
 
 def test_a_position_without_prices_is_an_error():
