@@ -208,3 +208,14 @@ def test_a_plain_frame_is_read_as_any_other(rows, width, typed):
     frame = pd.DataFrame(rows, columns=["symbol", "date", "timing", "kind"]).iloc[:, :width]
     frame = frame.assign(date=pd.to_datetime(frame["date"], format="ISO8601")) if typed else frame
     pd.testing.assert_frame_equal(as_events(frame), scan_events(frame).frame)
+
+
+def test_a_frame_is_read_again_only_once_it_has_changed(monkeypatch):
+    frame = pd.DataFrame({"Symbol": ["KO"], "Earnings Date": ["Apr 30, 2024"], "EPS": [0.72]})
+    first = as_events(frame)
+    first.loc[0, "item_id"] = "PEP"
+    with monkeypatch.context() as patch:
+        patch.setattr("dualcast.data.read.events.scan_events", None)
+        assert rows(as_events(frame.copy())) == [("KO", "2024-04-30", "unknown", "earnings")]
+    frame.loc[0, "Earnings Date"] = "May 1, 2024"
+    assert rows(as_events(frame))[0][1] == "2024-05-01"

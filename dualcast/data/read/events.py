@@ -34,6 +34,8 @@ TIMINGS = ["before_open", "after_close", "during", "unknown"]
 EARNINGS = "earnings"
 _USUAL_NAMES = {"symbol": "item_id", "ticker": "item_id", "date": "timestamp"}
 
+_LAST_READ: list[tuple[pd.DataFrame, str | None, Reading]] = []
+
 _ANNOUNCED = re.compile(
     r"(earnings?|report(ed|ing)?|announce(ment)?|event|release|meeting|actual|ann)(call|release)?"
     r"(date|day|datetime)(time|utc|et)?|rdq|anndats(act)?|(公告|披露|实际披露)(日期|时间)|(決算)?発表(予定)?日"
@@ -97,9 +99,20 @@ def as_events(data: Any, *, calendar: str | None = None, **options: Any) -> pd.D
         timings = getattr(data["timing"].dtype, "categories", None)
         if timings is not None and timings.tolist() == TIMINGS and data["timestamp"].dtype == "M8[us]":
             return data
-    if isinstance(data, pd.DataFrame) and not options and (typed := _typed_events(data)) is not None:
-        return typed
+    if isinstance(data, pd.DataFrame) and not options:
+        return _frame_reading(data, calendar).log().copy(deep=False)
     return scan_events(data, calendar=calendar, **options).log()
+
+
+def _frame_reading(data: pd.DataFrame, calendar: str | None) -> Reading:
+    """A loop of forecasts passes one table again and again, and reading it takes longer than they do."""
+    for earlier, market, reading in tuple(_LAST_READ):
+        if market == calendar and earlier.equals(data) and earlier.index.names == data.index.names:
+            return reading
+    typed = _typed_events(data)
+    reading = scan_events(data, calendar=calendar) if typed is None else Reading(typed, [])
+    _LAST_READ[:] = [(data.copy(), calendar, reading)]
+    return reading
 
 
 def _typed_events(data: pd.DataFrame) -> pd.DataFrame | None:
