@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dualcast.cli import rolling
+from dualcast.cli.given import add_given, apply_given
 from dualcast.cli.reading import (
     add_history_arguments,
     add_reading_arguments,
@@ -109,6 +110,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser, default_paths: str) ->
     add("--start", metavar="TIME", help="the first origin")
     add("--end", metavar="TIME", help="the last origin (default: the newest bar)")
     add("--every", type=int, metavar="N", help="take one origin in N (default: 1)")
+    add_given(parser)
     add_history_arguments(parser)
     add_reading_arguments(parser)
 
@@ -164,6 +166,8 @@ def read_inputs(
         raise InputError("--end and --every need --start; for one forecast from an earlier bar, use --origin")
     if args.start is not None and args.origin is not None:
         raise InputError("--origin gives one origin, and --start many; --end names the last of those")
+    if args.start is not None and args.given:
+        raise InputError("--given supposes a move from one origin, so it does not go with --start")
     if args.output is not None:
         check_output(args.output)
     if args.plot is not None:
@@ -200,7 +204,7 @@ def make_forecast(
     forecast.failures.update(inputs.unpriced)
     for item_id, reason in forecast.failures.items():
         log.warning("not forecast: %s: %s", terminal_text(item_id), reason)
-    return forecast, SOME_FAILED if forecast.failures else 0
+    return apply_given(forecast, args), SOME_FAILED if forecast.failures else 0
 
 
 def deliver(args: argparse.Namespace, result: Forecast | Risk) -> None:

@@ -95,10 +95,10 @@ class Periods(NamedTuple):
 
 
 def holding_periods(
-    held: Windows, steps: Sequence[int] | np.ndarray, cohorts: Sequence[Cohort] | None = None
+    held: Windows, steps: Sequence[int] | np.ndarray, cohort: Cohort | None = None
 ) -> Periods:
     """For some rising steps, counted from 1. Positions that cannot share a scenario are refused."""
-    timings, steps = sole_cohort(held, cohorts or cohorts_of(held)).timings, np.asarray(steps)
+    timings, steps = (cohort or sole_cohort(held)).timings, np.asarray(steps)
     latest, count = max(timings, key=lambda own: own.origin), int(steps[-1])
     while True:
         coming = [own.coming(count) for own in timings]
@@ -115,8 +115,8 @@ def holding_periods(
     return Periods(stamps[0], stamps[1:], bars, missing)
 
 
-def sole_cohort(held: Windows, cohorts: Sequence[Cohort]) -> Cohort:
-    if strays := strays_of(held, cohorts, np.arange(len(held))):
+def sole_cohort(held: Windows) -> Cohort:
+    if strays := strays_of(held, cohorts := cohorts_of(held), np.arange(len(held))):
         raise InputError(
             f"these positions cannot be aligned with the others: {named_reasons(strays)}. Give all the same "
             "bar size, and an --origin at which all have a price"
@@ -137,19 +137,27 @@ def closing_ticks(cohort: Cohort, bars: int) -> np.ndarray:
     return ticks
 
 
-def shared_closes(windows: Windows, cohort: Cohort) -> np.ndarray:
-    """[series, bar] at the last stamps that all markets share, with halts carried. NaN before the first."""
+def shared_returns(windows: Windows, cohort: Cohort, skipped: np.ndarray | None = None) -> np.ndarray:
+    """Log returns [series, bar] between the last stamps that all markets share. NaN before a series' first.
+
+    A halted series keeps its price. A bar is dropped from all if it holds a return that is `skipped`, which
+    has a column for each series' own last DEPENDENCE_BARS.
+    """
     markets = defaultdict(list)
     for timing in cohort.timings:
         markets[timing.market].append(timing.ends)
     ends = reduce(np.intersect1d, (reduce(np.union1d, own) for own in markets.values()))
     ends = ends[ends <= min(timing.origin for timing in cohort.timings)]
-    closes = np.empty((len(windows), len(ends)))
+    closes, skips = np.full((len(windows), len(ends)), np.nan), np.zeros(len(ends))
     for timing in cohort.timings:
         seen = timing.ends.searchsorted(ends, "right")
-        own = windows.close[windows.ends[timing.rows, None] - 1 - len(timing.ends) + seen.clip(1)]
-        closes[timing.rows] = np.where(seen > 0, own, np.nan)
-    return closes
+        ages = len(timing.ends) - seen.clip(1)
+        closes[timing.rows] = np.where(
+            seen > 0, windows.close[windows.ends[timing.rows, None] - 1 - ages], np.nan
+        )
+        if skipped is not None:
+            skips += np.append(0, skipped[timing.rows].sum(0).cumsum())[-1 - ages]
+    return np.diff(np.log(closes))[:, np.diff(skips) == 0]
 
 
 def earlier_bars(windows: Windows, panel: Panel) -> Panel | None:

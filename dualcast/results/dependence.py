@@ -43,6 +43,8 @@ class Dependence(NamedTuple):
 
 def dependence_of(histories: Windows, cohort: Cohort, config: SeasonalityConfig | None = None) -> Dependence:
     """For the cohort's rows, in their order."""
+    if len(cohort.rows) == 1:
+        return Dependence(np.ones((1, 1), np.float32), *np.zeros((4, 1), np.intp))
     with ONE_BLAS_THREAD:  # More would round differently, and so swap the ranks of some paths.
         return _fitted(_Pairs(histories, cohort, config))
 

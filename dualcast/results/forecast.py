@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -16,10 +16,13 @@ from pandas.api.internals import create_dataframe_from_blocks
 
 from dualcast.data import Panel, Windows, joined_future, stamp_text
 from dualcast.data.as_of import moment_text
+from dualcast.data.ids import Universe
 from dualcast.display import terminal_table, terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import check_steps
 from dualcast.grammar import RISK_LEVELS
+from dualcast.ops.dynamics import sorted_quantiles
+from dualcast.results.conditioning import Given
 from dualcast.results.joint import Joint, PathSource, prices_from, simple_returns
 from dualcast.results.revision import Revision
 from dualcast.results.saving import PATH_SUFFIXES, check_output, write_parts, write_table
@@ -30,7 +33,7 @@ if TYPE_CHECKING:
     from dualcast.results.risk import Risk
 
 _TEXT = pd.StringDtype("pyarrow", np.nan)
-_MOST_REVISIONS = 5
+_MOST_REVISIONS = _MOST_CONDITIONS = 5
 _ROWS_AT_ONCE = 2**20
 
 
@@ -58,6 +61,8 @@ class Forecast:
     seed: int = 0
     earlier: Panel | None = None
     """Closes before the histories, from which only the series' dependence is taken."""
+    conditions: tuple[Given, ...] = ()
+    """The moves that `given` has supposed."""
 
     @property
     def item_ids(self) -> list[str]:
@@ -88,7 +93,7 @@ class Forecast:
 
     @cached_property
     def _joint(self) -> Joint:
-        return Joint(self.histories, self.source, self.horizon, self.seed, self.earlier)
+        return Joint(self.histories, self.source, self.horizon, self.seed, self.earlier, self.conditions)
 
     @cached_property
     def _timestamps(self) -> pd.Index:
@@ -192,21 +197,72 @@ class Forecast:
 
     def touch(self, prices: Mapping[str, float]) -> pd.Series:
         """For each id, the chance that a close within the horizon reaches that price, from above or below."""
-        if not isinstance(prices, Mapping | pd.Series):
-            raise InputError(
-                f"touch takes a price for each id, like {{'KO': 60}}; got a {type(prices).__name__}"
-            )
-        position, chances = {item_id: at for at, item_id in enumerate(self.item_ids)}, {}
-        for item_id, price in prices.items():
-            if item_id not in position:
-                reason = self.failures.get(item_id, "the forecast's series are in its `item_ids`")
-                raise InputError(f"{terminal_text(item_id)} has no forecast: {reason}")
-            if not (isinstance(price, Real) and 0 < float(price) < np.inf):
-                raise InputError(f"the price for {terminal_text(item_id)} must be above 0; got {price!r}")
-            target = np.log(float(price) / self._joint.last_close[position[item_id]])
-            beyond = np.sign(target) * (self._joint.whole[position[item_id]] - target) >= 0
+        chances = {}
+        for item_id, row, price in self._numbers(
+            prices, "price", 0, "touch takes a price for each id, like {'KO': 60}"
+        ):
+            target = np.log(price / self._joint.last_close[row])
+            beyond = np.sign(target) * (self._joint.whole[row] - target) >= 0
             chances[item_id] = beyond.any(0).mean()
         return pd.Series(chances, name="touch", dtype=np.float64).rename_axis("item_id")
+
+    def given(self, returns: Mapping[str, float], step: int = 1) -> Forecast:
+        """This forecast, if some series' simple returns up to `step` are these: -0.1 is a fall of 10%.
+
+        The moves may lie far outside the paths. Its quantiles, paths and risk are all conditional.
+        """
+        if self.band is None:
+            raise InputError("a greedy forecast has one path, so it cannot be conditioned")
+        (step,), usage = (
+            check_steps([step], self.horizon).tolist(),
+            "given takes a return for each id, like {'SPY': -0.1}",
+        )
+        known = {own[:2]: own for own in self.conditions}
+        for _, row, move in self._numbers(returns, "return", -1, usage):
+            known[row, step] = Given(row, step, float(np.log1p(move)))
+        if not known:
+            return self
+        joint = replace(self._joint, conditions=(conditions := tuple(sorted(known.values()))))
+        levels = np.array([*self.levels, 0.1, 0.9, 0.5])
+        quantiles = np.stack([sorted_quantiles(np.sort(own), levels) for own in joint.whole])
+        quantiles = prices_from(joint.last_close, quantiles)
+        forecast = replace(
+            self,
+            quantiles=quantiles[..., :-3],
+            median=quantiles[..., -1],
+            rise=(joint.whole[:, -1] > 0).mean(-1),
+            band=quantiles[:, -1, -3:-1],
+            notes=list(self.notes),
+            conditions=conditions,
+        )
+        vars(forecast)["_joint"] = joint
+        return forecast
+
+    @property
+    def supposed(self) -> str:
+        """A line on the moves that were `given`, or an empty one."""
+        moves = [
+            f"{terminal_text(self.histories.item_ids[row], 30)} {np.expm1(move):+.2%} by step {step}"
+            for row, step, move in self.conditions[:_MOST_CONDITIONS]
+        ]
+        more = len(self.conditions) - len(moves)
+        return f"Given {', '.join(moves)}{f' and {more:,} more' * bool(more)}" if moves else ""
+
+    def _numbers(self, by_id: Any, name: str, floor: float, usage: str) -> list[tuple[str, int, float]]:
+        """Each id, its row and its number, which must lie above `floor`."""
+        if not isinstance(by_id, Mapping | pd.Series):
+            raise InputError(f"{usage}; got a {type(by_id).__name__}")
+        universe, found = Universe(self.item_ids), []
+        for item_id, number in by_id.items():
+            if (row := universe.find(str(item_id))) is None:
+                reason = self.failures.get(item_id, "the forecast's series are in its `item_ids`")
+                raise InputError(f"{terminal_text(item_id)} has no forecast: {reason}")
+            if not (isinstance(number, Real) and floor < float(number) < np.inf):
+                raise InputError(
+                    f"the {name} for {terminal_text(item_id)} must be above {floor}; got {number!r}"
+                )
+            found.append((item_id, row, float(number)))
+        return found
 
     def summary(self, most: int = 40) -> str:
         """A line for each of the first `most` series, on where it may be at the last step."""
@@ -223,7 +279,7 @@ class Forecast:
             if self.band is not None and self.rise is not None:
                 row += [" to ".join(_price(edge, close) for edge in self.band[at]), f"{self.rise[at]:.0%}"]
             rows.append([cell or "" for cell in row])
-        lines = terminal_table(rows)
+        lines = [self.supposed] * bool(self.conditions) + terminal_table(rows)
         if len(self.histories) > most:
             lines.append(f"... and {len(self.histories) - most:,} more series")
         if later := sorted(

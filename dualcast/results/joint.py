@@ -11,12 +11,13 @@ from typing import Protocol
 
 import numpy as np
 
-from dualcast.data.alignment import Cohort, closing_ticks, cohorts_of, lengthened, strays_of
+from dualcast.data.alignment import Cohort, closing_ticks, cohorts_of, lengthened, shared_returns, strays_of
 from dualcast.data.panel import Panel, Windows
 from dualcast.display import named_reasons
 from dualcast.features.seasonality import bar_scales, own_event_factors
 from dualcast.grammar import MAX_HORIZON
 from dualcast.ops.forecast import Marginals
+from dualcast.results.conditioning import Given, condition, widening_share
 from dualcast.results.dependence import Dependence, dependence_of
 from dualcast.results.market import Margins, blocks_of, join, threads
 from dualcast.seasonality_config import SeasonalityConfig
@@ -55,6 +56,7 @@ class Joint:
     seed: int
     earlier: Panel | None
     """As `earlier_bars` gives them."""
+    conditions: tuple[Given, ...] = ()
 
     @cached_property
     def pasts(self) -> Windows:
@@ -91,12 +93,32 @@ class Joint:
 
     def at(self, steps: Sequence[int] | np.ndarray, *, together: bool = True) -> np.ndarray:
         """[series, step, path] at some rising steps. Unless `together`, the paths are in no useful order."""
-        wanted, source, every = np.asarray(steps, np.int64), self.source, np.arange(len(self.histories))
+        wanted = np.asarray(steps, np.int64)
         if "whole" in vars(self):
             return self.whole[:, wanted - 1]
-        if not together:
-            vars(self)["_sorted"] = wanted, *(own := self._own(every, wanted))
-            return own[0]
+        if self.conditions:
+            return self._conditional(wanted)
+        if together:
+            return self._joined(wanted)
+        # A book's scenarios, which are usually asked for next, start from these.
+        vars(self)["_sorted"] = wanted, *(own := self._own(np.arange(len(self.histories)), wanted))
+        return own[0]
+
+    def _conditional(self, wanted: np.ndarray) -> np.ndarray:
+        given, steps, returns = map(np.array, zip(*self.conditions, strict=True))
+        values = self._joined(columns := np.union1d(wanted, steps))
+        places = given, columns.searchsorted(steps)
+        for cohort in self.cohorts:
+            if (among := np.isin(given, rows := cohort.rows)).any():
+                past, own = shared_returns(self.pasts, cohort)[rows], values[rows]
+                share = widening_share(past, rows.searchsorted(given[among]))
+                condition(own, values[places][among], returns[among], share)
+                values[rows] = own
+        values[places] = returns[:, None]
+        return values if len(columns) == len(wanted) else values[:, columns.searchsorted(wanted)]
+
+    def _joined(self, wanted: np.ndarray) -> np.ndarray:
+        source, every = self.source, np.arange(len(self.histories))
         if len(every) == 1:
             return source.marginals(slice(0, 1), wanted, source.number).paths(wanted)
         margins = self.margins(every, np.tile(wanted, (len(every), 1)))

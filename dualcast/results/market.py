@@ -45,6 +45,17 @@ class Margins(NamedTuple):
     persistence: np.ndarray
     """[series]"""
 
+    @property
+    def usual_shares(self) -> np.ndarray:
+        """[series, column]: the share of the variance that the series would have without its own events."""
+        whole, usual = (np.square(own).cumsum(1) for own in (self.sizes, self.sizes / self.events))
+        return np.take_along_axis(usual / whole, self.bars - 1, 1)
+
+    def without_events(self) -> "Margins":
+        narrowing, centres = np.sqrt(self.usual_shares)[..., None], self.values.mean(-1, keepdims=True)
+        values = np.where(narrowing < 1, centres + (self.values - centres) * narrowing, self.values)
+        return self._replace(values=values, sizes=self.sizes / self.events, events=np.ones_like(self.events))
+
 
 def join(
     margins: Margins, rows: np.ndarray, dependence: Dependence, ticks: np.ndarray, seed: tuple[int, int]
@@ -164,7 +175,7 @@ def _factor_shocks(
     late = np.zeros((len(hours), factors, paths), np.float32)
     for step in count(0 if hours.any() else 1):
         # The largest factor takes evenly spread values, and the scale is drawn given those.
-        leading = random.permutation(_student_quantiles(_DEGREES, paths))
+        leading = random.permutation(student_quantiles(_DEGREES, paths))
         mixing = (_DEGREES + leading**2) / random.chisquare(_DEGREES + 1, paths)
         scale = np.sqrt(variance * mixing / np.mean(variance * mixing))
         shocks = random.standard_normal((factors, paths), np.float32)
@@ -198,7 +209,7 @@ def _balanced(shocks: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(maxsize=4)
-def _student_quantiles(degrees: float, paths: int) -> np.ndarray:
+def student_quantiles(degrees: float, paths: int) -> np.ndarray:
     from scipy.special import stdtrit
 
     return stdtrit(degrees, (np.arange(paths) + 0.5) / paths)

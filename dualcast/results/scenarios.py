@@ -5,11 +5,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualcast.data.alignment import Periods, closing_ticks, cohorts_of, holding_periods
+from dualcast.data.alignment import (
+    DEPENDENCE_BARS,
+    Cohort,
+    Periods,
+    closing_ticks,
+    holding_periods,
+    shared_returns,
+    sole_cohort,
+)
+from dualcast.data.panel import Windows
 from dualcast.display import named_reasons
+from dualcast.errors import InputError
+from dualcast.features.seasonality import event_returns
+from dualcast.ops.backends import ONE_BLAS_THREAD
+from dualcast.results.anchor import Anchor, Exposure
+from dualcast.results.conditioning import Given, catch_up, condition, widening_share
 from dualcast.results.dependence import dependence_of
 from dualcast.results.joint import Joint, simple_returns
-from dualcast.results.market import join
+from dualcast.results.market import Margins, join
+
+_LARGE = 0.05  # A position's share of the sum of their risks.
 
 
 class Scenarios(NamedTuple):
@@ -28,27 +44,90 @@ def book_scenarios(
     dependence_from: Joint | None = None,
     events: bool = True,
 ) -> Scenarios:
-    names = [joint.histories.item_ids[row] for row in rows]
-    order = np.array(sorted(range(len(rows)), key=names.__getitem__))
-    rows, back = np.asarray(rows)[order], order.argsort()
-    held = joint.pasts.take(rows)
-    cohorts = cohorts_of(held)
-    periods = holding_periods(held, steps, cohorts)
-    margins = joint.margins(rows, periods.bars)
-    if len(rows) > 1 and joint.source.number > 1:
-        dependence = dependence_of(held, cohorts[0], joint.source.seasonality)
-        ticks = closing_ticks(cohorts[0], int(periods.bars.max()))
-        join(margins, np.arange(len(rows)), dependence, ticks, (joint.seed, 0))
+    """For some distinct rows at some rising steps. No other series counts, unless its move was given.
+
+    The returns are anchored for these weights, so another book needs another call. `dependence_from` lends
+    its past in place of the joint's own. Without `events`, what the series' own events add is left out.
+    """
+    item_ids, steps, given = joint.histories.item_ids, np.asarray(steps), joint.conditions
+    # In the order of their ids, so that the order of a file changes nothing.
+    series = sorted({*np.asarray(rows).tolist(), *(own.row for own in given)}, key=item_ids.__getitem__)
+    place = {row: at for at, row in enumerate(series)}
+    held, pasts = np.array([place[row] for row in rows]), joint.pasts.take(series)
+    cohort, ordered = sole_cohort(pasts), np.sort(held)
+    periods = holding_periods(pasts.take(ordered), steps) if given else holding_periods(pasts, steps, cohort)
+
+    # Further columns hold the steps at which moves were given.
+    further = np.unique(np.array([own.step for own in given], np.int64))
+    bars, amounts = np.tile(np.append(steps, further), (len(series), 1)), np.zeros(len(series))
+    bars[ordered, : len(steps)], amounts[held] = periods.bars, weights
+    margins = joint.margins(np.array(series), bars)
+    margins = margins if events else margins.without_events()
+    lender = pasts if dependence_from is None else _lent(dependence_from, pasts.item_ids)
+    book = _Book(pasts, cohort, lender, cohort if lender is pasts else sole_cohort(lender), joint)
+    with ONE_BLAS_THREAD:
+        returns = book.returns(
+            margins, amounts, steps, sorted(own._replace(row=place[own.row]) for own in given)
+        )
+
+    back = ordered.searchsorted(held)
     periods = periods._replace(bars=periods.bars[back], missing=periods.missing[back])
     late = {
-        name: f"{count} bar{'s' * (count > 1)}"
-        for name, count in zip(names, periods.missing.tolist(), strict=True)
+        item_ids[row]: f"{count} bar{'s' * (count > 1)}"
+        for row, count in zip(rows, periods.missing.tolist(), strict=True)
         if count
     }
-    notes = [
-        f"these late positions are carried forward, with the risk of what they lack: {named_reasons(late)}"
-    ] * bool(late)
-    return Scenarios(simple_returns(margins.values[back]), periods, notes)
+    note = f"these late positions are carried forward, with the risk of what they lack: {named_reasons(late)}"
+    in_order = np.array_equal(held, np.arange(len(series)))
+    return Scenarios(returns if in_order else returns[held], periods, [note] * bool(late))
+
+
+class _Book(NamedTuple):
+    """The series that count, and the past from which their dependence is taken: usually their own."""
+
+    pasts: Windows
+    cohort: Cohort
+    lender: Windows
+    lenders: Cohort
+    joint: Joint
+
+    def returns(
+        self, margins: Margins, weights: np.ndarray, steps: np.ndarray, given: list[Given]
+    ) -> np.ndarray:
+        values, wanted, config = margins.values, slice(0, len(steps)), self.joint.source.seasonality
+        if values.shape[-1] == 1:
+            return simple_returns(values)
+        dependence = dependence_of(self.lender, self.lenders, config)
+        exposure = Exposure.of(values[:, wanted], weights, margins.usual_shares[:, wanted], dependence.twins)
+        ticks = closing_ticks(self.cohort, int(margins.bars.max()))
+        join(margins, np.arange(len(values)), dependence, ticks, (self.joint.seed, 0))
+
+        bar = weights * margins.sizes[:, 0] / margins.events[:, 0]
+        shifts, known = catch_up(self.pasts, self.cohort, dependence, bar, config)
+        values += shifts.astype(np.float32)[:, None, None]
+        returns, past = simple_returns(values[:, wanted]), self._past(exposure)
+        anchor = Anchor.of(weights, past, steps, np.tensordot(weights, returns, 1), exposure, known)
+        if given:
+            rows, by, moves = map(np.array, zip(*given, strict=True))
+            which, columns = (fixed := margins.bars[rows] == by[:, None]).nonzero()
+            condition(values, values[rows, fixed.argmax(1)], moves, widening_share(past, rows))
+            values[rows[which], columns] = moves[which, None]
+            returns = simple_returns(values[:, wanted])
+        anchor.apply(returns)
+        return returns
+
+    def _past(self, exposure: Exposure) -> np.ndarray:
+        """Without the events of large positions, which say nothing about ordinary bars."""
+        sizes = np.abs(exposure.usual[:, 0])
+        events = event_returns(self.lender, DEPENDENCE_BARS, 0, self.joint.source.seasonality)
+        return shared_returns(self.lender, self.lenders, events & (sizes > _LARGE * sizes.sum())[:, None])
+
+
+def _lent(joint: Joint, item_ids: list[str]) -> Windows:
+    place = {item_id: at for at, item_id in enumerate(joint.histories.item_ids)}
+    if absent := {item_id: "it has no forecast" for item_id in item_ids if item_id not in place}:
+        raise InputError(f"the other forecast lacks some positions: {named_reasons(absent)}")
+    return joint.pasts.take([place[item_id] for item_id in item_ids])
 
 
 def parts_at(parts: np.ndarray, totals: np.ndarray) -> np.ndarray:

@@ -1,0 +1,144 @@
+"""A book's scenarios, anchored to the history that today's weights would have had.
+
+That history shows at once when correlations rise, and shows a spread revert. It gives only the share of the
+positions' risk that does not cancel, and the book's skew. The risk itself stays that of the model, with its
+news. So a book of one position keeps its own figure, and no model has to run again.
+A *size* is a mean absolute deviation, which a few wild paths move less than they move a variance.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from dualcast.results.market import student_quantiles
+
+_RECENT, _LONG = 10.0, 250.0  # Half-lives in bars. 5 to 15 score much the same for the first.
+_LEVERAGE = 0.4  # A fall counts this much more, and a rise this much less.
+_TRUST, _FURTHEST = 0.7, 0.25
+"""The history's share of the log size. A gap beyond the second, as for a spread, is closed in full."""
+_LONGEST, _CHANCE = 20, 0.05
+"""Reversion is measured over up to so many bars, and a log ratio counts only beyond the second."""
+_DEGREES, _SKEW, _MOST_SKEW = 6.0, 0.5, 0.2
+"""Of the Student's t that replaces the paths' noisy tails, and the share of past skew that it takes."""
+_COMPOUNDING = 0.15  # A size at which compounding shapes the returns, so that the paths' own shape is kept.
+_MEASURED = 512
+
+
+class Exposure(NamedTuple):
+    """What a book stands to gain or lose on each position: sizes [position, step], times the weights."""
+
+    usual: np.ndarray
+    events: np.ndarray
+    """[step]: the square of the size that the positions' own events add to the book."""
+
+    @classmethod
+    def of(
+        cls, ordered: np.ndarray, weights: np.ndarray, usual_shares: np.ndarray, twins: np.ndarray
+    ) -> Self:
+        """From each position's sorted log returns [position, step, path]. Twins share their events."""
+        stride = max(ordered.shape[-1] // _MEASURED, 1)
+        sizes = weights[:, None] * _size(np.expm1(ordered[..., stride // 2 :: stride].clip(max=50)))
+        events = np.zeros(sizes.shape)
+        np.add.at(events, twins, sizes * np.sqrt(1 - usual_shares.clip(max=1)))
+        return cls(sizes * np.sqrt(usual_shares), np.square(events).sum(0))
+
+
+class Anchor(NamedTuple):
+    weights: np.ndarray
+    scales: np.ndarray
+    """[step]: the factor on the book's size."""
+    smoothing: np.ndarray
+    """[step]: how far its shape is replaced by a skewed Student's t."""
+    skew: float
+
+    @classmethod
+    def of(
+        cls,
+        weights: np.ndarray,
+        past: np.ndarray,
+        steps: np.ndarray,
+        totals: np.ndarray,
+        exposure: Exposure,
+        known: float,
+    ) -> Self:
+        """From past log returns [position, bar] and the book's simulated returns [step, path].
+
+        `known` is the part of its squared size that closes elsewhere have already settled.
+        """
+        past, sizes = np.expm1(np.nan_to_num(past)), _size(totals).clip(1e-100)
+        gross = np.abs(exposure.usual).sum(0).clip(1e-100)
+        usual = np.sqrt(np.maximum(sizes**2 - exposure.events, 1e-4 * sizes**2))
+        # Nothing can cancel in a book that is one position, and all may in one of two equal ones.
+        breadth = (2 - 2 * np.square(exposure.usual / gross).sum(0)).clip(0, 1) * (past.shape[1] > _RECENT)
+        gaps = np.log(gross * [_undiversified(weights, past, step) for step in steps.tolist()] / usual)
+        usual *= np.exp(breadth * (_TRUST * gaps + (1 - _TRUST) * _beyond(gaps, _FURTHEST)))
+        wanted = np.sqrt(np.maximum(usual**2 - known, usual**2 / 4) + exposure.events)
+        fading = np.exp(-np.square(sizes / np.abs(weights).sum().clip(1e-100) / _COMPOUNDING))
+        smoothing = breadth * fading * usual**2 / (usual**2 + exposure.events)
+        return cls(weights, wanted / sizes, smoothing, _skew(weights @ past))
+
+    def apply(self, returns: np.ndarray) -> None:
+        """Move each position's simple returns [position, step, path] by its regression on the book's."""
+        shape = _shape(returns.shape[-1], self.skew)
+        for own, scale, smoothing in zip(returns.swapaxes(0, 1), self.scales, self.smoothing, strict=True):
+            total = self.weights @ own
+            total -= total.mean()
+            if (size := np.abs(total).mean()) < 1e-12:  # A perfect hedge, or moves that were all given.
+                continue
+            change = (scale * (1 - smoothing) - 1) * total
+            change[total.argsort()] += scale * smoothing * size * shape
+            for row, slope in zip(own, own @ total / (total @ total), strict=True):
+                row += slope * change
+
+
+def _size(returns: np.ndarray) -> np.ndarray:
+    return np.abs(returns - returns.mean(-1, keepdims=True)).mean(-1, dtype=np.float64)
+
+
+def _beyond(values: np.ndarray, limit: float) -> np.ndarray:
+    return values - np.clip(values, -limit, limit)
+
+
+def _undiversified(weights: np.ndarray, past: np.ndarray, step: int) -> float:
+    """The book's volatility over the sum of its positions', as it is now, over so many bars."""
+
+    def ratio(returns: np.ndarray, half_life: float, leverage: float = 0.0) -> float:
+        fading, book = 0.5 ** (np.arange(returns.shape[1])[::-1] / half_life), weights @ returns
+        net = weights.sum() / max(np.abs(weights).sum(), 1e-100)
+        whole = (book * (book - leverage * net * np.abs(book))) @ fading
+        parts = (returns * (returns - leverage * np.abs(returns))) @ fading
+        return float((np.sqrt(whole) + 1e-18) / (np.abs(weights) @ np.sqrt(parts) + 1e-18))
+
+    now, bars = ratio(past, max(_RECENT, step), _LEVERAGE), min(step, _LONGEST, past.shape[1] // _LONGEST)
+    if bars <= 1:
+        return now
+    levels = past.cumsum(1)
+    reversion = np.log(ratio(levels[:, bars:] - levels[:, :-bars], _LONG) / ratio(past, _LONG))
+    return min(now * float(np.exp(_beyond(reversion, _CHANCE))), 1)
+
+
+def _skew(book: np.ndarray) -> float:
+    """Of its returns in units of the volatility before each. A short history counts for less."""
+    ages, first = np.arange(len(book)), int(2 * _RECENT)
+    if len(book) <= first:
+        return 0.0
+    fading = 0.5 ** (ages / first)
+    variances = np.convolve(book**2, fading)[: len(book)] / fading.cumsum()
+    shocks = (book[first:] / np.sqrt(variances[first - 1 : -1] + 1e-24)).clip(-5, 5)
+    weights = 0.5 ** (ages[: len(shocks)][::-1] / _LONG)
+    shocks -= np.average(shocks, weights=weights)
+    skew = weights @ (shocks * np.abs(shocks)) / (weights @ shocks**2 + first)
+    return float(np.clip(_SKEW * skew, -_MOST_SKEW, _MOST_SKEW))
+
+
+def _shape(paths: int, skew: float) -> np.ndarray:
+    """Rising values of mean 0 and size about 1."""
+    even, tilt = _shapes(paths)
+    return even + skew * tilt
+
+
+@lru_cache(maxsize=4)
+def _shapes(paths: int) -> tuple[np.ndarray, np.ndarray]:
+    even, squares = student_quantiles(_DEGREES, paths), student_quantiles(np.inf, paths) ** 2
+    return even / np.abs(even).mean(), squares - squares.mean()

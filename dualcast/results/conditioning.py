@@ -1,0 +1,124 @@
+"""Some returns given others: moves that a user supposes, and moves that later markets have already made."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dualcast.data.alignment import Cohort
+from dualcast.data.panel import Windows
+from dualcast.features.seasonality import event_returns
+from dualcast.results.dependence import Dependence
+from dualcast.results.market import blocks_of
+from dualcast.seasonality_config import SeasonalityConfig
+
+_RIDGE = 0.01  # Of a series' variance, at least, is its own. So near copies may be given different moves.
+_BARS_A_CONDITION = 8
+_EVIDENCE = 2.5  # Standard errors from which large moves are believed to widen the other series.
+
+
+class Given(NamedTuple):
+    """One series' supposed move."""
+
+    row: int
+    step: int
+    log_return: float
+
+
+def condition(values: np.ndarray, drawn: np.ndarray, wanted: np.ndarray, sensitivity: float) -> None:
+    """Move `values` [series, column, path] to where they would be if `drawn` [given, path] were `wanted`.
+
+    Every path keeps its residual from a regression on the given returns, so those may lie far outside the
+    paths. The residuals widen with the size of the move, by the `sensitivity` of `widening_share`.
+    """
+    means, spreads = drawn.mean(1, dtype=np.float64), drawn.std(1, dtype=np.float64)
+    # A price that never moves tells nothing about the others.
+    units = np.divide(1, spreads, out=np.zeros_like(spreads), where=spreads > 1e-7)
+    shocks, target = (drawn - means[:, None]) * units[:, None], (wanted - means) * units
+    precision = _precision(shocks)
+    widening = np.sqrt(1 + sensitivity * (target @ precision @ target / len(target) - 1))
+    for block in blocks_of(values):
+        centres = values[block].mean(-1, dtype=np.float64, keepdims=True)
+        centred = values[block] - centres
+        slopes = centred @ shocks.T @ precision / shocks.shape[1]
+        values[block] = centres + (slopes @ target)[..., None] + widening * (centred - slopes @ shocks)
+
+
+def widening_share(past: np.ndarray, given: np.ndarray) -> float:
+    """The share of the others' residual variance that grew with the given series' squared moves.
+
+    From `past` returns [series, bar]. It is 0 in a normal market, and 1 / (degrees - 1) for Student's t.
+    """
+    given = np.unique(given)
+    returns = past[:, ~np.isnan(past[given]).any(0)]
+    if len(given) == len(returns) or returns.shape[1] < _BARS_A_CONDITION * (len(given) + 3):
+        return 0.0
+    known, returns = ~np.isnan(returns), np.nan_to_num(returns)
+    returns /= np.sqrt(np.square(returns).sum(1, keepdims=True) / known.sum(1, keepdims=True).clip(1) + 1e-24)
+    shocks, others, known = returns[given], np.delete(returns, given, 0), np.delete(known, given, 0)
+    solved = _precision(shocks) @ shocks
+    squares = np.square(others - others @ solved.T @ shocks / shocks.shape[1]) * known
+    squares /= squares.sum(1, keepdims=True) / known.sum(1, keepdims=True).clip(1) + 1e-24
+    energy, distances = squares.sum(0) / known.sum(0).clip(1), (solved * shocks).mean(0)
+    # Ranks keep one wild day from deciding.
+    ranks = distances.argsort().argsort() - (len(distances) - 1) / 2
+    terms = ranks * (energy - energy.mean())
+    if terms.sum() <= _EVIDENCE * np.sqrt(terms @ terms):
+        return 0.0
+    return float(min(terms.sum() / (ranks @ distances), 0.5))
+
+
+def _precision(shocks: np.ndarray) -> np.ndarray:
+    """The inverse correlations of standardised `shocks` [series, sample]."""
+    count, samples = shocks.shape
+    correlations = shocks @ shocks.T / samples * (1 - _RIDGE) * samples / (samples + count)
+    np.fill_diagonal(correlations, 1)
+    return np.linalg.inv(correlations)
+
+
+def catch_up(
+    held: Windows,
+    cohort: Cohort,
+    dependence: Dependence,
+    exposures: np.ndarray,
+    config: SeasonalityConfig | None,
+) -> tuple[np.ndarray, float]:
+    """What the bars that ended after a series' last close imply for it: its expected log return [series].
+
+    That covers a market which closes earlier, one on holiday, and a bar that is late. The second result is
+    what this takes from the squared size of a book, whose `exposures` are its positions' sizes over a bar.
+    """
+    timings, hours, loadings = cohort.timings, dependence.earliness, dependence.loadings.astype(np.float64)
+    shifts, explained, earliest = np.zeros(len(held)), 0.0, min(timing.origin for timing in timings)
+    if not hours.any() and all(timing.origin == earliest for timing in timings):
+        return shifts, explained
+    ticks = np.unique(np.concatenate([timing.ends[timing.ends >= earliest] for timing in timings]))
+    moves, spans = np.full((2, len(held), len(ticks)), np.nan)
+    usual, seen = np.empty((2, len(held)))
+    events = event_returns(held, len(ticks), 0, config)
+    for timing in timings:
+        rows, count = np.array(timing.rows), min((timing.ends >= earliest).sum(), len(timing.ends) - 1)
+        returns = np.diff(np.log(held.close[held.ends[rows, None] + np.arange(-len(timing.ends), 0)]))
+        places = ticks.searchsorted(timing.ends[-count:])
+        usual[rows], seen[rows] = returns.std(1) + 1e-12, places[-1] - hours[rows]
+        # An earnings move is the company's own.
+        recent = np.where(events[rows, -count:], np.nan, returns[:, -count:])
+        moves[rows[:, None], places] = recent / usual[rows, None]
+        spans[rows[:, None], places] = np.diff(places, prepend=-1)
+
+    cutoffs, groups = np.unique(seen, return_inverse=True)
+    members = groups == np.arange(len(cutoffs))[:, None]
+    for tick in range(len(ticks)):
+        # The part of each series' bar that came after each group's last close.
+        overlaps = ((tick - hours - cutoffs[:, None]) / spans[:, tick]).clip(0, 1)
+        for group, overlap in zip(members, overlaps, strict=True):
+            if not (later := (overlap > 0) & ~np.isnan(moves[:, tick])).any():
+                continue
+            seeing, covariances = loadings[later], overlap[later, None] * loadings[later]
+            weighted = seeing / (own := (1 - np.square(seeing).sum(1, keepdims=True)).clip(_RIDGE))
+            # Woodbury's identity, as there may be thousands of series.
+            core = np.linalg.solve(np.eye(seeing.shape[1]) + seeing.T @ weighted, weighted.T @ covariances)
+            gains = covariances / own - weighted @ core
+            shifts[group] += loadings[group] @ (moves[later, tick] @ gains)
+            exposure = exposures[group] @ loadings[group]
+            explained += (gains @ exposure) @ (covariances @ exposure)
+    return shifts * usual, explained
