@@ -48,7 +48,9 @@ class Cases:
         """The next bar of 20 Asian shares, in a book with SPY and alone."""
         names = self.names(self.args.asia, 20)
         prices = pd.concat([self.prices(self.args.asia, names), self.prices("multi_daily", [SPY])])
-        basket, days = dict.fromkeys(names, 0.035), self.days(prices)[::2]
+        # Before a holiday in New York the book's step is longer than the basket's.
+        days, own = self.days(prices), self.days(self.prices(self.args.asia, names))
+        basket, days = dict.fromkeys(names, 0.035), days[:-1][np.diff(own.searchsorted(days)) == 1]
         losses = [
             pinball(np.quantile(paths, LEVELS, 1).T, actual)
             for book in (basket | {SPY: 0.3}, basket)

@@ -47,6 +47,14 @@ class Timing(NamedTuple):
         return self.clock.market
 
     @property
+    def closing_hour(self) -> float:
+        """Of a daily or slower bar, in hours from its date's start in UTC. NaN if its market is unknown."""
+        if not (self.market and self.clock.by_date):
+            return np.nan
+        day = np.array([self.origin], "M8[D]")
+        return float((instants(self.market.closes(day)) - day)[0] / np.timedelta64(1, "h"))
+
+    @property
     def spans(self) -> np.ndarray:
         """For each return, a number that stands for its start and its end together."""
         return self.ends[:-1] * _MIXER + self.ends[1:]
@@ -137,27 +145,34 @@ def closing_ticks(cohort: Cohort, bars: int) -> np.ndarray:
     return ticks
 
 
-def shared_returns(windows: Windows, cohort: Cohort, skipped: np.ndarray | None = None) -> np.ndarray:
-    """Log returns [series, bar] between the last stamps that all markets share. NaN before a series' first.
+def shared_closes(windows: Windows, cohort: Cohort, bars: int = DEPENDENCE_BARS + 1) -> np.ndarray:
+    """[series, bar] at those of their last stamps that all markets share. NaN before a series' first."""
+    ages = _ages(windows, cohort, bars)
+    return np.where(ages < 0, np.nan, windows.close[windows.ends[:, None] - 1 - ages.clip(0)])
 
-    A halted series keeps its price. A bar is dropped from all if it holds a return that is `skipped`, which
-    has a column for each series' own last DEPENDENCE_BARS.
-    """
+
+def shared_returns(windows: Windows, cohort: Cohort, skipped: np.ndarray | None = None) -> np.ndarray:
+    """The log returns of those, less any bar in which one of a series' own last returns is `skipped`."""
+    returns = np.diff(np.log(shared_closes(windows, cohort)))
+    if skipped is None or not skipped.any():
+        return returns
+    since = np.pad(skipped[:, ::-1].cumsum(1), ((0, 0), (1, 0)))
+    return returns[:, ~np.diff(np.take_along_axis(since, _ages(windows, cohort, since.shape[1]), 1)).any(0)]
+
+
+def _ages(windows: Windows, cohort: Cohort, bars: int) -> np.ndarray:
+    """[series, shared stamp]: how many of its bars ago each series last closed by then, or else -1."""
+    ends = [timing.clock.ends(timing.axis.stamps[-bars:], timing.axis) for timing in cohort.timings]
     markets = defaultdict(list)
-    for timing in cohort.timings:
-        markets[timing.market].append(timing.ends)
-    ends = reduce(np.intersect1d, (reduce(np.union1d, own) for own in markets.values()))
-    ends = ends[ends <= min(timing.origin for timing in cohort.timings)]
-    closes, skips = np.full((len(windows), len(ends)), np.nan), np.zeros(len(ends))
-    for timing in cohort.timings:
-        seen = timing.ends.searchsorted(ends, "right")
-        ages = len(timing.ends) - seen.clip(1)
-        closes[timing.rows] = np.where(
-            seen > 0, windows.close[windows.ends[timing.rows, None] - 1 - ages], np.nan
-        )
-        if skipped is not None:
-            skips += np.append(0, skipped[timing.rows].sum(0).cumsum())[-1 - ages]
-    return np.diff(np.log(closes))[:, np.diff(skips) == 0]
+    for timing, own in zip(cohort.timings, ends, strict=True):
+        markets[timing.market].append(own)
+    shared = reduce(np.intersect1d, (reduce(np.union1d, own) for own in markets.values()))
+    shared = shared[shared <= min(timing.origin for timing in cohort.timings)]
+    ages = np.full((len(windows), len(shared)), -1)
+    for timing, own in zip(cohort.timings, ends, strict=True):
+        seen = own.searchsorted(shared, "right")
+        ages[timing.rows] = np.where(seen > 0, len(own) - seen, -1)
+    return ages
 
 
 def earlier_bars(windows: Windows, panel: Panel) -> Panel | None:

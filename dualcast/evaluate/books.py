@@ -259,7 +259,7 @@ class BookTest:
         """Each of METHODS works on the returns that today's weights would have had."""
         histories = day.histories[max(day.histories)]
         used = np.unique(np.concatenate([book.rows for book in day.books]))
-        shared = shared_closes(held := histories.take(used), cohorts_of(held)[0])[:, -GjrFhs.context :]
+        shared = shared_closes(held := histories.take(used), cohorts_of(held)[0], GjrFhs.context)
         shared = shared[:, ~np.isnan(shared).any(0)]
         closes = np.ones((len(histories), shared.shape[1]))
         closes[used] = shared

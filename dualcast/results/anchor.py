@@ -15,10 +15,10 @@ from dualcast.results.market import student_quantiles
 
 _RECENT, _LONG = 10.0, 250.0  # Half-lives in bars. 5 to 15 score much the same for the first.
 _LEVERAGE = 0.4  # A fall counts this much more, and a rise this much less.
-_TRUST, _FURTHEST = 0.7, 0.25
-"""The history's share of the log size. A gap beyond the second, as for a spread, is closed in full."""
-_LONGEST, _CHANCE = 20, 0.05
-"""Reversion is measured over up to so many bars, and a log ratio counts only beyond the second."""
+_TRUST, _WIDE = 0.7, 0.5
+"""The history's share of the log size. A gap well beyond the second, as for a spread, is closed in full."""
+_LONGEST, _CHANCE = 20, 0.08
+"""Reversion is measured over up to so many bars. Chance alone gives log ratios as large as the second."""
 _DEGREES, _SKEW, _MOST_SKEW = 6.0, 0.5, 0.2
 """Of the Student's t that replaces the paths' noisy tails, and the share of past skew that it takes."""
 _COMPOUNDING = 0.15  # A size at which compounding shapes the returns, so that the paths' own shape is kept.
@@ -72,7 +72,7 @@ class Anchor(NamedTuple):
         # Nothing can cancel in a book that is one position, and all may in one of two equal ones.
         breadth = (2 - 2 * np.square(exposure.usual / gross).sum(0)).clip(0, 1) * (past.shape[1] > _RECENT)
         gaps = np.log(gross * [_undiversified(weights, past, step) for step in steps.tolist()] / usual)
-        usual *= np.exp(breadth * (_TRUST * gaps + (1 - _TRUST) * _beyond(gaps, _FURTHEST)))
+        usual *= np.exp(breadth * _believed(gaps, _TRUST, _WIDE))
         wanted = np.sqrt(np.maximum(usual**2 - known, usual**2 / 4) + exposure.events)
         fading = np.exp(-np.square(sizes / np.abs(weights).sum().clip(1e-100) / _COMPOUNDING))
         smoothing = breadth * fading * usual**2 / (usual**2 + exposure.events)
@@ -96,8 +96,9 @@ def _size(returns: np.ndarray) -> np.ndarray:
     return np.abs(returns - returns.mean(-1, keepdims=True)).mean(-1, dtype=np.float64)
 
 
-def _beyond(values: np.ndarray, limit: float) -> np.ndarray:
-    return values - np.clip(values, -limit, limit)
+def _believed(gaps: np.ndarray, least: float, wide: float) -> np.ndarray:
+    """That `least` share of a small gap, and all of one that is much more than `wide`."""
+    return gaps * (1 - (1 - least) * np.exp(-np.square(gaps / wide)))
 
 
 def _undiversified(weights: np.ndarray, past: np.ndarray, step: int) -> float:
@@ -115,7 +116,7 @@ def _undiversified(weights: np.ndarray, past: np.ndarray, step: int) -> float:
         return now
     levels = past.cumsum(1)
     reversion = np.log(ratio(levels[:, bars:] - levels[:, :-bars], _LONG) / ratio(past, _LONG))
-    return min(now * float(np.exp(_beyond(reversion, _CHANCE))), 1)
+    return min(now * float(np.exp(_believed(reversion, 0, _CHANCE))), 1)
 
 
 def _skew(book: np.ndarray) -> float:

@@ -93,7 +93,11 @@ class _Pairs:
         columns = np.where(shared, shared.cumsum() - 1, shared.sum())[columns]
         now, before = np.empty((2, len(rows), shared.sum() + 1), np.float32)
         ages, markets = np.zeros(now.shape[1]), np.zeros(len(rows), np.intp)
-        codes = list(dict.fromkeys(timing.market for timing in cohort.timings))
+        examples = {timing.market: timing for timing in cohort.timings}
+        codes, hours = (
+            list(examples),
+            np.array([own.closing_hour for own in examples.values()] if len(examples) > 1 else [0]),
+        )
         places = np.split(columns, np.cumsum(list(map(len, spans)))[:-1])
         for timing, place in zip(cohort.timings[::-1], places[::-1], strict=True):
             at = rows.searchsorted(timing.rows)
@@ -107,7 +111,7 @@ class _Pairs:
         self._known = ~np.isnan(now[:, :-1])
         self._complete = bool(self._known.all())
         self._now, self._before = (np.where(np.isnan(x), np.float32(0), x)[:, :-1] for x in (now, before))
-        self.earliness = _earliness(self._now, self._before, markets)
+        self.earliness = _earliness(self._now, self._before, markets, hours)
         probes = np.sort(np.argsort(-_spread(len(rows)))[:_PROBES])
         self._weights = self._blend(probes, 0.5 ** (ages[:-1] / _HALF_LIFE))
         self.evidence = self._count(slice(None), self._weights)
@@ -201,17 +205,25 @@ def _factors(among: np.ndarray, evidence: float) -> np.ndarray:
     return np.pad(vectors * scales, ((0, 0), (0, most - kept))).astype(np.float32)
 
 
-def _earliness(now: np.ndarray, before: np.ndarray, markets: np.ndarray) -> np.ndarray:
-    """From the returns and not the clock: news does not come evenly, and many files name no market."""
+def _earliness(now: np.ndarray, before: np.ndarray, markets: np.ndarray, hours: np.ndarray) -> np.ndarray:
+    """From the returns, since news does not come evenly, and many files name no market.
+
+    Where they are unclear, each market's closing hour says which is the earlier.
+    """
     clarity = _lag(now, before, now.sum(0) - now, before.sum(0) - before)[1]
     labels = 3 * markets + np.sign(clarity).astype(np.intp) * (np.abs(clarity) > _LAG_EVIDENCE[1])
-    groups = np.unique(labels, return_inverse=True)[1]
+    labels, groups = np.unique(labels, return_inverse=True)
     if not groups.any():
         return np.zeros(len(now))
     members = (groups == np.arange(groups.max() + 1)[:, None]).astype(np.float32)
     now, before, largest = members @ now, members @ before, members.sum(1).argmax()
     lags, clarity = _lag(now, before, now[largest], before[largest])
-    lags = (lags * (np.abs(clarity) > _LAG_EVIDENCE[0]) * (np.abs(lags) > _LEAST_LAG)).clip(-1, 1)
+    hours = hours[(labels + 1) // 3]
+    sooner = np.sign(np.nan_to_num(hours[largest] - hours).round())
+    later = np.where(sooner > 0, now @ before[largest], before @ now[largest])
+    share = (later / (later + now @ now[largest] + 1e-9)).clip(0, 1)
+    lags = np.where(np.abs(clarity) > _LAG_EVIDENCE[0], lags, sooner * share)
+    lags = (lags * (np.abs(lags) > _LEAST_LAG)).clip(-1, 1)
     return (lags - lags.min()).clip(0, 1).round(1)[groups].astype(np.float64)
 
 
