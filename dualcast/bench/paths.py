@@ -39,7 +39,7 @@ def _dynamics(series: int, paths: int, steps: int) -> Dynamics:
 
 def _same_fan(paths: int) -> Any:
     """A draw on the very edge of a token may fall to its other side, which moves a quantile by one path."""
-    return within(1e-3 + 2 / paths)
+    return within(min(1e-3 + 2 / paths, 0.03))
 
 
 def simulate(like: Tensor, series: int, paths: int, steps: int) -> Case:

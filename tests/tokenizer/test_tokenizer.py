@@ -87,6 +87,16 @@ def test_afe_evens_out_a_crowded_codebook():
     assert drawn == [report.peak_load[1] for report in reports.values()]
 
 
+def test_a_crowd_is_split_where_no_codeword_starves_only_if_any_light_one_may_move():
+    corpus = returns(30_000, 0)
+    corpus[::12] = corpus[0] * (1 + 0.1 * np.random.default_rng(1).standard_normal((2500, 16)))
+    corpus[:512] = returns(512, 3)
+    config = replace(CONFIG, candidates=1)
+    without, as_in_equation_2 = compare_afe(corpus, corpus, config).values()
+    assert as_in_equation_2 == without and without.peak_load[1] > 4
+    assert Tokenizer.fit(corpus, replace(config, afe_low=1.0)).report(corpus).peak_load[1] < 2.5
+
+
 def test_new_weights_and_settings_take_effect_after_a_first_call(tokenizer):
     patches, other = returns(300, 1), Tokenizer.fit(returns(600, 5), replace(CONFIG, steps=3))
     assert not np.array_equal(other.encode(patches), tokenizer.encode(patches))
