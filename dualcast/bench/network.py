@@ -159,7 +159,7 @@ def decoder(
             packed = _in_int8(weights)
             cache = packed.new_cache(cells)
             packed(prompt[0].numpy(), prompt[1].numpy(), cache)
-            return partial(packed, step[0].numpy(), step[1].numpy(), cache)
+            return partial(packed.__call__, step[0].numpy(), step[1].numpy(), cache)
         run = partial(run_layers, weights=weights, cache=like.new_zeros(weights.cache_shape(cells)))
         if backend == "triton":
             from dualcast.ops import decoder_triton

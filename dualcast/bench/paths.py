@@ -44,9 +44,8 @@ def _same_fan(paths: int) -> Any:
 
 def simulate(like: Tensor, series: int, paths: int, steps: int) -> Case:
     checkpoint, dynamics = Checkpoint.load(), _dynamics(series, paths, steps)
-    tables = Tables.of(
-        *map(checkpoint.arrays, ("vocabulary", "tokenizer")), checkpoint.config.sampling.memory
-    )
+    arrays = checkpoint.arrays("vocabulary"), checkpoint.arrays("tokenizer")
+    tables = Tables.of(*arrays, checkpoint.config.sampling.memory)
     readouts = torch.randn(series, tables.heads.readout.shape[1]) / 4
 
     def on_the_host(backend: str | None = None) -> np.ndarray:
@@ -59,8 +58,8 @@ def simulate(like: Tensor, series: int, paths: int, steps: int) -> Case:
     draws = (
         torch.tensor(own).to(like.device) for own in (tables.marks(0, paths, steps)[..., :paths], _LEVELS)
     )
-    there: tuple[Any, ...] = placed_tables(tables, like.device), readouts.to(like), moves, *draws
-    return Case(on_both(lambda backend=None: simulate_tensors(*there, backend=backend)[0]), _same_fan(paths))
+    there: Any = placed_tables(tables, like.device), readouts.to(like), moves, *draws
+    return Case(on_both(lambda backend=None: simulate_tensors(*there, backend)[0]), _same_fan(paths))
 
 
 def _trajectories(series: int, paths: int, steps: int) -> tuple[DecodingTables, Dynamics, int]:
@@ -89,14 +88,12 @@ def draw_paths(like: Tensor, series: int, paths: int, steps: int) -> Case:
     if like.is_cpu:
         return Case(on_both(on_the_host), _same_fan(paths))
     parts: list[Any] = [tables, given, dynamics]
-    there = (
+    there: Any = (
         *(placed(own, like.device) for own in parts),
         uniforms.to(like),
         torch.tensor(_LEVELS).to(like.device),
     )
-    return Case(
-        on_both(lambda backend=None: drawing.draw_tensors(*there, backend=backend)[2]), _same_fan(paths)
-    )
+    return Case(on_both(lambda backend=None: drawing.draw_tensors(*there, backend)[2]), _same_fan(paths))
 
 
 def decode_paths(like: Tensor, series: int, paths: int, steps: int) -> Case:

@@ -1,5 +1,6 @@
 import json
 import sys
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -99,6 +100,7 @@ def test_a_busy_machine_is_reported(capsys, monkeypatch):
 
 
 def test_without_torch_the_rewards_run_and_the_rest_say_what_to_install(capsys, monkeypatch):
+    import_module("scipy.stats")  # Its import cannot bear a torch that is None.
     monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.delitem(sys.modules, "dualcast.bench.network", raising=False)
     status, text = bench(capsys, "--rows 8")
