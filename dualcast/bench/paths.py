@@ -1,5 +1,6 @@
 """The cases that turn tokens' probabilities into price paths, on the bundled model's tables."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,8 @@ def simulate(like: Tensor, series: int, paths: int, steps: int) -> Case:
         torch.tensor(own).to(like.device) for own in (tables.marks(0, paths, steps)[..., :paths], _LEVELS)
     )
     there: Any = placed_tables(tables, like.device), readouts.to(like), moves, *draws
-    return Case(on_both(lambda backend=None: simulate_tensors(*there, backend)[0]), _same_fan(paths))
+    run: Any = partial(simulate_tensors, *there)
+    return Case(on_both(lambda backend=None: run(backend)[0]), _same_fan(paths))
 
 
 def _trajectories(series: int, paths: int, steps: int) -> tuple[DecodingTables, Dynamics, int]:
@@ -93,7 +95,8 @@ def draw_paths(like: Tensor, series: int, paths: int, steps: int) -> Case:
         uniforms.to(like),
         torch.tensor(_LEVELS).to(like.device),
     )
-    return Case(on_both(lambda backend=None: drawing.draw_tensors(*there, backend)[2]), _same_fan(paths))
+    run: Any = partial(drawing.draw_tensors, *there)
+    return Case(on_both(lambda backend=None: run(backend)[2]), _same_fan(paths))
 
 
 def decode_paths(like: Tensor, series: int, paths: int, steps: int) -> Case:
