@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from bench import models
 from bench.harness import OURS
 from bench.prices import daily_bars
-from bench.test_head import replayed
+from bench.test_operators import replayed
 from dualcast.paper.writer import Writer
 from dualcast.runtime.one_pass import OnePassRuntime
 
