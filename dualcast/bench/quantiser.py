@@ -14,7 +14,7 @@ from dualcast import ops
 from dualcast.bench.case import OURS, REFERENCE, Case, on_both, within
 from dualcast.grammar import PATCH
 from dualcast.model.checkpoint import BUNDLED
-from dualcast.ops.codec import CodecFit, normalise
+from dualcast.ops.codec import CodecFit, normalise, to_points
 from dualcast.tokenizer import Tokenizer, TokenizerConfig
 
 
@@ -133,11 +133,17 @@ def _tokenizer(like: Tensor, codes: int, dim: int, candidates: int = 1) -> Token
 
 
 def encode(like: Tensor, rows: int, codes: int, dim: int, candidates: int) -> Case:
-    def agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
-        """A near tie may fall either way."""
-        return (ours != theirs).any(1).sum() <= (rows + 9900) // 10_000
+    codec, patches = _tokenizer(like, codes, dim, candidates).operator(), returns(rows, 2)
+    points = to_points(*normalise(torch.from_numpy(patches))[:2]).double().numpy()
+    summaries = codec.summary_codebook.numpy(force=True)
 
-    return Case(on_both(_tokenizer(like, codes, dim, candidates).operator().encode, returns(rows, 2)), agree)
+    def agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
+        """Summaries must be equally near. A near tie sends about one shape in 100,000 another way."""
+        first, second = (np.square(points - summaries[own[:, 0]]).sum(1) for own in (ours, theirs))
+        strays = (ours[:, 1:] != theirs[:, 1:]).any(1).sum()
+        return np.allclose(first, second, rtol=0, atol=1e-4) and strays <= (rows + 9900) // 10_000
+
+    return Case(on_both(codec.encode, patches), agree)
 
 
 def decode(like: Tensor, rows: int, codes: int, dim: int) -> Case:
