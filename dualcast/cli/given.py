@@ -16,7 +16,7 @@ def add_given(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("supposing a move").add_argument
     add(
         "--given",
-        type=_moves,
+        type=by_id,
         action="extend",
         metavar="ID=RETURN",
         help="like SPY=-10%%, or several: SPY=-10%%,TLT=+2%%. All figures are conditional on them",
@@ -28,16 +28,14 @@ def apply_given(forecast: Forecast, args: argparse.Namespace) -> Forecast:
     return forecast.given(dict(args.given), args.given_step) if args.given else forecast
 
 
-def _moves(text: str) -> list[tuple[str, float]]:
+def by_id(text: str) -> list[tuple[str, float]]:
     text = text.replace("\N{MINUS SIGN}", "-")
     if _MOVE.sub("", text) or not text:
-        raise argparse.ArgumentTypeError("must be an id and its return, like SPY=-10%")
+        raise argparse.ArgumentTypeError("must be an id and a percentage, like SPY=-10%")
     moves = []
     for item_id, digits, percent in _MOVE.findall(text):
         number = float(digits.replace(",", "."))
         if not percent and abs(number) >= 1:
-            raise argparse.ArgumentTypeError(
-                f"{digits} may be a percentage or a price; write a return with %"
-            )
+            raise argparse.ArgumentTypeError(f"{digits} may be a percentage or a price; write a return with %")
         moves.append((item_id, number / 100 if percent else number))
     return moves

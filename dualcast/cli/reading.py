@@ -164,21 +164,22 @@ def load_events(args: argparse.Namespace) -> pd.DataFrame | None:
     return _load("events", lambda: scan_events(args.events, calendar=args.calendar, **options))
 
 
-def load_weights(args: argparse.Namespace) -> Book | None:
+def load_weights(args: argparse.Namespace, file: str | None = None) -> Book | None:
+    """That of --weights, or another file on the same terms."""
     from dualcast.data.read.options import with_own_options
     from dualcast.data.read.weights import as_book, scan_weights
 
-    terms = book_terms(args)
-    if args.weights is None:
+    terms, file = book_terms(args), file or args.weights
+    if file is None:
         if any(own is not None for own in terms.values()):
             raise InputError(
                 "--base, --nav, --unpriced and --proxy concern a portfolio, so they need --weights"
             )
         return None
-    if weights_file(args) is None:
-        return as_book(args.weights, **terms)
+    if file == "equal":
+        return as_book(file, **terms)
     options = {name: getattr(args, f"weights_{name}") for name in _WEIGHTS}
-    book = with_own_options("weights", lambda: scan_weights(args.weights, **options))
+    book = with_own_options("weights", lambda: scan_weights(file, **options))
     return book.log().on_terms(**terms)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from numbers import Real
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -78,7 +78,7 @@ class Book:
             and all(isinstance(own, str) for own in (*proxies, *proxies.values()))
         ):
             raise InputError("proxies must give a series for each id, like {'NEWCO': 'SPY'}")
-        terms = {"base": base, "nav": nav, "unpriced": unpriced, "proxies": proxies}
+        terms: dict[str, Any] = {"base": base, "nav": nav, "unpriced": unpriced, "proxies": proxies}
         return replace(self, **{name: own for name, own in terms.items() if own is not None})
 
     def at(self, windows: Windows, failures: Mapping[str, str]) -> Exposures:
@@ -117,20 +117,25 @@ class Book:
                 continue
             if line.kind == "cash":
                 line = line._replace(kind="position", currency="", unit=line.unit * (line.unit != line.name))
-            if (row is None or line.currency) and (fit := _only_fit(line, universe)) not in (None, *taken):
+            fit = _only_fit(line, universe) if row is None or line.currency else None
+            if fit is not None and fit not in taken:
                 row, loose[line.name] = fit, universe.ids[fit]
             priced = row is not None and row < len(item_ids)
             proxy = proxies.get(line.name, None if priced else proxies.get(EVERY))
             if line.fault:
-                matches.append(Match(line))
-            elif proxy is not None and line.measure == "shares" and math.isnan(line.price):
-                matches.append(Match(line._replace(fault="a stand-in needs its price or value in the book")))
-            elif proxy is not None or priced:
-                matches.append(Match(line, row if proxy is None else proxy, proxy is not None))
+                fault = line.fault
+            elif proxy is not None:
+                unvalued = line.measure == "shares" and math.isnan(line.price)
+                row, fault = proxy, "a stand-in needs its price or value in the book" * unvalued
+            elif row is None:
+                near = strangers().get(line.name)
+                fault = f"it may be {near}" if near else "the prices have no such series"
             else:
-                why = "the prices have no such series" if row is None else failures[universe.ids[row]]
-                near = strangers().get(line.name) if row is None else None
-                matches.append(Match(line._replace(fault=f"it may be {near}" if near else why)))
+                fault = "" if priced else failures[universe.ids[row]] or "it has no forecast"
+            if fault or row is None:
+                matches.append(Match(line._replace(fault=fault)))
+            else:
+                matches.append(Match(line, row, proxy is not None))
         if twice := [own for own, count in Counter(loose.values()).items() if count > 1]:
             names = [name for name, item_id in loose.items() if item_id == twice[0]]
             raise InputError(

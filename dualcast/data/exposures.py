@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple, Self
+from itertools import compress
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -81,7 +82,7 @@ class Exposures:
     """
 
     rows: np.ndarray
-    """The series that the book moves with, rates among them, in rising order."""
+    """The series that the book moves with, rates among them."""
     names: Sequence[str]
     kinds: Sequence[str]
     """Each is position, future, option or cash."""
@@ -104,7 +105,7 @@ class Exposures:
 
     @classmethod
     def plain(cls, rows: np.ndarray, weights: np.ndarray) -> Self:
-        """Weights on some rising rows, in one currency."""
+        """Weights on some rows, in one currency."""
         count = len(rows)
         labels = list(map(str, rows)), ["position"] * count, [""] * count
         return cls(rows, *labels, np.arange(count), weights, weights, np.zeros((count, 0)))
@@ -120,6 +121,26 @@ class Exposures:
         priced = self.places >= 0
         slopes = np.bincount(self.places[priced], self.weights[priced], len(self.rows))
         return slopes if self.is_linear else slopes + self.funded @ self.powers
+
+    def moved(self, rows: np.ndarray) -> Self:
+        """With each of its series at another row. A position that needs one of -1 is left out."""
+        kept = ((self.places < 0) | (rows[self.places] >= 0)) & (
+            self.is_linear or ~self.powers[:, rows < 0].any(1)
+        )
+        powers = self.powers[kept]
+        used = np.isin(np.arange(len(rows)), self.places[kept]) | (powers.any(0) if powers.size else False)
+        labels: dict[str, Any] = {
+            name: list(compress(getattr(self, name), kept)) for name in ("names", "kinds", "currencies")
+        }
+        return replace(
+            self,
+            rows=rows[used],
+            places=np.where(self.places < 0, -1, used.cumsum()[self.places] - 1)[kept],
+            weights=self.weights[kept],
+            funded=self.funded[kept],
+            powers=powers[:, used] if powers.any() else powers[:, :0],
+            **labels,
+        )
 
     def returns(self, moves: np.ndarray) -> np.ndarray:
         """The book's simple returns [...], from its series' [row, ...]."""

@@ -46,8 +46,8 @@ class Valuation:
         self._matches, self._notes = list(matches), list[str]()
         self._closes = _traded_closes(windows).tolist()
         self._route = cache(self._find_route)
-        self._in_money = bool(worth) or any(own.line.measure != "weight" for own in matches)
-        self._quotes = self._quote_units(bool(base or stated or self._in_money))
+        in_money = worth or any(own.line.measure != "weight" for own in matches)
+        self._quotes = self._quote_units(bool(base or stated or in_money))
         self._currencies = [major(quote)[0] for quote in self._quotes]
         self._base = base or self._plain(stated)
         self._worth = worth and (worth[0], self._plain(worth[1]))
@@ -70,7 +70,9 @@ class Valuation:
             if own.any():
                 share = np.abs(sizes[own]).sum()
                 size = f"{share_text(share)} of the {basis}" if np.isfinite(share) else "an unknown amount"
-                names = {lines[at].name: lines[at].fault or self._id(at) for at in np.flatnonzero(own)}
+                names = {
+                    lines[at].name: lines[at].fault or self._id(at) for at in np.flatnonzero(own).tolist()
+                }
                 self._notes.append(f"{about}: {size}, in {named_reasons(names, 3)}")
         if any(line.kind == "option" and not line.fault for line in lines):
             self._notes.append("Options count by their delta, which ignores their curvature and volatility")
@@ -157,9 +159,8 @@ class Valuation:
         if len(found := sorted(named - {""})) > 1:
             base = "USD" if "USD" in found else found[0]
             raise InputError(
-                f"the amounts are in several currencies, {' and '.join(found)}. Name one, "
-                f"as in --base {base}, "
-                f"and give {rate_names({*found} - {base}, base)} among the prices"
+                f"the amounts are in several currencies, {' and '.join(found)}. Name one, as in "
+                f"--base {base}, and give {rate_names({*found} - {base}, base)} among the prices"
             )
         return min(found, default="")
 
@@ -201,7 +202,7 @@ class Valuation:
             if quote in MINOR_UNITS and line.currency != quote:
                 self._tell(
                     f"Prices in {major(quote)[0]} are taken as {quote}, its hundredths; "
-                    "a column of currencies says otherwise"
+                    "a column of currencies can say otherwise"
                 )
         if line.kind == "option":
             premium = (
@@ -216,8 +217,8 @@ class Valuation:
         self, nav: float | None, sizes: np.ndarray, funded: np.ndarray, weighed: np.ndarray
     ) -> tuple[float | None, str]:
         """The amount that weights are shares of, and its name."""
-        if nav or self._worth:
-            return float(nav or self._in_base(*self._worth)), "net value"
+        if stated := nav or (self._worth and self._in_base(*self._worth)):
+            return float(stated), "net value"
         if weighed.all():
             return None, "value"
         if weighed.any():
@@ -237,26 +238,26 @@ class Valuation:
         self, sizes: np.ndarray, funded: np.ndarray, value: float | None, basis: str, notes: Sequence[str]
     ) -> Exposures:
         """Lots add up. Cash in the base currency has no risk, and so is no position."""
-        totals: dict[tuple[int, str, str, str], np.ndarray] = defaultdict(lambda: np.zeros(2))
+        lots: dict[tuple[int, str, str, str], list[int]] = defaultdict(list)
         for at, (line, series, stands_in) in enumerate(self._matches):
             currency = self._currencies[at]
             if line.kind == "cash" and currency and self._base and self._route(currency):
-                totals[-1, "cash", currency, f"{currency} cash"] += sizes[at]
+                lots[-1, "cash", currency, f"{currency} cash"].append(at)
             elif series >= 0:
-                totals[series, line.kind, currency, line.name if stands_in else self._id(at)] += (
-                    sizes[at],
-                    funded[at],
-                )
-        if not (keys := sorted(key for key, own in totals.items() if own.any())):
+                lots[series, line.kind, currency, line.name if stands_in else self._id(at)].append(at)
+        columns = sizes.tolist(), funded.tolist()
+        totals = {key: [sum(map(one.__getitem__, own)) for one in columns] for key, own in lots.items()}
+        if not (keys := sorted(key for key, own in totals.items() if any(own))):
             raise InputError("the portfolio holds nothing but cash")
-        series, kinds, currencies, names = zip(*keys, strict=True)
+        held, kinds, currencies, names = zip(*keys, strict=True)
         routes = [self._route(own) if own and self._base else None for own in currencies]
-        rows = np.array(sorted({*series, *(row for legs in routes for row in legs or ())} - {-1}))
+        rows = np.array(sorted({*held, *(row for legs in routes for row in legs or ())} - {-1}))
         powers = np.zeros((len(keys), len(rows) * any(routes)))
         for own, legs in zip(powers, routes, strict=True):
-            own[rows.searchsorted(list(legs or ()))] = list((legs or {}).values())
+            if legs:
+                own[rows.searchsorted(list(legs))] = list(legs.values())
         self._tell_of_currencies()
-        places = np.where(np.array(series) < 0, -1, rows.searchsorted(series))
+        places = np.where(np.array(held) < 0, -1, rows.searchsorted(held))
         weights, values = np.array([totals[key] for key in keys]).T
         labels = _distinct(names, kinds, currencies), kinds, currencies
         return Exposures(
@@ -291,7 +292,7 @@ class Valuation:
             more = f" and {len(unknown) - 1:,} more" * (len(unknown) > 1)
             self._tell(
                 f"No market is known for {terminal_text(unknown[0])}{more}, "
-                f"so prices are taken to be in {base}; a column of currencies says otherwise"
+                f"so prices are taken to be in {base}; a column of currencies can say otherwise"
             )
 
 

@@ -14,6 +14,8 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
+from dualcast.data.panel import Windows
+from dualcast.data.stamps import zone_name
 from dualcast.display import chart_fonts, chart_text
 from dualcast.features.seasonality import event_bars
 from dualcast.files import atomic_path
@@ -150,7 +152,10 @@ def _draw(axes: Axes, fan: Fan, narrow: bool) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=8.5)
     axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-5, 10))
-    labels = _labels(stamps.append(fan.future))
+    local = Windows.of([fan.history]).axis(0).local(stamps.append(fan.future))
+    labels = _labels(local)
+    if zone := zone_name(local):
+        axes.set_title(f"{zone} time", loc="right", fontsize=8, color=_GREY)
     axes.xaxis.set_major_locator(MaxNLocator(4 if narrow else 7, integer=True))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: labels[int(x)] if 0 <= x < len(labels) else ""))
 
@@ -224,4 +229,4 @@ def _labels(stamps: pd.Index) -> list[str]:
     if not isinstance(stamps, pd.DatetimeIndex):
         return [str(step) for step in stamps]
     clock = "" if stamps.is_normalized else "\n%H:%M:%S" if stamps.second.any() else "\n%H:%M"
-    return stamps.strftime("%Y-%m-%d" + clock + (" %Z" if stamps.tz and clock else "")).tolist()
+    return stamps.strftime("%Y-%m-%d" + clock).tolist()

@@ -187,7 +187,8 @@ class Forecast:
         """`risk` with each position's share of the portfolio's ES, to print, plot or save."""
         from dualcast.results.risk import Risk
 
-        return Risk.of(self._joint, self.failures, weights, levels, steps, **options)
+        report = Risk.of(self._joint, self.failures, weights, levels, steps, **options)
+        return replace(report, revisions=self.revisions, supposed=self.supposed)
 
     def scenarios(self, step: int | None = None) -> pd.DataFrame:
         """Simple returns up to `step`, by default the last: a row for each path, a column for each series."""

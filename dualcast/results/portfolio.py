@@ -12,6 +12,8 @@ from dualcast.ops.dynamics import sorted_quantiles
 from dualcast.results.joint import Joint
 from dualcast.results.scenarios import Scenarios, book_scenarios, parts_at
 
+PORTFOLIO = "portfolio"
+
 
 def tail_weights(paths: int, levels: np.ndarray) -> np.ndarray:
     """[rank, level]: the part of each of the worst paths, worst first, in the mean beyond each level."""
@@ -101,3 +103,11 @@ class Portfolio:
         # A perfect hedge has no shortfall to share out.
         whole = self.figures[1]
         return losses / np.where(np.abs(whole) > 1e-9 * np.abs(self.components[1]).sum(0), whole, np.nan)
+
+
+def percent(level: float) -> str:
+    return f"{100 * level:g}%"
+
+
+def share(part: float, decimals: int = 1) -> str:
+    return f"{part:.{decimals}%}" if np.isfinite(part) else "-"

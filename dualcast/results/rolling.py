@@ -10,7 +10,7 @@ import pandas as pd
 from dualcast.data.stamps import stamp_text
 from dualcast.display import chart_fonts, chart_text, terminal_table, terminal_text
 from dualcast.errors import InputError
-from dualcast.results.risk import PORTFOLIO, percent
+from dualcast.results.portfolio import PORTFOLIO, percent
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

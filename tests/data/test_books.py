@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from dualcast import read_prices, read_weights
+from dualcast.cli import main
 from dualcast.data import Windows, as_book, histories_at, market_named
 from dualcast.data.currencies import pair_of
 from dualcast.errors import InputError
@@ -171,6 +172,11 @@ def test_a_currency_comes_from_the_calendar_where_nothing_else_names_it():
         ("id,value\nAAPL,100\n7203.T,200", {"AAPL.US": 100, "7203.T": 200}),
         ("id,qty,value\nAAPL,1,190\n7203.T,10,28500", {"AAPL.US": 190, "7203.T": 190}),
         ("id,qty,value\nSAP,1,275\n7203.T,10,190", {"SAP.DE": 275, "7203.T": 190}),
+        (
+            "id,qty,price,value,ccy\nAAPL,1,200,200,USD\n7203.T,10,3000,200,JPY",
+            {"AAPL.US": 200, "7203.T": 200},
+        ),
+        ("id,qty,value,ccy\nSAP,1,275,EUR\nJPY,1500,10,JPY", {"SAP.DE": 275, "JPY cash": 10}),
         ("id,value (EUR)\nAAPL,100\nCash (JPY),10", {"AAPL.US": 110, "JPY cash": 11}),
         ("id,value\nAAPL,100\nJPY,1500", {"AAPL.US": 100, "JPY cash": 10}),
     ],
@@ -295,6 +301,39 @@ def test_options_name_the_columns_and_a_workbooks_positions_are_found(write, tmp
             writer, sheet_name="Holdings", index=False
         )
     assert read_weights(tmp_path / "book.xlsx").amounts == {"AAPL": 7}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "titles.csv",
+            "Symbol,Value\nEquities,\nAAPL,6E+02\nSubtotal,600\nMoney funds,\nQMMXX,400\nSubtotal,400\n",
+        ),
+        (
+            "subtotals.csv",
+            "Name,Value\nAAPL,600\nTotal Equities,600\nCash,400\nTotal Cash,400\nGrand Total,1000\n",
+        ),
+        ("par.csv", "ticker,company,shares,value\nAAPL,Apple,3,600\n,TRSY OBLIG INST,400,400\n"),
+        ("zero.csv", "Symbol,Value,% of Account\nAAPL,600,60%\nFutures Value,0,--\nFutures Cash,400,40%\n"),
+        ("envelope.json", '{"name": "Fund", "value": 1000, "weights": {"AAPL": 0.6, "cash": 0.4}}'),
+    ],
+)
+def test_what_is_no_position_counts_once_or_not_at_all(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert weights(valued(tmp_path / name)) == pytest.approx({"AAPL.US": 0.6})
+
+
+def test_a_position_that_two_kinds_of_table_show_is_not_doubled(write):
+    with pytest.raises(InputError, match="rows 2 and 5 show 'AAPL' in two tables"):
+        read_weights(write("Symbol,Value\nAAPL,600\n\nSymbol,Qty,Value\nAAPL,3,600\nSAP,1,250\n"))
+
+
+def test_inspect_shows_each_row_and_with_prices_each_exposure(samples, capsys):
+    book, prices = (str(samples / f"books/{name}.csv") for name in ("statement_in_sections", "prices"))
+    assert main(["inspect", book, prices, "--nav", "20k"]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert {"11 lot QAA USD", "19 cash USD USD 1,000.00 USD", "QBB future USD -25.00% -5,000"} <= {*lines}
 
 
 def test_a_huge_file_is_refused(write):

@@ -126,7 +126,7 @@ class Columns:
         return 2 * sum(bool(NUMBER.fullmatch(cell)) for cell in filled) >= max(len(filled), 1)
 
     def _amount_columns(self, told: str | None) -> dict[str, str]:
-        columns = {}
+        columns: dict[str, str] = {}
         for role in "weight", "value", "notional", "shares", "amount":
             found = [
                 name

@@ -108,7 +108,8 @@ class Rows(Columns):
         by_class = self.says(_CASH_CLASS, self.of("class"), reduced=True)
         by_name = self.says(_CASH_FUND, labels, reduced=True)
         unnamed = self.says(BLANK, [self.id_column])
-        sure = unnamed & (by_id | by_class | by_name | self.says(r"(?i).*\bcash\b.*", labels))
+        at_par = np.isclose(self.numbers("value"), self.numbers("shares"), 1e-4) & (self.numbers("value") > 0)
+        sure = unnamed & (by_id | by_class | by_name | at_par | self.says(r"(?i).*\bcash\b.*", labels))
         called = np.array([_is_cash(name) for name in self.first("name", "description")], bool)
         sure |= by_id & (by_class | called | self.says("(?i)forex|fx", self.of("class")))
         # A unit of a money-market fund is worth one, but a share of an ETF of bills is not.
@@ -146,12 +147,10 @@ class Rows(Columns):
     @cached_property
     def _noted(self) -> np.ndarray:
         """Footnotes and titles. Among tickers, any other lone word is a title."""
-        column, lone = (
-            [self.id_column],
-            np.sum([~self.says(BLANK, [name]) for name in self.text], axis=0) <= 1,
-        )
+        column = [self.id_column]
+        lone = np.sum([~self.says(BLANK, [name]) for name in self.text], axis=0) <= 1
         ticker = self.says(r"[^a-z\s]{1,14}(?: \w{1,2})?(?: Equity)?|[a-z.]{1,5}", column)
-        title = lone & ~ticker & (ticker | self._blank).all()
+        title = lone & ~ticker & (2 * ticker.sum() >= (~self._blank & ~self.says(_TOTAL, column, True)).sum())
         sentence = self.says(r"(?s)\S*(?:\s+\S+){3,}.*", column)
         return self._blank & (
             title | sentence | self.says(BLANK, column) | self.says(r"(?i)(longs?|shorts?)( \w+)?", column)

@@ -19,7 +19,7 @@ from dualcast.data.read.tables import Table, format_of, load_table, named_table,
 from dualcast.errors import InputError
 
 AMOUNTS = ("weight", "value", "notional", "shares")
-NUMBER = re.compile(r"\W{0,4}\d[\d.,'’\s]*(e[+-]?\d+)?[kKmM\W]{0,3}")
+NUMBER = re.compile(r"\W{0,4}\d[\d.,'’\s]*([eE][+-]?\d+)?[kKmM\W]{0,3}")
 MOST_ROWS = 200_000
 _LARGEST_GUESS = 2**22  # Bytes. A larger file is a book only if it is said to be.
 
@@ -178,13 +178,19 @@ def _records(value: Any, known: dict[str, Any]) -> Iterator[dict[str, Any]]:
     }
     fields = {name: cell for name, cell in fields.items() if not isinstance(cell, list | dict)}
     roles = set(map(role_of, fields))
+    # Such as {"positions": {"KO": 5}}, or columns.
+    envelope = any(
+        part
+        and (isinstance(part, list) or (isinstance(part, dict) and role_of(name) in (*AMOUNTS, "amount")))
+        for name, part in value.items()
+    )
     if inner:
         yield from inner
         money = [name for role in ("value", "shares") for name in inner[0] if role_of(name) == role]
         ids = [name for name in inner[0] if role_of(name) in ("id", "ticker")]
         if money and ids and "cash" in fields and "cash" in value:
             yield {ids[0]: "cash", money[0]: value["cash"]}
-    elif roles & {*AMOUNTS} and not any(isinstance(part, list) and part for part in value.values()):
+    elif roles & {*AMOUNTS} and not envelope:
         named = roles & {"id", "ticker", "code"}
         if named or known or "name" in roles:
             yield fields if named else known | fields

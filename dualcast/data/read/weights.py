@@ -123,10 +123,16 @@ def _book(
     contracts = any(np.isin(rows.kinds, ("future", "option")).any() for rows in parts)
     if weights is None or (contracts and all("value" in rows.columns for rows in parts)):
         weights = [None] * len(parts)
-    lines = [
-        line for rows, own in zip(parts, weights, strict=True) for line in _lines(rows, own, bool(worth))
-    ]
+    each = [_lines(rows, own, bool(worth)) for rows, own in zip(parts, weights, strict=True)]
     _refuse_false_lots(parts)
+    _refuse_repeats(parts, each)
+    lines = [line for own in each for line in own]
+    if funds := [
+        own.name
+        for own in lines
+        if own.kind == "cash" and own.counts and not re.search("(?i)cash", own.name) and own.name not in CODES
+    ]:
+        report.note(f"these rows are taken as cash: {listing(dict.fromkeys(funds))}")
 
     kind = _measure(parts[0], weights[0])
     columns = parts[0].columns
@@ -274,26 +280,22 @@ def _lines(rows: Rows, weights: np.ndarray | None, one_unit: bool) -> list[Line]
     measure = _measure(rows, weights)
     role = measure if measure in rows.columns else "notional"
     amounts = rows.signed(rows.numbers(role) if weights is None else weights)
-    signs = np.where(amounts < 0, -1, 1)
     shares, notionals = (
         rows.signed(rows.numbers(own)) if own in rows.columns else amounts * np.nan
         for own in ("shares", "notional")
     )
-    values, prices, sizes = (
-        np.abs(rows.numbers("value")) * signs,
-        rows.numbers("price"),
-        rows.numbers("multiplier"),
+    values = np.abs(rows.numbers("value")) * np.where(amounts < 0, -1, 1)
+    prices, sizes = rows.numbers("price"), rows.numbers("multiplier")
+    amounts = np.where(np.isnan(amounts) & (values == 0), 0, amounts)
+    # London's prices may be in pence beside values in pounds, and a bond's is a percentage.
+    local = np.isclose(values, shares * prices, 0.01) | np.isclose(values, shares * prices / 100, 0.01)
+    units = rows.units("value" if "value" in rows.columns else "notional")
+    notional_units = rows.units("notional")
+    # A column of currencies may be the prices', beside values that were converted. Counts leave no doubt.
+    by_column = len({*units} - {""}) > 1 and not any(
+        map(code_in, rows.text.get(rows.columns.get("value", ""), ["$"]))
     )
-    # London's prices may be in pence beside values in pounds.
-    local = (
-        np.isnan(prices)
-        | np.isclose(values, shares * prices, 0.01)
-        | np.isclose(values, shares * prices / 100, 0.01)
-    )
-    units, notional_units = (
-        rows.units("value" if "value" in rows.columns else "notional"),
-        rows.units("notional"),
-    )
+    by_count = by_column & ~local & (np.abs(shares) > 0) & (measure == "value")
     underlyings, labels, lines = rows.first("underlying"), rows.first("name", "description"), []
     for at, (name, kind) in enumerate(zip(rows.ids, rows.kinds, strict=True)):
         line = Line(
@@ -304,8 +306,11 @@ def _lines(rows: Rows, weights: np.ndarray | None, one_unit: bool) -> list[Line]
             lines.append(line._replace(amount=0.0))
             continue
         if len(rows.columns) > 1 or rows.of("price"):
-            own = count if local[at] and not one_unit else np.nan
+            own = count if (local[at] or np.isnan(prices[at])) and not one_unit else np.nan
             line = line._replace(value=float(values[at]), shares=own, price=float(prices[at]))
+        if by_count[at] and kind in ("position", "cash"):
+            price = line.price if line.price > 0 else line.value / count
+            line = line._replace(amount=count, measure="shares", price=price)
         if kind == "cash":
             currency = line.currency or _cash_currency(name, labels[at])
             unit = line.unit or currency * (not one_unit and (measure == "shares" or not line.currency))
@@ -385,6 +390,18 @@ def _option(line: Line, rows: Rows, at: int, count: float, size: float, underlyi
     return line._replace(
         name=name, amount=float(np.nan_to_num(whole)), measure="shares", price=np.nan, shares=np.nan
     )
+
+
+def _refuse_repeats(parts: Sequence[Rows], each: Sequence[Sequence[Line]]) -> None:
+    """Accounts have tables of one layout. In another, such as the largest ten, a position is a repeat."""
+    seen: dict[tuple[str, float], tuple[Rows, int]] = {}
+    for rows, lines in zip(parts, each, strict=True):
+        for line in (own for own in lines if own.counts and own.kind != "cash"):
+            first, row = seen.setdefault((line.name, line.amount), (rows, line.row))
+            if first.text.keys() != rows.text.keys():
+                raise InputError(
+                    f"rows {row} and {line.row} show {listing([line.name])} in two tables; keep one"
+                )
 
 
 def _refuse_false_lots(parts: Sequence[Rows]) -> None:

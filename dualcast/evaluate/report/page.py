@@ -3,14 +3,10 @@
 Charts are embedded images. Names go in the page around them, where they stay plain text.
 """
 
-import base64
-import io
 from collections.abc import Mapping, Sequence
 from itertools import cycle
-from typing import Any, cast
+from typing import Any
 
-import jinja2
-import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -24,6 +20,7 @@ from dualcast.evaluate.report import tables
 from dualcast.evaluate.scores import BANDS, MEDIAN
 from dualcast.evaluate.windows import Windows
 from dualcast.grammar import DECILES
+from dualcast.results.pages import filled, image_of
 
 EXAMPLES = 3
 INK = "#1c2430"
@@ -64,6 +61,7 @@ def render(
         curves[EQUAL_WEIGHT[1]] = _equity(equity.droplevel("strategy", axis=1), colours)
 
     return filled(
+        "dualcast.evaluate.report",
         "page.jinja",
         scores=scores,
         protocol=scores["protocol"],
@@ -79,17 +77,6 @@ def render(
         curves=curves,
         traders=list(dict.fromkeys(row["model"] for row in scores["portfolios"] if row["model"])),
     )
-
-
-def filled(template: str, **values: Any) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("dualcast.evaluate.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template(template).render(**values)
 
 
 def example_windows(windows: Windows, count: int = EXAMPLES) -> list[tuple[str, Any, np.ndarray]]:
@@ -184,10 +171,3 @@ def new_axes(xlabel: str, ylabel: str, width: float = 3.7) -> Axes:
     for label in (axes.xaxis.label, axes.yaxis.label):
         label.set(fontsize=9, color="#4a5565")
     return axes
-
-
-def image_of(axes: Axes) -> str:
-    svg = io.BytesIO()
-    with mpl.rc_context({"svg.hashsalt": "dualcast"}):
-        cast(Figure, axes.figure).savefig(svg, format="svg", metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

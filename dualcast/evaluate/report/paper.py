@@ -7,8 +7,9 @@ from typing import Any
 from dualcast.evaluate.inference import Verdict
 from dualcast.evaluate.models import REFERENCE
 from dualcast.evaluate.report import tables
-from dualcast.evaluate.report.page import GREY, INK, PALETTE, filled, image_of, new_axes
+from dualcast.evaluate.report.page import GREY, INK, PALETTE, new_axes
 from dualcast.evaluate.report.tables import Cell, Scores, ScoreTable, comparison, number
+from dualcast.results.pages import filled, image_of
 
 FAST, SFT, SLOW = "Fast", "SFT", "Slow"
 UNTRAINED, MEDIAN = "untrained adapter", "Fast, median of paths"
@@ -21,6 +22,7 @@ _SHOWN = {REFERENCE: "last price", "prompted": "prompted backbone"}
 def render(results: Scores) -> str:
     sets = results["sets"]
     return filled(
+        "dualcast.evaluate.report",
         "paper.jinja",
         results=results,
         tables=tables,
