@@ -371,7 +371,7 @@ def _table_bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
     def closes(wanted: list[str], late: np.ndarray) -> np.ndarray:
         if stamps is None or not late.any():
             return numbers(wanted)
-        close = numbers(wanted, strict=False)
+        close = numbers(wanted, strict=False).copy()
         close[:, ~late], close[:, late & np.isnat(stamps.wall)] = numbers(wanted, ~late), np.nan
         return close
 
