@@ -184,6 +184,9 @@ def test_the_table_has_outcomes_labels_and_what_was_left_out(mini, caplog):
     assert counts == {"AAA": 1, "CCC": 10} and "CCC: 10 origins left out" in caplog.text
     assert caplog.text.count("it is left out") == 1 and "--jumps adjust" in caplog.text
 
+    mini.rolling(prices, start="2024-06-27", end="2024-06-28", news=announcements(0)["news"])
+    assert "none from the start on: 'CCC'" in caplog.text and "no series is revised" in caplog.text
+
     adjusted = mini.rolling(prices, start=DAYS[-11], end=DAYS[-11], jumps="adjust").iloc[-1]
     assert adjusted["actual"] == pytest.approx(4 * prices["close"].iloc[-10])
 

@@ -16,6 +16,7 @@ from dualcast.data.book import Book
 from dualcast.data.calendar.days import is_guess
 from dualcast.data.histories import Context
 from dualcast.data.origin import cut_at
+from dualcast.data.read.options import listing
 from dualcast.data.walk import BookOutcomes, Origins, Outcomes, positions_of
 from dualcast.display import progress_bar, terminal_frame, terminal_text
 from dualcast.errors import InputError
@@ -68,6 +69,7 @@ class Rolling:
         self._book_outcomes = BookOutcomes(self._outcomes)
         self._ids = pd.Index(panel.ids).array
         self._notes = {note: note for note in self._builder.notes()}
+        self._model_notes: set[str] | None = None
         self._reasons: dict[tuple[str, str], str] = {}
         self._made, self._in_sample, self._latest = Counter[str](), 0, pd.DataFrame()
         self.left_out: dict[str, Counter[str]] = defaultdict(Counter)
@@ -203,6 +205,9 @@ class Rolling:
 
     def _noted(self, forecast: Forecast) -> Forecast:
         self._notes |= {note: note for note in future_notes(forecast.histories, forecast.horizon)}
+        # What a model says of only some parts, such as that they have no news, is not true of the whole.
+        said = set(forecast.notes)
+        self._model_notes = said if self._model_notes is None else said & self._model_notes
         return forecast
 
     def _leave_out(self, item_id: str, reason: str) -> None:
@@ -227,12 +232,20 @@ class Rolling:
             raise InputError(
                 f"{'the portfolio' if needed else 'every series'} fails at each origin: {reason}"
             )
-        _log_some([*self._notes.values()], "notes; `dualcast inspect` lists faults")
+        notes = [*sorted(self._model_notes or ()), *self._notes.values()]
+        if absent := [
+            name for name in self.panel.ids if name not in self._made and name not in self.left_out
+        ]:
+            notes.insert(
+                0, f"these series have too few prices, or none from the start on: {listing(absent, 5)}"
+            )
+        _log_some(notes, "notes; `dualcast inspect` lists faults")
         _log_some(lines, f"reasons; {sum(counts.values()):,} origins are left out in all")
         if self._in_sample and self._provenance:
             log.warning(
-                "the model learned from prices up to %s, so rows whose in_sample is true are no test of it",
+                "the model learned from prices up to %s, so rows whose in_sample is true are no test of it%s",
                 self._provenance.last_day,
+                "; these bars have no dates, so that is all of them" * (self.panel.dtype.kind != "M"),
             )
 
 

@@ -130,4 +130,4 @@ class RollingRisk:
 
     def _sample_text(self) -> str:
         seen = int(self.days["in_sample"].sum())
-        return f"{seen:,} origins are in sample: the model learned from prices of those dates" * bool(seen)
+        return f"{seen:,} origins are in sample: the model may have learned from those prices" * bool(seen)
