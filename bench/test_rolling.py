@@ -18,7 +18,7 @@ PEER = "Chronos-Bolt-tiny, OpenVINO"
 def test_rolling(bench, mini):
     if bench.device.type != "cpu":
         pytest.skip("the peer is compared with dualcast-mini, on a CPU")
-    (count, origins), blocks = bench.size((64, 64), toy=(2, 3)), 3
+    (count, origins), blocks = bench.size((128, 128), toy=(2, 3)), 3
     frames = [prices.daily_bars(count, 600 + origins, turn * origins) for turn in range(blocks + 1)]
 
     def ours(frame):

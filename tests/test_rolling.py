@@ -273,6 +273,7 @@ def test_the_commands_write_the_same_table_in_parts(mini, tmp_path, monkeypatch,
     untidy(0).to_parquet("prices.parquet")
     expected = mini.rolling(read_prices("prices.parquet"), start="2024-09-03", every=2)
     monkeypatch.setattr("dualcast.pipeline.rolling._BARS_AT_ONCE", 5000)
+    monkeypatch.setattr("dualcast.pipeline.rolling.thread_count", lambda: 2)
     words = ["forecast", "prices.parquet", "--start", "2024-09-03", "--every", "2", "-o"]
     assert [main([*words, name]) for name in ("f.parquet", "f.csv", "f.json")] == [3] * 3
     pd.testing.assert_frame_equal(pd.read_parquet("f.parquet"), expected)

@@ -71,6 +71,7 @@ class Origins:
     """Each series' bars from the row `firsts` to before the row `stops` may be origins."""
     ticks: np.ndarray
     """The moments, rising, as the panel holds them."""
+    every: int
 
     @classmethod
     def of(
@@ -98,7 +99,7 @@ class Origins:
                 f"no bar from the start to the end has the {MIN_PRICES} prices that a forecast needs; "
                 f"the prices run from {first} to {last}"
             )
-        return cls(panel, firsts, stops, ticks[::every])
+        return cls(panel, firsts, stops, ticks[::every], every)
 
     def last(self, count: int, series: np.ndarray | None) -> Self:
         """As far back as holds `count` moments at which all of `series` have a bar."""
@@ -112,7 +113,7 @@ class Origins:
 
     def windows(self, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Up to `size` at a time, oldest first: their series, and the rows after their last bars."""
-        starts, dates = self.firsts, max(_ROWS_AT_ONCE // len(self.firsts), 1)
+        starts, dates = self.firsts, max(_ROWS_AT_ONCE // (len(self.firsts) * self.every), 1)
         for ticks in np.split(self.ticks, range(dates, len(self.ticks), dates)):
             stops = self._ends(ticks[-1])
             series = np.arange(len(stops)).repeat(stops - starts)

@@ -4,7 +4,8 @@ import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +15,14 @@ from dualcast.data import Panel, WindowBuilder, Windows, future_notes, joined_fu
 from dualcast.data.alignment import earlier_bars
 from dualcast.data.book import Book
 from dualcast.data.calendar.days import is_guess
-from dualcast.data.histories import Context
+from dualcast.data.histories import Built, Context
 from dualcast.data.origin import cut_at
 from dualcast.data.read.options import listing
 from dualcast.data.walk import BookOutcomes, Origins, Outcomes, positions_of
 from dualcast.display import progress_bar, terminal_frame, terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import AS_OF, Provenance
+from dualcast.ops.backends import thread_count
 from dualcast.results.forecast import Forecast
 from dualcast.results.joint import simple_returns
 from dualcast.results.risk import PORTFOLIO, Risk
@@ -98,8 +100,8 @@ class Rolling:
         size = max(min(_BARS_AT_ONCE // bars, _CELLS_AT_ONCE // (horizon * (levels + 8))), 1)
         total = sum(len(series) for series, _ in origins.windows(2**20))
         with progress_bar("rolling", total, "origin", self._progress) as advance:
-            for series, ends in origins.windows(size):
-                windows, kept, _ = self._windows(series, ends)
+            for series, ends, built in _one_ahead(self._build, origins.windows(size)):
+                windows, kept, _ = self._sound(series, built)
                 if len(windows):
                     yield self._forecast_rows(run(windows, {}, None), series[kept], ends[kept])
                 advance(len(series))
@@ -127,7 +129,7 @@ class Rolling:
                 advance(1)
                 series, ends, absent, _ = cut_at(origin, panel, self._builder.calendar)
                 new, seen[series] = ends > seen[series], ends
-                windows, kept, failures = self._windows(series, ends, new)
+                windows, kept, failures = self._sound(series, self._build(series, ends)[2], new)
                 if not len(windows):
                     continue
                 forecast = self._noted(run(windows, absent | failures, earlier_bars(windows, panel)).forecast)
@@ -188,12 +190,14 @@ class Rolling:
         }
         return self._part(columns)
 
-    def _windows(
-        self, series: np.ndarray, ends: np.ndarray, counted: np.ndarray | None = None
+    def _build(self, series: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray, Built]:
+        return series, ends, self._builder.build(self.panel, series, ends, self._context)
+
+    def _sound(
+        self, series: np.ndarray, built: Built, counted: np.ndarray | None = None
     ) -> tuple[Windows, np.ndarray, dict[str, str]]:
         """Those that pass the checks, their places among those asked for, and the others' failures."""
-        ids = self.panel.ids
-        windows, failures, mends = self._builder.build(self.panel, series, ends, self._context)
+        ids, (windows, failures, mends) = self.panel.ids, built
         for row, reason in failures.items():
             if counted is None or counted[row]:
                 self._leave_out(ids[series[row]], reason)
@@ -247,6 +251,19 @@ class Rolling:
                 self._provenance.last_day,
                 "; these bars have no dates, so that is all of them" * (self.panel.dtype.kind != "M"),
             )
+
+
+def _one_ahead(work: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+    """`starmap`, with the next result made meanwhile, since checks use one core and a model uses all."""
+    results = starmap(work, calls)
+    if thread_count() == 1:
+        yield from results
+        return
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, results, None)
+        while (result := coming.result()) is not None:
+            coming = pool.submit(next, results, None)
+            yield result
 
 
 def _fault(text: str) -> str:
