@@ -82,6 +82,14 @@ def test_the_table_carries_money_and_its_parts_add_up(forecast):
     assert forecast.risk({"A": 1.0}, nav=1000).eval("es_amount / es").iloc[-1] == pytest.approx(1000)
 
 
+def test_an_intraday_holding_period_is_on_the_markets_clock(model):
+    opens = DAYS[-9:].tz_localize("America/New_York") + pd.Timedelta("9h30min")
+    stamps = opens.repeat(78) + np.tile(np.arange(1, 79), 9) * pd.Timedelta("5min")
+    prices = PRICES[["A", "B"]].iloc[: len(stamps)].set_axis(stamps[-len(PRICES) :].tz_convert("UTC"))
+    opening = model.forecast(prices, 1, calendar="XNYS").risk_report("equal").opening()
+    assert "at 2024-05-31 16:00 (New York time)" in opening[0] and "2024-06-03 09:35" in opening[-1]
+
+
 def test_foreign_cash_has_the_risk_of_its_rate(forecast):
     rate = forecast.scenarios(1)["USDJPY"]
     risk = forecast.risk({"JPY": 1.0}, steps=[1], levels=[0.99], base="USD")

@@ -201,8 +201,8 @@ class Valuation:
             size = self._in_base(line.amount * (self._closes[series] if own else line.price), quote or unit)
             if quote in MINOR_UNITS and line.currency != quote:
                 self._tell(
-                    f"Prices in {major(quote)[0]} are taken as {quote}, its hundredths; "
-                    "a column of currencies can say otherwise"
+                    f"Prices on the {major(quote)[0]} market are taken to be in hundredths ({quote}), "
+                    "unless the book gives another currency and price"
                 )
         if line.kind == "option":
             premium = (

@@ -91,7 +91,10 @@ class RiskTables:
 
     def when(self, stamps: pd.Index) -> list[str]:
         """On the clock of the first position's market."""
-        return [str(text) for text in stamp_text(self._local(stamps))]
+        local = self._local(stamps)
+        if isinstance(local, pd.DatetimeIndex) and not local.is_normalized:
+            return local.strftime("%Y-%m-%d %H:%M" + ":%S" * bool(local.second.any())).tolist()
+        return [str(text) for text in stamp_text(local.tz_localize(None) if zone_name(local) else local)]
 
     def brief(self) -> pd.DataFrame:
         """COLUMNS, and with `base` or `nav` the amounts. It has no room for notes, so they are logged."""

@@ -6,8 +6,10 @@ import pytest
 
 from dualcast import read_prices, read_weights
 from dualcast.cli import main
-from dualcast.data import Windows, as_book, histories_at, market_named
+from dualcast.data import ReadOptions, Windows, as_book, histories_at, market_named
 from dualcast.data.currencies import pair_of
+from dualcast.data.read.book_tables import is_book
+from dualcast.data.read.sources import documents_in
 from dualcast.errors import InputError
 from dualcast.forecaster import History
 
@@ -339,3 +341,12 @@ def test_inspect_shows_each_row_and_with_prices_each_exposure(samples, capsys):
 def test_a_huge_file_is_refused(write):
     with pytest.raises(InputError, match="limit for a portfolio"):
         read_weights(write("id,weight\n" + "A,1\n" * 200_001))
+    with pytest.raises(InputError, match="1,001 tables"):
+        read_weights(write("id,weight\nA,1\n" * 1001))
+
+
+def test_books_are_told_from_prices_events_and_news(samples, write):
+    wide_and_short = "".join(f"S{n},2025-01-{day:02},1,5\n" for n in range(30) for day in range(1, 21))
+    for path in *samples.glob("*/*"), write("code,date,close,value\n" + wide_and_short):
+        expected = path.parent.name == "books" and not path.name.startswith("prices")
+        assert is_book(next(documents_in(path)), ReadOptions()) == expected, path.name

@@ -12,7 +12,7 @@ import pandas as pd
 
 from dualcast.data.currencies import WRITTEN, code_of
 from dualcast.data.read.cells import BOOK_WORDS, has_role, key
-from dualcast.data.read.delimited import read_ragged
+from dualcast.data.read.delimited import HEAD_ROWS, read_ragged
 from dualcast.data.read.options import FileReport, ReadOptions, check_shape, listing
 from dualcast.data.read.sources import Document
 from dualcast.data.read.tables import Table, format_of, load_table, named_table, read_sheet, table_from_frame
@@ -20,7 +20,8 @@ from dualcast.errors import InputError
 
 AMOUNTS = ("weight", "value", "notional", "shares")
 NUMBER = re.compile(r"\W{0,4}\d[\d.,'’\s]*([eE][+-]?\d+)?[kKmM\W]{0,3}")
-MOST_ROWS = 200_000
+MOST_ROWS, MOST_TABLES = 200_000, 1000
+_MOST_LOTS = 8  # With more dated rows for each id, a file is taken for prices.
 _LARGEST_GUESS = 2**22  # Bytes. A larger file is a book only if it is said to be.
 
 _COLUMNS = {role: re.compile(pattern, re.VERBOSE) for role, pattern in BOOK_WORDS["columns"].items()}
@@ -57,14 +58,15 @@ def book_tables(document: Document, options: ReadOptions, report: FileReport) ->
     check_rows(len(rows))
     check_shape(len(rows), max(map(len, rows)))
     text = [[str(cell).strip() for cell in row] for row in rows]
-    starts = _headers(text)
+    if len(starts := _headers(text)) > MOST_TABLES:
+        raise InputError(f"it has {len(starts):,} tables; the limit is {MOST_TABLES:,}")
     spans = list(zip(starts, [*starts[1:], len(rows)], strict=True))
     if len({tuple(text[start]) for start in starts}) > 1:
         kept = [span for span in spans if _lists_positions(text[span[0]])] or spans[:1]
         if passed := [start + 1 for start, stop in spans if (start, stop) not in kept]:
             report.note(f"the tables at rows {listing(passed)} hold no positions".replace("'", ""))
         spans = kept
-    bases = [code_of(b) for row in text for a, b in pairwise(row) if key(a) == "basecurrency"]
+    bases = [code_of(b) for row in text[:HEAD_ROWS] for a, b in pairwise(row) if key(a) == "basecurrency"]
     return [_table(rows, text, *span, delimiter) for span in spans], max(bases, default="")
 
 
@@ -73,13 +75,14 @@ def is_book(document: Document, options: ReadOptions) -> bool:
     with suppress(InputError):
         if len(document.content) < _LARGEST_GUESS:
             cells = book_tables(document, options, FileReport(""))[0][0].cells
-            times = [name for name in cells if has_role(name, "time")]
-            ids = [name for name in cells if role_of(name) in ("id", *_IDS)]
-            distinct = [
-                cells[names].astype(str).nunique().to_numpy().max(initial=0) for names in (times, ids)
-            ]
-            sized = any(role_of(name) in (*AMOUNTS, "amount") for name in cells)
-            return bool(sized and ids and distinct[0] <= max(distinct[1], 1))
+            roles = {name: role_of(name) for name in cells}
+            ids = max(
+                (cells[name].astype(str).nunique() for name in cells if roles[name] in ("id", *_IDS)),
+                default=0,
+            )
+            if not any(has_role(name, "time") for name in cells):
+                return bool(ids and {*roles.values()} & {*AMOUNTS, "amount"})
+            return len(cells) < _MOST_LOTS * ids and not {*roles.values()}.isdisjoint(AMOUNTS)
     return False
 
 
