@@ -36,6 +36,8 @@ def by_id(text: str) -> list[tuple[str, float]]:
     for item_id, digits, percent in _MOVE.findall(text):
         number = float(digits.replace(",", "."))
         if not percent and abs(number) >= 1:
-            raise argparse.ArgumentTypeError(f"{digits} may be a percentage or a price; write a return with %")
+            raise argparse.ArgumentTypeError(
+                f"{digits} may be a percentage or a price; write a return with %"
+            )
         moves.append((item_id, number / 100 if percent else number))
     return moves
