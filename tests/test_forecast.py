@@ -70,6 +70,12 @@ def test_summary():
     assert "1.0200e-08" in make_forecast(price=1e-8).summary()
 
 
+def test_the_summary_is_in_the_markets_time():
+    stamps = pd.date_range("2024-03-11 13:35", periods=30, freq="5min", tz="UTC")
+    line = " ".join(make_forecast(stamps=stamps).summary().splitlines()[1].split())
+    assert line.startswith("A 2024-03-11T12:00:00-04:00 New York 100.00 2024-03-11T12:20:00-04:00")
+
+
 def test_a_single_path_claims_no_range():
     forecast = replace(make_forecast(), band=None, rise=None)
     assert "range" not in forecast.summary() and "chance" not in forecast.summary()

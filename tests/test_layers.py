@@ -24,6 +24,7 @@ LOOSE = {
     "distributed",
     "migrations",
     "validated",
+    "words",
     "seasonality_config",
 }
 NATIVE = {"kernels", "_C"}

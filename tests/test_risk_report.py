@@ -189,7 +189,7 @@ def test_a_change_is_put_down_to_its_cause(model, cause):
 
 def test_the_command_answers_questions_and_writes_a_page(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("dualcast.results.rolling.BASEL_DAYS", 5)
+    monkeypatch.setattr("dualcast.pipeline.questions.BASEL_DAYS", 5)
     PRICES.rename(columns={"B": MARKUP}).to_csv("prices.csv")
     Path("book.csv").write_text(f"id,value,ccy\nA,600,USD\n{MARKUP},30000,JPY\nNEW,100,USD\n")
     Path("events.csv").write_text("symbol,date,timing\nA,2024-05-31,after_close\n")

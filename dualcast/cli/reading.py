@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import logging
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dualcast import words
 from dualcast.errors import InputError
 from dualcast.grammar import JUMPS, UNPRICED
 
@@ -96,7 +96,7 @@ def add_book_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CURRENCY",
         help="that of the results; rates like USDJPY are series among the prices",
     )
-    add("--nav", type=_amount, metavar="AMOUNT", help="the fund's value, like 5000000 or 5m")
+    add("--nav", type=words.amount, metavar="AMOUNT", help="the fund's value, like 5000000 or 5m")
     add("--unpriced", choices=UNPRICED, help="what to do about a position with no prices (default: error)")
     add(
         "--proxy",
@@ -108,17 +108,8 @@ def add_book_arguments(parser: argparse.ArgumentParser) -> None:
 
 def book_terms(args: argparse.Namespace) -> dict[str, Any]:
     """Keywords for `Book.on_terms`."""
-    pairs = [re.split(r"=(?![FX](?:$|=))", text, maxsplit=1) for text in args.proxy or ()]  # ES=F is one id.
-    proxies = {pair[0] if pair[1:] else "*": pair[-1] for pair in pairs}
+    proxies = words.proxies(args.proxy or ())
     return {"base": args.base, "nav": args.nav, "unpriced": args.unpriced, "proxies": proxies or None}
-
-
-def _amount(text: str) -> float:
-    if not (found := re.fullmatch(r"(\d+|\d{1,3}(?:[,_]\d{3})+)(\.\d+)?(e\d)?(k|m|bn?)?", text.lower())):
-        raise argparse.ArgumentTypeError("must be a number like 5000000, 5,000,000 or 5m")
-    return float("".join(found.groups("")[:3]).replace(",", "")) * 1000 ** " kmb".index(
-        (found[4] and found[4][0]) or " "
-    )
 
 
 def price_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -6,20 +6,18 @@ import argparse
 import logging
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from dualcast.cli import forecast as command
 from dualcast.cli import rolling
-from dualcast.cli.given import by_id
 from dualcast.cli.reading import add_weights_argument, load_weights, refuse_overwrite, show, weights_file
 from dualcast.errors import InputError
 from dualcast.grammar import PAGE_SUFFIXES, PERIODS, RISK_LEVELS, RISK_PATHS, RISK_STEPS
+from dualcast.words import by_id, risk_levels
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from dualcast.data.book import Book
-    from dualcast.pipeline.base import Pipeline
     from dualcast.results.risk import Risk
 
 log = logging.getLogger("dualcast")
@@ -28,7 +26,7 @@ log = logging.getLogger("dualcast")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_weights_argument(parser)
-    add("--levels", type=_levels, default=RISK_LEVELS, metavar="LIST", help="(default: 0.975,0.99)")
+    add("--levels", type=risk_levels, default=RISK_LEVELS, metavar="LIST", help="(default: 0.975,0.99)")
     add("--steps", type=_steps, default=RISK_STEPS, metavar="LIST", help="bars ahead (default: 1,10)")
     add("--plot", metavar="FILE", help="write the portfolio's fan and each position's share of its ES")
     add = parser.add_argument_group(
@@ -55,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from dualcast.forecaster import check_risk_levels, risk_paths
+    from dualcast.pipeline.questions import Questions
 
     levels, page = check_risk_levels(args.levels), _page(args)
     inputs = command.read_inputs(args, weights_file(args), also_written=page)
@@ -70,13 +69,15 @@ def run(args: argparse.Namespace) -> int:
     forecast, status = command.make_forecast(args, model, inputs, max(args.steps))
     before = forecast.risk_report(book, levels.tolist(), args.steps)
     risk = before.what_if(dict(args.what_if)) if args.what_if else before
+    settings = {"mode": args.mode, "seed": args.seed, "paths": args.paths}
+    questions = Questions(model, inputs.reading.frame, inputs.known | settings)
     tables = {
-        "stresses": _stresses(args, inputs, risk) if args.replay or page else None,
-        "change": _change(args, model, inputs, earlier, risk) if args.since else None,
+        "stresses": questions.stresses(risk, args.replay) if args.replay or page else None,
+        "change": questions.change(risk, args.since, earlier) if args.since else None,
     }
     answers = _answers(args, before, risk, **tables)
     if page:
-        risk.save(page, record=_record(args, model, inputs, risk), **tables)
+        risk.save(page, record=questions.record(risk), **tables)
         log.info("wrote %s", page)
     if page and not sys.stdout.isatty():  # The page takes the table's place.
         if args.plot is not None:
@@ -107,59 +108,10 @@ def _page(args: argparse.Namespace) -> str | None:
             raise InputError(f"{questions} concern one origin, so they do not go with --start")
     if args.since_weights and not args.since:
         raise InputError("--since-weights needs --since")
-    if args.since and args.given:
-        raise InputError("--since explains a change that happened, so it does not go with --given")
     if page:
         check_output(page, PAGE_SUFFIXES)
         args.output = None
     return page
-
-
-def _stresses(args: argparse.Namespace, inputs: command.Given, risk: Risk) -> pd.DataFrame | None:
-    if risk.origin.dtype.kind != "M" and not args.replay:
-        return None
-    periods = None if args.replay in (None, ["all"]) else args.replay
-    return risk.replay(inputs.reading.frame, periods, calendar=args.calendar, jumps=args.jumps)
-
-
-def _known_earlier(args: argparse.Namespace, inputs: command.Given) -> dict[str, Any]:
-    """Keywords for a forecast from another origin, at which a given moment would be the future."""
-    known = {name: own for name, own in inputs.known.items() if name != "origin"}
-    as_of = "open" if args.as_of == "open" else "close"
-    return known | {"as_of": as_of, "mode": args.mode, "seed": args.seed, "paths": args.paths}
-
-
-def _change(
-    args: argparse.Namespace, model: Pipeline, inputs: command.Given, book: Book | None, risk: Risk
-) -> pd.DataFrame:
-    forecast = model.forecast(
-        inputs.reading.frame, max(args.steps), origin=args.since, **_known_earlier(args, inputs)
-    )
-    earlier = forecast.risk_report(book, risk.levels.tolist(), args.steps)
-    if earlier.origin[0] > risk.origin[0]:
-        raise InputError(f"--since {args.since} lies after the origin")
-    return risk.explain(earlier)
-
-
-def _record(
-    args: argparse.Namespace, model: Pipeline, inputs: command.Given, risk: Risk
-) -> pd.DataFrame | None:
-    """The book's last 250 known losses. Later bars and other series are left out."""
-    from dualcast.results.rolling import BASEL_DAYS
-
-    prices, item_ids = inputs.reading.frame, risk.joint.histories.take(risk.held.exposures.rows).item_ids
-    prices = prices[prices["item_id"].isin(item_ids) & (prices["timestamp"] <= risk.origin[0])]
-    try:
-        return model.rolling_risk(
-            prices,
-            risk.book,
-            levels=risk.levels[-1:].tolist(),
-            last=BASEL_DAYS + 1,
-            **_known_earlier(args, inputs),
-        )
-    except InputError as error:
-        log.warning("the page shows no past breaches: %s", error)
-        return None
 
 
 def _answers(
@@ -192,12 +144,3 @@ def _answers(
 
 def _steps(text: str) -> list[int]:
     return [command.bars_ahead(word) for word in text.replace(",", " ").split() or [""]]
-
-
-def _levels(text: str) -> list[float]:
-    """0.99, 99 and 99% are one level."""
-    try:
-        levels = [float(word.removesuffix("%")) for word in text.replace(",", " ").split()]
-    except ValueError:
-        raise argparse.ArgumentTypeError("must be numbers like 0.975,0.99") from None
-    return [round(level / 100, 12) if level > 50 else level for level in levels]

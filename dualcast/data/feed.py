@@ -9,6 +9,7 @@ import pandas as pd
 from dualcast.data.calendar.schedule import INTRADAY_EVIDENCE
 from dualcast.data.calendar.spacing import LONGEST_CLOSURE, MICROSECONDS_A_DAY, as_axis
 from dualcast.data.checks import MARGIN
+from dualcast.data.histories import WindowBuilder
 from dualcast.data.panel import Panel
 from dualcast.data.read import events as event_tables
 from dualcast.data.read import news as news_tables
@@ -39,11 +40,25 @@ class Feed:
         """[column, row]: the bits of the panel's stamps, closes and fields."""
         self._places: dict[str, int] = {}
         self._earlier: Earlier | None = None
+        self._indexes: tuple[Any, ...] = None, None, None, {}
 
     @property
     def nbytes(self) -> int:
         tables = (table for table in (self.news, self.events) if table is not None)
         return self._block.nbytes + sum(int(table.memory_usage(deep=True).sum()) for table in tables)
+
+    def indexed(self, calendar: str | None) -> dict[str, Any]:
+        """The news and the events, as keywords of a forecast. Their indexes last until something changes."""
+        if self.panel is None or (self.news is None and self.events is None):
+            return {}
+        # Which series an id means depends on the others, and on when each was listed.
+        listed = self.panel.ids, self.panel.ticks[self.panel.offsets[:-1]].tobytes(), calendar
+        news, events, made_for, indexes = self._indexes
+        if not (news is self.news and events is self.events and made_for == listed):
+            builder = WindowBuilder.of(self.panel, news=self.news, events=self.events, calendar=calendar)
+            indexes = {"news": builder.news, "events": builder.events}
+            self._indexes = self.news, self.events, listed, indexes
+        return dict(indexes)
 
     def read(self, reader: Callable[..., T], *arguments: Any) -> T:
         """What a reader makes of some bars, whose stamps it takes as it took the earlier ones."""

@@ -38,7 +38,7 @@ class Stream:
     @property
     def events(self) -> pd.DataFrame | None:
         """Those given so far. Assign to it when a date is moved or withdrawn."""
-        return self._feed.events
+        return None if self._feed.events is None else self._feed.events.copy()
 
     @events.setter
     def events(self, events: Any) -> None:
@@ -78,7 +78,7 @@ class Stream:
 
     def _forecast(self, known: dict[str, Any]) -> Forecast:
         feed, (horizon, _, request) = self._feed, self._terms
-        prepared = self._model.prepare(feed.panel, *self._terms, news=feed.news, events=feed.events, **known)
+        prepared = self._model.prepare(feed.panel, *self._terms, **feed.indexed(known["calendar"]), **known)
         outcome = self._model.run(prepared.histories, horizon, prepared.run_levels, request, False)
         return prepared.assemble(outcome)
 

@@ -17,6 +17,7 @@ from pandas.api.internals import create_dataframe_from_blocks
 from dualcast.data import Panel, Windows, joined_future, stamp_text
 from dualcast.data.as_of import moment_text
 from dualcast.data.ids import Universe
+from dualcast.data.stamps import zone_name
 from dualcast.display import terminal_table, terminal_text
 from dualcast.errors import InputError
 from dualcast.forecaster import check_steps
@@ -268,15 +269,17 @@ class Forecast:
     def summary(self, most: int = 40) -> str:
         """A line for each of the first `most` series, on where it may be at the last step."""
         shown = self.histories[:most]
-        ends = stamp_text(self._timestamps[self.horizon - 1 :: self.horizon][:most])
+        ends = self._timestamps[self.horizon - 1 :: self.horizon]
         outlook = (
             ["path", "return"] if self.band is None else ["median", "return", "80% range", "chance of a rise"]
         )
         rows = [["series", "origin", "last close", f"step {self.horizon}", *outlook]]
         for at, history in enumerate(shown):
             close, median = history.close[-1], self.median[at, -1]
-            row = [terminal_text(history.item_id, 30), stamp_text(history.timestamps[-1:])[0], _price(close)]
-            row += [ends[at], _price(median, close), f"{median / close - 1:+.2%}"]
+            stamps = shown.axis(at).local(history.timestamps[-1:].append(ends[at : at + 1]))
+            (origin, end), zone = stamp_text(stamps), zone_name(stamps)
+            row = [terminal_text(history.item_id, 30), f"{origin} {zone}".rstrip(), _price(close)]
+            row += [end, _price(median, close), f"{median / close - 1:+.2%}"]
             if self.band is not None and self.rise is not None:
                 row += [" to ".join(_price(edge, close) for edge in self.band[at]), f"{self.rise[at]:.0%}"]
             rows.append([cell or "" for cell in row])

@@ -25,6 +25,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 
 from dualcast import __version__
 from dualcast.errors import InputError
+from dualcast.grammar import RISK_LEVELS, RISK_STEPS
 from dualcast.serve import schema
 from dualcast.serve.guard import (
     ASSETS,
@@ -44,6 +45,7 @@ from dualcast.serve.wire import (
     ARROW_FILE,
     CSV,
     FORM,
+    HTML,
     JSON,
     LONGEST_MESSAGE,
     STREAM_LOST,
@@ -99,9 +101,8 @@ def make_app(pool: Pool, metrics: Metrics, access: Access) -> FastAPI:
             boundary = parameters.get(b"boundary", b"").decode("latin-1")
             query = tuple(request.query_params.multi_items()) if request.scope["query_string"] else ()
             async with bodies.body(request) as body:
-                call = Call(
-                    route, body, media, _preferred(request.headers.get("accept", "")), boundary, query
-                )
+                accept = _preferred(request.headers.get("accept", ""), route)
+                call = Call(route, body, media, accept, boundary, query)
                 reply = await pool.answer(call, request.receive)
         except RefusedError as error:
             reply = error.reply()
@@ -144,7 +145,7 @@ def make_app(pool: Pool, metrics: Metrics, access: Access) -> FastAPI:
         """Each series' median and quantiles at each step. A series that fails is named in `failures`."""
         return await answer("forecast", request, (JSON, ARROW, ARROW_FILE, FORM))
 
-    @app.post("/v1/risk", **_operation(schema.RiskBody, schema.RiskForm, schema.RiskAnswer))
+    @app.post("/v1/risk", **_operation(schema.RiskBody, schema.RiskForm, schema.RiskAnswer, HTML))
     async def risk(request: Request) -> Response:
         """Value at risk, expected shortfall and volatility: each series', and a portfolio's."""
         return await answer("risk", request, (JSON, ARROW, ARROW_FILE, FORM))
@@ -153,6 +154,11 @@ def make_app(pool: Pool, metrics: Metrics, access: Access) -> FastAPI:
     async def report(request: Request) -> Response:
         """All that the page shows. It changes with the page."""
         return await answer("report", request, (FORM,))
+
+    @app.post("/v1/kinds", include_in_schema=False)
+    async def kinds(request: Request) -> Response:
+        """What each file that was dropped on the page holds."""
+        return await answer("kinds", request, (FORM,))
 
     @app.get("/health", responses={200: {"model": schema.Health}, 503: {"model": schema.Health}})
     async def health() -> Response:
@@ -176,17 +182,19 @@ def make_app(pool: Pool, metrics: Metrics, access: Access) -> FastAPI:
     return app
 
 
-def _preferred(accept: str) -> str:
+def _preferred(accept: str, route: str) -> str:
     """The format with the highest weight, and of those the first. JSON if none is named."""
     offers = []
     for kind, parameters in map(parse_options_header, accept.lower().split(",")):
-        if (media := kind.decode("latin-1")) in (JSON, ARROW, CSV):
+        if (media := kind.decode("latin-1")) in (JSON, ARROW, CSV) or (media, route) == (HTML, "risk"):
             offers.append((parameters.get(b"q", b"1").ljust(2, b".").ljust(5, b"0"), media))
     weight, media = max(offers, key=lambda offer: offer[0], default=(b"0.000", JSON))
     return JSON if weight == b"0.000" else media
 
 
-def _operation(body: type[BaseModel], form: type[BaseModel], answer: type[BaseModel]) -> dict[str, Any]:
+def _operation(
+    body: type[BaseModel], form: type[BaseModel], answer: type[BaseModel], *texts: str
+) -> dict[str, Any]:
     """A worker validates the body, so FastAPI is told its types here."""
     typed = {
         media: {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}}
@@ -194,7 +202,10 @@ def _operation(body: type[BaseModel], form: type[BaseModel], answer: type[BaseMo
     }
     responses = {status: {"model": schema.Problem, "description": why} for status, why in _REFUSALS.items()}
     return {
-        "responses": {200: {"model": answer, "content": {ARROW: _BYTES, CSV: {}}}, **responses},
+        "responses": {
+            200: {"model": answer, "content": {ARROW: _BYTES} | {own: {} for own in (CSV, *texts)}},
+            **responses,
+        },
         "openapi_extra": {"requestBody": {"required": True, "content": typed | {ARROW: _BYTES}}},
     }
 
@@ -215,6 +226,8 @@ def _page() -> tuple[str, str]:
     """One document, and the policy under which it runs its own script and asks no other server."""
     folder = files("dualcast.serve") / "page"
     html, allowed = (folder / "page.html").read_text("utf-8"), ""
+    listed = {"levels": RISK_LEVELS, "steps": RISK_STEPS, "horizon": [schema.DEFAULT_HORIZON]}
+    html = html.format_map({name: ", ".join(map(str, own)) for name, own in listed.items()})
     for tag, names in ("style", ["page.css"]), ("script", ["chart.js", "results.js", "form.js"]):
         text = "\n".join((folder / name).read_text("utf-8") for name in names)
         html = html.replace(f"<{tag}></{tag}>", f"<{tag}>{text}</{tag}>")

@@ -5,8 +5,9 @@ lists and `Document`s do.
 """
 
 import json
+from argparse import ArgumentTypeError
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import chain
@@ -16,16 +17,20 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, ValidationError
 
-from dualcast.data import as_book, as_events, as_news, read_weights, scan_events, scan_news, scan_prices
+from dualcast import words
+from dualcast.data import as_book, as_events, as_news, scan_events, scan_news, scan_prices
 from dualcast.data.checks import Track
 from dualcast.data.histories import nothing_to_forecast
 from dualcast.data.panel import Panel, track_of
-from dualcast.data.read.cells import clean_id
+from dualcast.data.read.book_tables import is_book
+from dualcast.data.read.cells import clean_id, is_numeric, named
 from dualcast.data.read.events import as_holidays
 from dualcast.data.read.frames import FIELDS
 from dualcast.data.read.options import FileReport, Reading, ReadOptions, limited_to, with_own_options
 from dualcast.data.read.prices import series_bars
-from dualcast.data.read.weights import Book
+from dualcast.data.read.sources import Document
+from dualcast.data.read.tables import kind_of, load_table
+from dualcast.data.read.weights import Book, scan_weights
 from dualcast.data.stamps import kind_of_stamps
 from dualcast.display import terminal_text
 from dualcast.errors import InputError
@@ -36,7 +41,7 @@ from dualcast.serve.wire import FORM, JSON, Call, Limits
 
 _BODIES: dict[str, tuple[type[BaseModel], type[BaseModel]]] = {
     "forecast": (schema.ForecastBody, schema.ForecastTerms),
-    "risk": (schema.RiskBody, schema.RiskTerms),
+    "risk": (schema.RiskBody, schema.QuestionTerms),
     "start": (schema.StreamStart, schema.StreamTerms),
     "update": (schema.StreamUpdate, schema.UpdateTerms),
 }
@@ -45,13 +50,41 @@ _FORMS: dict[str, type[BaseModel]] = {
     "forecast": schema.ForecastForm,
     "risk": schema.RiskForm,
     "report": schema.ReportForm,
+    "kinds": schema.KindsForm,
 }
-_LISTS = ("quantiles", "levels", "steps", "holidays")
-_SEVERAL_FILES = ("prices", "news", "events")
-_FILES = (*_SEVERAL_FILES, "holidays", "weights")
+_LISTS = ("quantiles", "levels", "steps", "holidays", "hedge", "replay")
+_BOOKS = ("weights", "since_weights")
+_SEVERAL_FILES = ("prices", "news", "events", "files")
+_FILES = (*_SEVERAL_FILES, "holidays", *_BOOKS)
+_AS_TYPED: dict[str, Callable[[str], Any]] = {
+    "levels": words.risk_levels,
+    "quantiles": words.shares,
+    "nav": words.amount,
+    "given": lambda text: dict(words.by_id(text)),
+    "what_if": lambda text: dict(words.by_id(text)),
+    "proxy": lambda text: words.proxies(text.replace(",", " ").split()),
+}
+"""Fields of a form or a query that are written as on the command line."""
+_FAULTS = {
+    "extra_forbidden": "there is no such field",
+    "missing": "it is required",
+    "int_parsing": "must be a whole number",
+    "int_type": "must be a whole number",
+    "float_parsing": "must be a number",
+    "float_type": "must be a number",
+    "less_than": "must be below {lt:g}",
+    "less_than_equal": "must be at most {le:,}",
+    "greater_than": "must be above {gt:g}",
+    "greater_than_equal": "must be at least {ge:g}",
+    "string_too_long": "must have at most {max_length:,} characters",
+    "too_long": "must have at most {max_length:,} entries",
+    "literal_error": "must be {expected}",
+}
 _NO_FRAME = pd.DataFrame()
 _READING = [option.name for option in fields(ReadOptions)]
 _MOST_FAULTS = 3
+_LONGEST_TYPED = 1000
+"""The patterns take cubic time at worst. A longer value is written as JSON."""
 _MOST_SHARED_ROWS = 10**7
 
 
@@ -72,7 +105,8 @@ class Inputs:
     """The series that could not be read."""
     known: dict[str, Any] = field(default_factory=dict)
     """News, events and holidays, as keywords of a forecast."""
-    book: Book | None = None
+    books: dict[str, Book] = field(default_factory=dict)
+    """By their fields' names."""
     readings: dict[str, Reading] = field(default_factory=dict)
     """The account of each kind of file."""
 
@@ -123,8 +157,14 @@ def _from_words(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         if isinstance(value, str):
             if value in ("", "null"):  # /docs sends that word for an empty field.
                 continue
-            if name in (*_LISTS, "weights", "news", "events") and value[0] in "[{":
+            if name in (*_LISTS, *_BOOKS, *_AS_TYPED, "news", "events") and value[0] in "[{":
                 value = _json(name, value)
+            elif name in _AS_TYPED:
+                check_limit(f"the characters of {name}", len(value) * (name not in _LISTS), _LONGEST_TYPED)
+                try:
+                    value = _AS_TYPED[name](value)
+                except ArgumentTypeError as error:
+                    raise InputError(f"{name}: {error}") from None
             elif name in _LISTS:
                 value = value.replace(",", " ").split()
             elif name.endswith("_column") and value == "''":
@@ -149,14 +189,18 @@ def _json(name: str, text: str | bytes) -> Any:
 def _in_words(error: ValidationError) -> str:
     """Where each fault lies, and never the value."""
     faults: dict[str, str] = {}
-    for fault in error.errors(include_url=False, include_input=False, include_context=False)[:100]:
+    for fault in error.errors(include_url=False, include_input=False)[:100]:
         # The rest of a place names the alternatives of a union.
         parts = [part for part in fault["loc"] if isinstance(part, int) or not {"[", "-"} & {*part}]
         parts = [*fault["loc"]] if fault["type"] == "extra_forbidden" and len(fault["loc"]) == 1 else parts
         place = "".join(f"[{part}]" if isinstance(part, int) else f".{terminal_text(part)}" for part in parts)
-        said = {"extra_forbidden": "there is no such field", "missing": "it is required"}.get(fault["type"])
+        said = _FAULTS.get(fault["type"], "").format_map(fault.get("ctx", {}))
         if error.title.endswith("Form") and parts[:1] and parts[0] in _FILES:
-            said = said or f"attach it as a file, as in curl -F {parts[0]}=@{parts[0]}.csv"
+            said = (
+                said
+                if fault["type"] == "missing"
+                else f"attach it as a file, as in curl -F {parts[0]}=@{parts[0]}.csv"
+            )
         faults.setdefault(place.removeprefix(".") or "the body", said or fault["msg"])
     shown = [f"{place}: {said}" for place, said in list(faults.items())[:_MOST_FAULTS]]
     return "; ".join(shown) + "; and more" * (len(faults) > _MOST_FAULTS)
@@ -179,8 +223,9 @@ def _inline(parsed: Parsed, limits: Limits) -> Inputs:
             inputs.known[name] = _named(name, reader, _frame(rows), **extra)
     if options.holidays is not None:
         inputs.known["holidays"] = _named("holidays", as_holidays, list(options.holidays))
-    if (weights := getattr(options, "weights", None)) is not None:
-        inputs.book = _named("weights", as_book, _frame(weights) if isinstance(weights, list) else weights)
+    for name in _BOOKS:
+        if (book := getattr(options, name, None)) is not None:
+            inputs.books[name] = _named(name, as_book, _frame(book) if isinstance(book, list) else book)
     return inputs
 
 
@@ -241,7 +286,7 @@ def _on_one_axis(tracks: list[Track], failures: dict[str, str]) -> list[Track]:
 def _from_files(form: Any, limits: Limits) -> Inputs:
     with limited_to(limits.body_bytes):
         files = unpacked({name: getattr(form, name, None) for name in _FILES}, limits.body_bytes)
-        prices = scan_prices(files["prices"], **_read_options(form))
+        prices = scan_prices(files["prices"], until=form.origin, **_read_options(form))
         inputs = Inputs(Panel.of_frame(prices.log()), dict.fromkeys(prices.empty_series, "it has no prices"))
         inputs.readings["prices"] = prices
         for name, scan, extra in (
@@ -256,8 +301,32 @@ def _from_files(form: Any, limits: Limits) -> Inputs:
             inputs.known["holidays"] = tuple(
                 sorted({*chain.from_iterable(map(as_holidays, files["holidays"]))})
             )
-        if "weights" in files:
-            inputs.book = read_weights(files["weights"])
-        elif getattr(form, "weights", None) == "equal":
-            inputs.book = as_book("equal")
+        for name in _BOOKS:
+            if name in files:
+                own = partial(
+                    scan_weights, files[name], column=form.weights_column, **_read_options(form, "weights_")
+                )
+                inputs.books[name] = with_own_options("weights", own).log()
+            elif getattr(form, name, None) == "equal":
+                inputs.books[name] = as_book("equal")
     return inputs
+
+
+def kinds_of(form: schema.KindsForm, limits: Limits) -> list[str]:
+    """The field in which each file belongs, by its contents. An archive that holds prices counts as those."""
+    with limited_to(limits.body_bytes):
+        files = unpacked(dict(enumerate(form.files)), limits.body_bytes)
+        kinds = [[*map(_kind_of, files.get(at, ()))] for at in range(len(form.files))]
+    return ["prices" if "prices" in own or not own else own[0] for own in kinds]
+
+
+def _kind_of(document: Document) -> str:
+    if is_book(document, ReadOptions()):
+        return "weights"
+    try:
+        table = load_table(document, ReadOptions())
+    except InputError:
+        return "prices"  # Reading it as that will say what is wrong.
+    if (kind := kind_of(table)) != "prices" or any(is_numeric(own) for _, own in table.cells.items()):
+        return kind
+    return "events" if named("id", table.cells) else "holidays"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dualcast.data import nothing_to_forecast
 from dualcast.data.histories import UnforecastableError
@@ -16,14 +16,28 @@ from dualcast.forecaster import risk_paths
 from dualcast.grammar import DECILES, RISK_STEPS
 from dualcast.pipeline.base import Outcome, Pipeline, Request
 from dualcast.pipeline.dualcast import DualCast
+from dualcast.pipeline.questions import Questions
 from dualcast.results.forecast import Forecast
 from dualcast.results.risk import Risk
-from dualcast.serve import answers, bodies
+from dualcast.serve import answers, bodies, questions
 from dualcast.serve.batching import BatchItem, run_together, runs_of
 from dualcast.serve.bodies import Inputs, Parsed, check_limit
+from dualcast.serve.page_data import page_answer
 from dualcast.serve.schema import DEFAULT_HORIZON
 from dualcast.serve.streams import Streams
-from dualcast.serve.wire import BULK, FAST, SEND_LESS, SLOW, Call, Limits, RefusedError, Reply
+from dualcast.serve.wire import (
+    BULK,
+    CSV,
+    FAST,
+    HTML,
+    JSON,
+    SEND_LESS,
+    SLOW,
+    Call,
+    Limits,
+    RefusedError,
+    Reply,
+)
 
 _FAST_SERIES, _FAST_PATH_STEPS, _FAST_NUMBERS = 32, 2**21, 2**15
 """The most in the fast lane. With dualcast-mini, each is about 25 ms of work."""
@@ -34,6 +48,14 @@ _MOE_PATHS = 1024
 """What an FTS-Text-MoE's paths count as. Their number cannot be asked for."""
 _HELD_AS_NUMBERS = 8
 """Risk holds its steps of each path as floats, which take this many times the bytes of tokens."""
+_PARTS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "page": ("report", JSON, {}),
+    "forecast.csv": ("forecast", CSV, {}),
+    "risk.csv": ("risk", CSV, {"horizon": None}),
+    "report.html": ("risk", HTML, {"horizon": None}),
+    "record": ("risk", JSON, {"horizon": None, "record": True}),
+}
+"""What the page may ask for, as the request that gives it. Its horizon is that of the fans alone."""
 
 _notes: ContextVar[list[str] | None] = ContextVar("notes", default=None)
 log = logging.getLogger("dualcast.serve")
@@ -112,6 +134,12 @@ class Engine:
             self._streams.close(task.call)
             return Reply(200, b"")
         task.parsed = bodies.parse(task.call, self.limits)
+        if task.call.route == "kinds":
+            return Reply(200, answers.to_json(bodies.kinds_of(task.parsed.options, self.limits)))
+        if task.call.route == "report":
+            route, accept, changes = _PARTS[task.parsed.options.part]
+            task.call = task.call._replace(route=route, accept=accept)
+            task.parsed = Parsed(task.parsed.options.model_copy(update=changes))
         if task.call.route == "update":
             task.parsed = self._streams.continued(task.call, task.parsed)
         options = task.parsed.options
@@ -157,20 +185,21 @@ class Engine:
             if steps is None:
                 numbers += series * horizon * (1 + len(quantiles))
             else:
-                # A portfolio's fan takes every step.
-                held = paths * (horizon if task.call.route == "report" and inputs.book else len(steps))
-                most = limits.path_steps // _HELD_AS_NUMBERS
-                check_limit("series times steps of risk times paths", held, most, "--max-path-steps")
                 numbers += series * len(steps) * len(options.levels) * _IN_A_ROW_OF_RISK
+            # Conditioning takes every step of every path, and so does a portfolio's fan.
+            draws = steps and inputs.books and (task.call.route == "report" or task.call.accept == HTML)
+            held = paths * (horizon if options.given or draws else len(steps or ()))
+            most = limits.path_steps // _HELD_AS_NUMBERS
+            check_limit("series times steps of risk times paths", held, most, "--max-path-steps")
         check_limit("the answer's numbers", numbers, _MOST_NUMBERS)
         is_small = series <= _FAST_SERIES and work <= _FAST_PATH_STEPS and numbers <= _FAST_NUMBERS
-        if task.lane == FAST and not is_small:
+        if task.lane == FAST and (not is_small or options.given or questions.are_asked(task.call, options)):
             return BULK
 
         horizon, quantiles, request, steps = task.terms[0]
-        known = {name: getattr(options, name) for name in ("origin", "as_of", "calendar", "jumps")}
+        inputs.known |= {name: getattr(options, name) for name in ("origin", "as_of", "calendar", "jumps")}
         try:
-            prepared = self.model.prepare(inputs.panel, horizon, quantiles, request, **known, **inputs.known)
+            prepared = self.model.prepare(inputs.panel, horizon, quantiles, request, **inputs.known)
         except UnforecastableError as error:
             raise nothing_to_forecast(error.failures | inputs.failures) from None
         if inputs.failures:
@@ -178,7 +207,7 @@ class Engine:
         told = prepared.histories if prepared.histories.news or request.mode == "slow" else ()
         revised = frozenset(own.item_id for own in told if self.model.wants_revision(own, request))
         check_limit("series for the slow path", len(revised), limits.revised, "--max-revised")
-        task.item = BatchItem(prepared, revised, work, steps is not None)
+        task.item = BatchItem(prepared, revised, work, steps is not None or bool(options.given))
         return SLOW if revised and task.lane != SLOW else None
 
     def _run(self, tasks: list[_Task]) -> Iterator[Replies]:
@@ -200,35 +229,52 @@ class Engine:
             yield _take(self._assemble, tasks)[0]
 
     def _assemble(self, task: _Task) -> Reply:
-        call, forecast = task.call, task.item.prepared.assemble(task.outcome)
+        call, options = task.call, task.parsed.options
+        forecast = _conditioned(task.item.prepared.assemble(task.outcome), options)
         task.notes += forecast.notes
         # The risk comes first, since it may add notes.
         risk = None if task.terms[-1].steps is None else self._risk(task, forecast)
+        tables = {} if call.route in ("risk", "report") else {"forecast": forecast.columns()}
+        if risk is not None and call.route != "report":
+            task.notes += risk.notes
+            known = task.inputs.known | {"mode": options.mode, "seed": options.seed}
+            known |= {"paths": task.terms[-1].request.paths, "progress": False}
+            asker = Questions(self.model, task.inputs.panel, known)
+            frames = questions.answers_to(call, options, risk, task.inputs.books, asker, self.limits)
+            tables |= {name: dict(own.items()) for name, own in {"risk": risk.to_frame(), **frames}.items()}
         said = answers.remarks(forecast, task.notes)
         if call.route == "report":
-            reply = answers.report_answer(forecast, risk, task.inputs, said)
+            reply = page_answer(forecast, risk, task.inputs, said)
+        elif risk is not None and call.accept == HTML:
+            frames.pop("hedges", None)
+            reply = Reply(200, risk.to_html(**frames).encode(), HTML)
         else:
-            tables = {} if call.route == "risk" else {"forecast": forecast.columns()}
-            tables |= {} if risk is None else {"risk": dict(risk.to_frame().items())}
             reply = answers.table_answer(tables, said, call.accept)
         slow = len(forecast.revisions)
         return reply._replace(series=(len(forecast.histories) - slow, slow, len(forecast.failures)))
 
     def _risk(self, task: _Task, forecast: Forecast) -> Risk | None:
-        horizon, _, request, steps = task.terms[-1]
+        (horizon, _, request, steps), options = task.terms[-1], task.parsed.options
         if task.terms[1:]:
             prepared = replace(task.item.prepared, horizon=horizon, levels=list(DECILES), request=request)
-            forecast = prepared.assemble(
-                self.model.run(prepared.histories, horizon, prepared.run_levels, request, False)
-            )
+            outcome = self.model.run(prepared.histories, horizon, prepared.run_levels, request, False)
+            forecast = _conditioned(prepared.assemble(outcome), options)
         try:
-            return forecast.risk_report(task.inputs.book, task.parsed.options.levels, steps)
+            book = task.inputs.books.get("weights")
+            # The page's base currency may be typed before its book is dropped.
+            terms = questions.book_terms(options) if book or not hasattr(options, "part") else {}
+            risk = forecast.risk_report(book, options.levels, steps, **terms)
+            return risk.what_if(options.what_if) if options.what_if else risk
         except InputError as error:
             if task.call.route != "update":
                 raise
             # One position's bad tick must not cost a stream the other series' bars.
             task.notes.append(f"there is no risk at this bar: {error}")
             return None
+
+
+def _conditioned(forecast: Forecast, options: Any) -> Forecast:
+    return forecast.given(options.given, options.given_step) if options.given else forecast
 
 
 def _take(step: Callable[[_Task], Reply | str | None], tasks: list[_Task]) -> tuple[Replies, list[_Task]]:

@@ -27,7 +27,7 @@ ASSETS, STREAM = "/docs/assets", "/v1/stream"
 
 _OPEN = ("/", "/health", "/docs", "/openapi.json")
 """These hold nothing of any request, and a browser or a probe opens them without a key."""
-_ROUTES = ("/v1/forecast", "/v1/risk", "/v1/report", STREAM, "/metrics", *_OPEN)
+_ROUTES = ("/v1/forecast", "/v1/risk", "/v1/report", "/v1/kinds", STREAM, "/metrics", *_OPEN)
 _HOST = re.compile(r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::\d{1,5})?")
 PATIENCE = 60
 """Seconds for a body to arrive, or a stream's first message."""

@@ -17,6 +17,7 @@ Name = Annotated[str, Field(max_length=200)]
 Whole = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 Step = Annotated[int, Field(ge=1, le=MAX_HORIZON)]
 Amount = Annotated[float, Field(ge=-1e18, le=1e18)]
+ById = Annotated[dict[Id, Amount], Field(max_length=1000)]
 Numbers = list[float | None]
 
 
@@ -61,12 +62,19 @@ class ScheduledEvent(_Closed):
 
 
 class Position(_Closed):
-    """All positions give the same one of weight, value and shares. A short is negative."""
+    """A row of a book, as in a file. A short is negative."""
 
     item_id: Id
     weight: Amount | None = None
     value: Amount | None = None
     shares: Amount | None = None
+    currency: Word | None = None
+    multiplier: Amount | None = None
+    notional: Amount | None = None
+    """A future gives this or its multiplier."""
+    underlying: Id | None = None
+    delta: Amount | None = None
+    """An option counts by it."""
 
 
 class CommonOptions(_Closed):
@@ -85,6 +93,10 @@ class CommonOptions(_Closed):
     """The market, such as XNYS, XSHG, 24/5 or 24/7. By default it is inferred."""
     jumps: Literal["adjust", "keep"] | None = None
     """At a jump like a split, adjust the earlier prices or keep it as real. By default that series fails."""
+    given: ById | None = None
+    """Simple returns by id, on which all is then conditional. In a form, like SPY=-10%."""
+    given_step: Step = 1
+    """By which they have happened."""
     timezone: Word | None = None
     """The zone of the prices' times, where they state none."""
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
@@ -111,6 +123,29 @@ class RiskOptions(CommonOptions):
     )
     steps: Annotated[list[Step], Field(min_length=1, max_length=MAX_HORIZON)] | None = None
     """Bars ahead. By default 1 and 10, or with a `horizon` the first and the last."""
+    base: Word | None = None
+    """The currency of the results. Rates such as USDJPY are series among the prices."""
+    nav: Annotated[Amount, Field(gt=0)] | None = None
+    """The fund's value."""
+    unpriced: Literal["error", "omit"] | None = None
+    """What to do about a position with no prices."""
+    proxy: dict[Id, Id] | Id | None = None
+    """A series that stands in for each of some positions, or one for all that have no prices."""
+    what_if: ById | None = None
+    """Weights to add. The answer is that after the trade."""
+
+
+class RiskQuestions(_Closed):
+    """Each adds a table to a JSON answer, and concerns the portfolio."""
+
+    hedge: Annotated[list[Id], Field(max_length=10)] | None = None
+    """For each of these series, the weight to add for the least ES: `hedges`."""
+    replay: Annotated[list[Word], Field(max_length=20)] | None = None
+    """Past periods, by name or like 2020-02-19:2020-03-23, or "all": `stresses`."""
+    since: Word | Whole | None = None
+    """An earlier origin, since which the change in VaR and ES is split by cause: `change`."""
+    record: bool = False
+    """The VaR and the loss at each of the last 250 origins: `record`."""
 
 
 class InlineTables(_Closed):
@@ -135,6 +170,11 @@ class RiskTerms(RiskOptions, InlineTables):
     """A portfolio, which adds the item_id "portfolio". What its weights leave over is cash."""
 
 
+class QuestionTerms(RiskTerms, RiskQuestions):
+    since_weights: Weights | None = None
+    """The portfolio at `since`. By default the same."""
+
+
 def _example(item_id: str, phase: float) -> dict[str, Any]:
     days = (datetime.date(2025, 3, 3) + datetime.timedelta(day) for day in range(26) if day % 7 < 5)
     closes = [round(60 + math.sin(phase + 0.7 * bar**1.3), 2) for bar in range(20)]
@@ -149,7 +189,7 @@ class ForecastBody(ForecastTerms):
     prices: list[PriceSeries] = Field(min_length=1)
 
 
-class RiskBody(RiskTerms):
+class RiskBody(QuestionTerms):
     model_config = ConfigDict(
         json_schema_extra={"examples": [EXAMPLE | {"weights": {"ACME": 0.6, "BOLT": 0.4}}]}
     )
@@ -210,13 +250,19 @@ _OF_ANY_FILE: dict[str, Any] = {
 _READING: dict[str, Any] = {
     "price_column": _Column,
     "wide": Annotated[bool | None, Field(description="Every column of numbers is a series.")],
+    "values": Literal["returns", "log-returns", "percent-returns"] | None,
     "decimal": Literal[".", ","] | None,
     **{name: kind for name, kind in _OF_ANY_FILE.items() if name not in CommonOptions.model_fields},
     "news_text_column": _Column,
     **{f"{table}_{name}": kind for table in ("news", "events") for name, kind in _OF_ANY_FILE.items()},
 }
+_OF_A_BOOK: dict[str, Any] = {
+    f"weights_{name}": (_READING.get(name, _Column), None)
+    for name in ("column", "id_column", "decimal", "delimiter", "encoding", "sheet")
+}
 _FIELDS: dict[str, Any] = {name: (kind, None) for name, kind in _READING.items()}
 _FileOptions: Any = create_model("FileOptions", __base__=_Closed, **_FIELDS)
+_BookOptions: Any = create_model("BookOptions", __base__=_Closed, **_OF_A_BOOK)
 
 
 class FileTables(_FileOptions):
@@ -231,12 +277,17 @@ class ForecastForm(ForecastOptions, FileTables):
     pass
 
 
-class RiskForm(RiskOptions, FileTables):
+class RiskForm(RiskOptions, RiskQuestions, FileTables, _BookOptions):
     weights: File | Literal["equal"] | None = None
+    since_weights: File | None = None
 
 
 class ReportForm(ForecastOptions, RiskForm):
-    pass
+    part: Literal["page", "forecast.csv", "risk.csv", "report.html", "record"] = "page"
+
+
+class KindsForm(_Closed):
+    files: list[File]
 
 
 class ForecastRow(BaseModel):
@@ -250,9 +301,10 @@ class ForecastRow(BaseModel):
     """The median."""
 
 
-class RiskRow(_Closed):
-    """Losses are positive fractions of the value at the origin."""
+class RiskRow(BaseModel):
+    """Losses are positive fractions of the value at the origin. A portfolio adds the fields of its table."""
 
+    model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
     item_id: str
     step: int
     level: float
@@ -279,6 +331,11 @@ class ForecastAnswer(Remarks):
 
 class RiskAnswer(Remarks):
     risk: list[RiskRow]
+    hedges: list[dict[str, Any]] | None = None
+    """Each hedge's `weight`, with the portfolio's figures after it."""
+    stresses: list[dict[str, Any]] | None = None
+    change: list[dict[str, Any]] | None = None
+    record: list[dict[str, Any]] | None = None
 
 
 class Problem(_Closed):

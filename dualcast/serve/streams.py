@@ -58,6 +58,6 @@ class Streams:
         if size > (before[2] if before else 0) and held > BODIES_HELD * limits.body_bytes:
             undo()
             raise RefusedError(503, "the server's streams hold too much; try again when one has closed")
-        inputs.panel = feed.panel
-        inputs.known |= {"news": feed.news, "events": feed.events}
+        inputs.panel, inputs.known["events"] = feed.panel, feed.events
+        inputs.known["news"] = None if feed.news is None else feed.indexed(options.calendar)["news"]
         return inputs, undo

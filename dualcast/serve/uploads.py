@@ -59,9 +59,9 @@ def _text(value: bytes | None) -> str:
     return (value or b"").decode(errors="replace")
 
 
-def unpacked(uploads: Mapping[str, Any], most: int) -> dict[str, list[Document]]:
+def unpacked(uploads: Mapping[Any, Any], most: int) -> dict[Any, list[Document]]:
     """The tables of each field that holds files. Together they may come to `most` bytes."""
-    found: dict[str, list[Document]] = {}
+    found: dict[Any, list[Document]] = {}
     total = 0
     for name, given in uploads.items():
         for upload in [given] if isinstance(given, Upload) else given if isinstance(given, list) else ():

@@ -12,7 +12,7 @@ JSON, ARROW, CSV, FORM = (
     "text/csv",
     "multipart/form-data",
 )
-ARROW_FILE = "application/vnd.apache.arrow.file"
+ARROW_FILE, HTML = "application/vnd.apache.arrow.file", "text/html"
 
 FAST, BULK, SLOW = LANES = "fast", "bulk", "slow"
 """Each has its own queue, and its own thread in every worker. A request only ever moves to the right."""
@@ -63,7 +63,7 @@ class Call(NamedTuple):
     """A request whose body has been decompressed, and not yet parsed."""
 
     route: str
-    """One of "forecast", "risk" and "report"; or for a stream "start", "update" and "close"."""
+    """One of "forecast", "risk", "report" and "kinds"; or for a stream "start", "update" and "close"."""
     body: bytes
     media: str = JSON
     accept: str = JSON

@@ -172,6 +172,36 @@ def test_the_command_the_api_and_the_page_give_one_risk(mini, bars, tmp_path, mo
     assert sorted(shown["var"].dropna()) == sorted(table["var"].dropna())
 
 
+def test_every_question_on_a_book_has_the_librarys_answer(mini, bars):
+    prices = bars(["A", "B", "USDJPY"], stamps=pd.bdate_range(end="2025-10-30", periods=70))
+    book = [
+        {"item_id": "A", "value": 600.0, "currency": "USD"},
+        {"item_id": "NEW", "value": 20_000.0, "currency": "JPY"},
+    ]
+    terms, trade, period = {"base": "USD", "nav": 2000.0}, {"B": -0.1}, "2025-09-02:2025-09-30"
+    asked = terms | {"weights": book, "proxy": {"NEW": "B"}, "what_if": trade}
+    terms["proxies"] = asked["proxy"]
+    more = {"hedge": ["B"], "replay": [period], "since": "2025-10-20", "record": True}
+    answer = ask(mini, call(prices, "risk", **asked, **more))
+    now, then = (mini.forecast(prices, 10, paths=4096, origin=origin) for origin in (None, "2025-10-20"))
+    risk = now.risk_report(pd.DataFrame(book), **terms).what_if(trade)
+    assert answer["risk"] == rows(risk.to_frame())
+    assert answer["hedges"][0]["weight"] == risk.hedge("B")
+    assert answer["stresses"] == rows(risk.replay(prices, [period]))
+    assert answer["change"] == rows(risk.explain(then.risk_report(pd.DataFrame(book), **terms)))
+    assert answer["record"][-1]["loss"] is None and answer["record"][-2]["loss"] is not None
+    assert set(risk.notes) <= set(answer["notes"]) and risk.notes
+
+    given = {"given": {"A": -0.1}, "given_step": 2}
+    stressed = now.given({"A": -0.1}, 2).risk_report(pd.DataFrame(book), **terms).what_if(trade)
+    assert ask(mini, call(prices, "risk", **asked, **given))["risk"] == rows(stressed.to_frame())
+    assert ask(mini, call(prices, **given))["forecast"] == rows(
+        mini.forecast(prices).given({"A": -0.1}, 2).to_frame()
+    )
+    assert "need weights" in ask(mini, call(prices, "risk", hedge=["B"]), 422)["detail"]
+    assert "ask for JSON" in ask(mini, call(prices, "risk", CSV, **asked, hedge=["B"]), 422)["detail"]
+
+
 def test_requests_that_share_a_run_get_what_they_would_alone(mini, bars, runs):
     """Every client calls its series A, and each has other prices."""
     calls = [call(bars("AB"[: 1 + seed % 2], seed)) for seed in range(6)]

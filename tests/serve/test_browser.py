@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from bench import prices as simulated
+
 MARKUP = "=<img src=x onerror=alert(1)>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
@@ -60,14 +62,20 @@ def test_from_dropped_files_to_fans_risk_revisions_and_csv(page, mini, bars, tmp
     paths = {name.removeprefix("<b>"): tmp_path / f"{name}.csv" for name in tables}
     for path, text in zip(paths.values(), tables.values(), strict=True):
         path.write_text(text)
-    page.fill("[name=horizon]", "10")
+    page.fill("[name=horizon]", "12")
     page.select_option("[name=mode]", "slow")
     drop(page, "main", **tables)
-    expected = mini.forecast(paths["prices"], 10, news=paths["news"], events=paths["events"], mode="slow")
-    risk = expected.risk_report(paths["weights"])
+    known = {"news": paths["news"], "events": paths["events"], "mode": "slow"}
+    expected = mini.forecast(paths["prices"], 12, **known)
+    risk = mini.forecast(paths["prices"], 10, paths=4096, **known).risk_report(paths["weights"])
 
     expect(page.locator(".fan h3")).to_have_count(3)
-    assert sorted(page.locator(".fan h3").all_inner_texts()) == [MARKUP, "KO", "Portfolio, from 100"]
+    assert sorted(page.locator(".fan h3").all_inner_texts()) == [
+        f"{MARKUP} 2025-10-30 to 2025-11-17",
+        "KO 2025-10-30 to 2025-11-17",
+        "Portfolio, from 100, 10 bars ahead 2025-10-30 to 2025-11-13",
+    ]
+    expect(page.locator("#revisions h2")).to_have_text("2 revisions from news, the largest first")
     expect(page.locator("#failures")).to_contain_text("<i>NEW: it has 3 prices")
     for words in (
         "603 prices",
@@ -86,11 +94,11 @@ def test_from_dropped_files_to_fans_risk_revisions_and_csv(page, mini, bars, tmp
     expect(page.locator("#risk tr.strong")).to_contain_text(f"{var:.2%}{es:.2%}")
 
     plot = page.get_by_role("group", name="Fan chart of KO")
-    expect(plot.locator("line.event")).to_have_count(1)
+    expect(plot.locator("text.event")).to_have_text("earnings before the open")
     plot.hover(position={"x": plot.bounding_box()["width"] - 3, "y": 50})
     ko = expected.item_ids.index("KO")
     for words in (
-        "2025-11-13 · step 10",
+        "2025-11-17 · step 12",
         f"median{expected.median[ko, -1]:.3f}",
         f"10%{expected.band[ko, 0]:.3f}",
     ):
@@ -98,7 +106,9 @@ def test_from_dropped_files_to_fans_risk_revisions_and_csv(page, mini, bars, tmp
     plot.press("Home")
     expect(plot.locator(".tip")).to_contain_text(f"close{prices['close'].iloc[-48]:.3f}")
 
-    for name, result in ("forecast", expected), ("risk", risk):
+    # The click comes before the new option's results do.
+    page.fill("[name=horizon]", "5")
+    for name, result in ("forecast", mini.forecast(paths["prices"], 5, **known)), ("risk", risk):
         with page.expect_download() as download:
             page.get_by_role("button", name=f"Download {name}.csv").click()
         result.save(tmp_path / "expected.csv")
@@ -124,39 +134,107 @@ def test_an_error_offers_the_option_that_settles_it(page):
 
     page.fill("[name=horizon]", "999")
     page.keyboard.press("Enter")
-    expect(error).to_contain_text("Bars ahead: Input should be less than or equal to 256")
+    expect(error).to_contain_text("Bars ahead: must be at most 256")
     expect(page.locator(".fan")).to_have_count(0)
     page.get_by_role("button", name="Remove the prices").click()
     expect(page.locator("#welcome")).to_be_visible()
     expect(page.locator("form [name=decimal]")).to_have_value("")
 
 
-def test_the_example_runs_and_a_key_is_asked_for_when_one_is_needed(page, bars):
+def test_the_example_runs_and_keeps_the_key_and_a_book(page, bars):
     def guarded(route):
         given = route.request.headers.get("authorization")
         route.continue_() if given == "Bearer sesame" else route.fulfill(status=401, json={"detail": ""})
 
-    page.route("**/v1/report", guarded)
-    page.get_by_role("button", name="Try simulated prices").click()
-    page.get_by_label("API key").fill("sesame")
+    page.route("**/v1/*", guarded)
+    example, error = page.get_by_role("button", name="Try simulated prices"), page.get_by_role("alert")
+    example.click()
+    page.get_by_label("API key").fill("sesame\u200b")
     page.keyboard.press("Enter")
+    expect(error).to_contain_text("That is not this server's key")
+    page.get_by_label("API key").fill("sesame")
+    page.get_by_role("button", name="Remove the prices").click()
+    example.click()
     expect(page.locator(".fan")).to_have_count(4)
-    drop(page, "main", own=bars("ABCDEFGH").to_csv(index=False))
-    page.get_by_role("button", name="Show 2 more fans").click()
-    expect(page.locator(".fan .median")).to_have_count(8)
+    expect(page.locator("#risk")).to_contain_text("net value is 1,000,000")
+    expect(page.locator("#risk tr", has_text="cash")).to_contain_text("50,000")
+
+    drop(page, "main", book="symbol,weight\nA,0.5\nB,0.5\n")
+    expect(error).to_contain_text("With no prices")
+    drop(page, "main", **{"Booking Holdings Stock Price History": bars("AB").to_csv(index=False)})
+    expect(page.locator("#read")).to_contain_text("2 positions")
     expect(page.locator("[name=calendar]")).to_have_value("")
+
+    page.route("**/health", lambda route: route.abort())
+    page.evaluate("checkHealth()")
+    expect(page.locator("#health.down")).to_have_text("not connected")
+
+
+def test_any_series_is_found_and_shown_in_its_markets_time(page, bars):
+    ids = [f"S{number:02}" for number in range(59)] + ["XOM"]
+    stamps = simulated.five_minutes(78).tz_convert("UTC")
+    drop(page, "main", bars=bars(ids, stamps=stamps)[["item_id", "timestamp", "close"]].to_csv(index=False))
+    heading = page.locator("#results > .bar h2")
+    expect(heading).to_have_text("60 series from 2025-10-30 16:00 New York time, 32 bars ahead")
+    page.get_by_label("Find a series").fill("xom")
+    expect(page.locator(".fan h3")).to_have_text("XOM 2025-10-30 16:00 to 2025-10-31 12:10 New York time")
+    page.get_by_label("Find a series").fill("")
+    link = page.locator("#risk td button").last
+    wanted = link.inner_text()
+    link.click()
+    expect(page.locator(".fan h3")).to_contain_text(wanted)
+
+    page.get_by_text("More options").click()
+    page.fill("[name=quantiles]", "1%, 0.05, 0.5")
+    page.fill("[name=levels]", "95%, 99")
+    page.fill("[name=origin]", "2025-10-30T19:00Z")
+    page.keyboard.press("Enter")
+    expect(heading).to_contain_text("from 2025-10-30 15:00 New York time")
+    expect(page.locator(".fan polyline.level + text")).to_have_text(["1%", "5%"])
+    expect(page.locator(".fan header")).not_to_contain_text("range")
+    expect(page.locator("#risk thead")).to_contain_text("VaR 95%ES 95%VaR 99%")
+    drop(page, "main", days=bars("A").to_csv(index=False))
+    expect(heading).to_have_text("1 series from 2025-10-30, 32 bars ahead")
+
+
+def test_a_book_is_stressed_and_has_its_record_and_report(page, mini, bars):
+    prices = bars(["KO", "SPY"], stamps=simulated.days(60))
+    page.fill("[name=given]", "SPY=-10%")
+    page.fill("[name=nav]", "2m")
+    page.fill("[name=base]", "USD")
+    drop(page, "main", prices=prices.to_csv(index=False), book="symbol,value\nKO,1500000\n")
+    expect(page.locator("#supposed")).to_have_text("Given SPY -10.00% by step 1")
+    book = pd.DataFrame({"symbol": ["KO"], "value": [1.5e6]})
+    risk = mini.forecast(prices, 10, paths=4096).given({"SPY": -0.1}).risk_report(book, base="USD", nav=2e6)
+    expect(page.locator(".tiles b").first).to_have_text(f"{2e6 * risk.held.figures[0, 0, 0]:,.0f} USD")
+    page.get_by_role("button", name="Show the past VaR").click()
+    expect(page.locator("#record line.loss")).to_have_count(60 - 16)
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download report.html").click()
+    assert "Given SPY -10.00%" in download.value.path().read_text()
 
 
 def test_the_page_has_a_field_for_every_option(page):
-    from dualcast.serve.schema import ReportForm
+    from dualcast.serve.schema import ReportForm, RiskQuestions
 
     names = page.locator("form [name]").evaluate_all("controls => controls.map((control) => control.name)")
-    assert set(names) == set(ReportForm.model_fields) - {"decode"}
+    assert set(names) == set(ReportForm.model_fields) - {
+        "decode",
+        "part",
+        "since_weights",
+        *RiskQuestions.model_fields,
+    }
 
 
-def test_docs_work_offline_and_their_example_runs(page):
+def test_docs_work_offline_and_run_their_example_and_a_file(page, bars):
+    expect(page.get_by_role("link", name="API")).to_have_attribute("target", "_blank")
     page.goto("/docs")
     page.get_by_text("/v1/risk").click()
     page.get_by_role("button", name="Try it out").click()
     page.get_by_role("button", name="Execute").click()
     expect(page.locator(".live-responses-table")).to_contain_text('"item_id": "portfolio"')
+    page.locator("select.content-type").first.select_option("multipart/form-data")
+    file = {"name": "a.csv", "mimeType": "text/csv", "buffer": bars(["OWN"]).to_csv(index=False).encode()}
+    page.locator("tr[data-property-name=prices] input[type=file]").set_input_files(file)
+    page.get_by_role("button", name="Execute").click()
+    expect(page.locator(".live-responses-table")).to_contain_text('"item_id": "OWN"')

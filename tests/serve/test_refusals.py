@@ -1,9 +1,11 @@
 """What a worker refuses: requests past a limit, files that are larger than they look, and names of files."""
 
+import gc
 import gzip
 import io
 import json
 import re
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -109,7 +111,7 @@ def test_each_file_has_its_own_options(ask, prices):
     _, answer = ask(in_form(**files, events_date_order="dmy", delimiter="tab"))
     assert answer["forecast"][0]["timestamp"] == "2025-11-03"
     names = set(schema.ForecastForm.model_fields)
-    assert {name for name in vars(ReadOptions()) if name not in names} == {"text_column"}
+    assert {name for name in vars(ReadOptions()) if name not in names} == {"text_column", "until"}
 
 
 def test_the_page_gets_only_the_revisions_that_are_shown(ask, mini, prices, monkeypatch):
@@ -117,7 +119,7 @@ def test_the_page_gets_only_the_revisions_that_are_shown(ask, mini, prices, monk
     monkeypatch.setattr(Revision, "moved", property(lambda own: own.item_id == "B"))
     file = ("a.csv", prices.to_csv(index=False))
     auto, slow = (ask(in_form(route="report", prices=file, mode=mode))[1] for mode in ("auto", "slow"))
-    assert (list(auto["revisions"]), list(slow["revisions"])) == (["B"], ["A", "B"])
+    assert [[own["item_id"] for own in each["revisions"]] for each in (auto, slow)] == [["B"], ["A", "B"]]
     assert [(fan["item_id"], fan["fast"] is not None) for fan in auto["fans"]] == [("B", True), ("A", False)]
 
 
@@ -131,6 +133,9 @@ LARGER_THAN_THEY_LOOK = {
     "parquet, one text": lambda: in_form(prices=("a.pq", parquet(pa.table({"id": ["x" * 20_000] * 200})))),
     "parquet, in lists": lambda: in_form(prices=("a.pq", parquet(pa.table({"id": [["x" * 20_000] * 200]})))),
     "arrow, zstd": lambda: in_arrow({"item_id": np.ones(MIB, "i1"), "close": np.ones(MIB)}, "zstd"),
+    "arrow file": lambda: in_arrow(
+        {"item_id": np.ones(MIB, "i1"), "close": np.ones(MIB)}, "zstd", writer=pa.ipc.new_file
+    ),
     "arrow, dictionary": lambda: in_arrow(
         {"item_id": pa.array(["x" * 2 * MIB]).dictionary_encode(), "close": [1]}, "lz4"
     ),
@@ -161,8 +166,8 @@ def test_a_small_table_cannot_describe_a_huge_one(ask):
         ({"paths": 4096}, {"path_steps": 2 * 32 * 4095}, "--max-path-steps"),
         ({"route": "risk", "steps": list(range(1, 33))}, {"path_steps": 2 * 32 * 4096}, "steps of risk"),
         ({"mode": "slow"}, {"revised": 1}, "--max-revised"),
-        ({"paths": 65_537}, {}, "paths: Input should be less than or equal to 65536"),
-        ({"horizon": "8"}, {}, "horizon: Input should be a valid integer"),
+        ({"paths": 65_537}, {}, "paths: must be at most 65,536"),
+        ({"horizon": "8"}, {}, "horizon: must be a whole number"),
         ({"horizn": 8}, {}, "horizn: there is no such field"),
         ({"as-of": "open"}, {}, "as-of: there is no such field"),
         ({"prices": [{"item_id": "A", "close": [1, "secret"]}]}, {}, "prices[0].close[1]: "),
@@ -183,6 +188,31 @@ def test_a_refusal_says_what_to_change(ask, prices, options, limits, words):
     status, answer = ask(call, **limits)
     assert (status, words in answer["detail"]) == (422, True), answer
     assert "secret" not in answer["detail"]
+
+
+def test_a_long_column_name_is_not_kept(ask, prices):
+    def send(turn):
+        ask(in_form(prices=("a.csv", prices[:20].assign(**{f"{turn}" + "x" * MIB: 1}).to_csv(index=False))))
+
+    send(0)
+    tracemalloc.start()
+    try:
+        send(1)
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < MIB / 2
+    finally:
+        tracemalloc.stop()
+
+
+def test_dropped_files_are_told_apart_by_their_contents(ask, prices):
+    files = {
+        "prices": ("Holdings news.csv", prices.to_csv(index=False)),
+        "weights": ("book.csv", "Symbol,Quantity,Last Price\nA,10,5\nB,20,6\n"),
+        "news": ("a.csv", "time,headline\n2025-10-29,Acme soars\n"),
+        "events": ("b.csv", "symbol,date\nA,2025-11-03\n"),
+        "holidays": ("c.csv", "date\n2025-11-03\n2025-12-25\n"),
+    }
+    assert ask(in_form(*(("files", own) for own in files.values()), route="kinds")) == (200, list(files))
 
 
 def test_series_are_limited_in_every_kind_of_body(ask, prices):

@@ -21,7 +21,8 @@ const signed = (share) => `${share < 0 ? "−" : "+"}${percent(Math.abs(share))}
 const levelName = (level) => `${+(100 * level).toFixed(6)}%`;
 const counted = (count, one, many = `${one}s`) => `${fixed(count, 0)} ${count === 1 ? one : many}`;
 const stampName = (stamp) =>
-  /^-?\d+$/.test(stamp) ? `bar ${stamp}` : stamp.replace(/T(\d\d:\d\d):00(?![.\d])/, "T$1").replace("T", " ");
+  /^-?\d+$/.test(stamp) ? `bar ${stamp}` : stamp.replace(/T(\d\d:\d\d)(?::00(?![.\d]))?([:.\d]*).*/, " $1$2");
+const momentName = (stamp, zone) => stampName(stamp) + (zone ? ` ${zone} time` : "");
 
 /** With the decimals that show five digits of `like`, and cents where it is in the hundreds. */
 function price(value, like = value) {
@@ -29,10 +30,10 @@ function price(value, like = value) {
   return size > -5 && size < 12 ? fixed(value, Math.max(4 - size, size > 4 ? 0 : 2)) : value.toExponential(4);
 }
 
-/** Pairs of quantiles from the outside in. */
+/** Pairs of quantiles that leave as much below as above, from the outside in. */
 function bandsOf(fan) {
-  const sorted = [...fan.quantiles].sort((first, second) => first.level - second.level);
-  return sorted.slice(0, sorted.length >> 1).map((low, at) => [low, sorted.at(-1 - at)]);
+  const mirror = (low) => fan.quantiles.find((high) => Math.abs(low.level + high.level - 1) < 1e-9);
+  return fan.quantiles.filter((low) => low.level < 0.5 && mirror(low)).map((low) => [low, mirror(low)]);
 }
 
 function roundTicks(low, high) {
@@ -47,9 +48,10 @@ function roundTicks(low, high) {
 
 /** A fan chart that follows its box's size. A pointer, or the arrow keys, show each bar's values. */
 function fanChart(fan, name) {
-  const past = fan.past.close, origin = past.length - 1, last = past[origin];
-  const stamps = [...fan.past.timestamp, ...fan.timestamp], bands = bandsOf(fan);
-  const values = [past, fan.median, fan.fast ?? [], ...(bands[0] ?? []).map((edge) => edge.prices)].flat();
+  const past = fan.close, origin = past.length - 1, last = past[origin];
+  const stamps = [...fan.axis.past, ...fan.axis.future], bands = bandsOf(fan);
+  const lines = fan.quantiles.filter((own) => own.level !== 0.5 && !bands.flat().includes(own));
+  const values = [past, fan.median, fan.fast ?? [], fan.quantiles[0]?.prices ?? [], fan.quantiles.at(-1)?.prices ?? []].flat();
   const least = Math.min(...values), most = Math.max(...values);
   const margin = Math.max(0.06 * (most - least), 1e-6 * Math.abs(last)), low = least - margin, high = most + margin;
   const ticks = roundTicks(low, high), left = 12 + 6.8 * Math.max(...ticks.map(([, text]) => text.length));
@@ -74,7 +76,7 @@ function fanChart(fan, name) {
   }
 
   function draw() {
-    const events = (fan.events ?? []).map((step) => origin + 1 + step);
+    const note = (kind, bar, height, text) => svg("text", { class: kind, x: x(bar) - 4, y: height, "text-anchor": "end" }, text);
     picture.replaceChildren(svg("g", {},
       ticks.map(([value, text]) => [
         svg("line", { class: "grid", x1: left, x2: left + span(), y1: y(value), y2: y(value) }),
@@ -84,8 +86,12 @@ function fanChart(fan, name) {
       bands.map(([under, over]) =>
         svg("polygon", { class: "band", points: [...ahead(over.prices), ...ahead(under.prices).reverse()].join(" ") })),
       upright("origin", origin),
-      events.map((bar) => upright("event", bar)),
-      events.slice(0, 1).map((bar) => svg("text", { class: "event", x: x(bar) - 4, y: 14, "text-anchor": "end" }, "event")),
+      fan.events.map(({ step, text }, at) =>
+        [upright("event", origin + step), at < 4 && note("event", origin + step, 14 + 13 * at, text)]),
+      lines.map(({ level, prices }) => [
+        svg("polyline", { class: "level", points: ahead(prices).join(" ") }),
+        note("", stamps.length - 1, y(prices.at(-1)) - 5, levelName(level)),
+      ]),
       svg("polyline", { class: "past", points: points(past, 0).join(" ") }),
       fan.fast && svg("polyline", { class: "fast", points: ahead(fan.fast).join(" ") }),
       svg("polyline", { class: "median", points: ahead(fan.median).join(" ") }),
@@ -102,15 +108,18 @@ function fanChart(fan, name) {
     const step = bar - origin - 1, middle = step < 0 ? past[bar] : fan.median[step];
     const row = (label, value, kind = "") => html("tr", { class: kind },
       html("td", {}, label), html("td", {}, price(value, last)), step >= 0 && html("td", {}, signed(value / last - 1)));
-    const edges = bands.filter((_, at) => at % Math.ceil(bands.length / 4) === 0);
-    const level = (edge) => row(levelName(edge.level), edge.prices[step]);
+    const some = fan.quantiles.filter((_, at, all) => at % Math.ceil(all.length / 11) === 0).reverse();
+    const levels = (kept) => some.filter(kept).map(({ level, prices }) => row(levelName(level), prices[step]));
     const rows = step < 0 ? [row("close", middle, "strong")] : [
-      edges.map(([, over]) => level(over)),
+      levels(({ level }) => level > 0.5),
       row("median", middle, "strong"),
-      edges.map(([under]) => level(under)).reverse(),
+      levels(({ level }) => level < 0.5),
       fan.fast && row("before news", fan.fast[step]),
     ];
-    tip.replaceChildren(html("b", {}, stampName(stamps[bar]), step >= 0 && ` · step ${step + 1}`), html("table", {}, rows));
+    tip.replaceChildren(
+      html("b", {}, momentName(stamps[bar], fan.axis.zone), step >= 0 && ` · step ${step + 1}`),
+      html("div", {}, fan.events.find((event) => event.step === step + 1)?.text),
+      html("table", {}, rows));
     marks.append(upright("cursor", bar), svg("circle", { class: "dot", cx: x(bar), cy: y(middle), r: 4 }));
     // It lies over the past, so that the fan stays in view.
     const before = x(Math.min(bar, origin)) - tip.offsetWidth - 12;
@@ -133,4 +142,29 @@ function fanChart(fan, name) {
       show(within((shown ?? origin) + move));
     },
   }, []);
+}
+
+/** Each origin's loss as a bar, under the line of the VaR that was forecast for it. */
+function recordChart(days) {
+  const values = days.flatMap((day) => [day.loss ?? 0, day.var]), low = Math.min(...values), high = 1.1 * Math.max(...values);
+  const picture = svg("svg", { "aria-hidden": "true" });
+  const plot = html("div", { class: "plot", role: "img", "aria-label": "Losses against the VaR" }, picture);
+  const x = (at) => 48 + ((plot.clientWidth - 54) * at) / Math.max(days.length - 1, 1);
+  const y = (value) => 4 + ((plot.clientHeight - 26) * (high - value)) / (high - low);
+  const label = (at, anchor) => svg("text", { x: x(at), y: plot.clientHeight - 6, "text-anchor": anchor }, stampName(days[at].origin));
+  const draw = () => picture.replaceChildren(svg("g", {},
+    roundTicks(100 * low, 100 * high).map(([value, text]) => [
+      svg("line", { class: "grid", x1: x(0), x2: x(days.length - 1), y1: y(value / 100), y2: y(value / 100) }),
+      svg("text", { x: 40, y: y(value / 100) + 4, "text-anchor": "end" }, `${text}%`),
+    ]),
+    days.map((day, at) => [
+      svg("line", { class: "loss", x1: x(at), x2: x(at), y1: y(0), y2: y(day.loss ?? 0) }),
+      day.breach && svg("circle", { class: "breach", cx: x(at), cy: y(day.loss), r: 4 },
+        svg("title", {}, `${stampName(day.timestamp)}: a loss of ${percent(day.loss)}, against a VaR of ${percent(day.var)}`)),
+    ]),
+    svg("polyline", { class: "median", points: days.map((day, at) => `${x(at)},${y(day.var)}`).join(" ") }),
+    label(0, "start"), label(days.length >> 1, "middle"), label(days.length - 1, "end"),
+  ));
+  new ResizeObserver(() => plot.clientWidth && draw()).observe(plot);
+  return plot;
 }

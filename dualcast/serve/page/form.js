@@ -2,7 +2,7 @@
 
 const byId = (id) => document.getElementById(id);
 const form = byId("form"), chosen = {};
-let request = null, lastSent = "", simulated = false;
+let request = null, lastSent = "", simulated = [], dropped = [];
 
 const COMMON = {
   time_column: ["Time column"],
@@ -14,18 +14,21 @@ const COMMON = {
   encoding: ["Encoding"],
   sheet: ["Sheet"],
 };
+const DECIMAL = ["Decimal mark", { ".": "Point: 1.5", ",": "Comma: 1,5" }];
 const READING = {
   prices: {
     price_column: ["Price column"],
     wide: ["Wide table", { true: "Each column is a series" }],
+    values: ["Values are", { returns: "Returns", "log-returns": "Log returns", "percent-returns": "Returns in percent" }],
     ...COMMON,
-    decimal: ["Decimal mark", { ".": "Point: 1.5", ",": "Comma: 1,5" }],
+    decimal: DECIMAL,
     stamped: ["Stamps mark", { start: "A bar's start", end: "A bar's end" }],
     order: ["Order to trust", { stamps: "The stamps'", rows: "The rows'" }],
     duplicates: ["Duplicates", { first: "Keep the first", last: "Keep the last" }],
   },
   news: { text_column: ["Text column"], ...COMMON },
   events: COMMON,
+  weights: { column: ["Amount column"], id_column: COMMON.id_column, decimal: DECIMAL, delimiter: COMMON.delimiter, encoding: COMMON.encoding, sheet: COMMON.sheet },
 };
 
 for (const [kind, options] of Object.entries(READING)) {
@@ -60,10 +63,10 @@ function settle(control, value) {
 
 /** A message in which each option is a link: to its field, or with a value, one that sets it. */
 function withOptions(message) {
-  const parts = message.replace(/\b(pass|give) (?=--)/g, "choose ").split(FLAG);
-  const link = (text, click) => html("button", { type: "button", class: "link", click }, text);
+  const plain = message.replace(/\b(pass|give) (?=--)/g, "choose ").replace(/; `dualcast inspect`[^;]*/, "");
+  const parts = plain.split(FLAG), link = (text, click) => button(text, click, "link");
   for (let at = 1; at < parts.length; at += 2) {
-    const control = controlOf(parts[at]), [spoken, word] = parts[at + 1].match(/^ (\w+)\b(?! or )/) ?? [];
+    const control = controlOf(parts[at]), [spoken, word] = parts[at + 1].match(/^ ([\w-]+)(?![\w-]| or |, \S+ or )/) ?? [];
     if (!control) continue;
     const choice = [...(control.list ?? control).options ?? []].find((option) => option.value === word);
     parts[at] = choice
@@ -88,8 +91,8 @@ function remedies(messages) {
 
 function fail(title, detail, failures = {}) {
   // A fault in an option itself starts with the option's name.
-  const message = detail.replace(/(?<=^|; )([a-z_]+)(?:\[\d+\])?: /g, (all, name) =>
-    controlOf(`--${name}`) ? `--${name.replaceAll("_", "-")}: ` : all);
+  const message = detail.replace(/(?<=^|; )([a-z_]+)(?:\[\d+\]|\.\S+)?(?::| (?=must))/g, (all, name) =>
+    controlOf(`--${name}`) ? `--${name.replaceAll("_", "-")}${all.at(-1)}` : all);
   byId("results").replaceChildren();
   byId("error").replaceChildren(html("h2", {}, title), html("div", {},
     Object.keys(failures).length > 0 ? failureList(failures) : withOptions(message),
@@ -99,38 +102,71 @@ function fail(title, detail, failures = {}) {
 
 const typed = () => [...new FormData(form)].filter(([, value]) => typeof value === "string");
 
-async function run() {
-  request?.abort();
-  const own = (request = new AbortController()), waiting = Boolean(chosen.prices);
-  byId("welcome").hidden = waiting;
-  byId("run").disabled = byId("progress").hidden = !waiting;
-  byId("results").classList.toggle("stale", waiting);
-  if (!waiting) {
-    byId("error").hidden = true;
-    return byId("results").replaceChildren();
-  }
-  const body = new FormData(), key = byId("key").value.trim();
-  for (const [name, value] of typed()) body.append(name, value.trim());
-  lastSent = JSON.stringify([typed(), key]);
-  for (const [kind, files] of Object.entries(chosen)) for (const file of files) body.append(kind, file);
+/** The server's answer, if it is a success. Otherwise the error is shown. */
+async function post(route, body, signal) {
+  const key = byId("key").value.trim(), isKey = /^[!-~]+$/.test(key); // No other character can be sent in a header.
   try {
     await warm;
-    const headers = key ? { Authorization: `Bearer ${key}` } : {};
-    const response = await fetch("v1/report", { method: "POST", body, headers, signal: own.signal });
+    const response = await fetch(route, { method: "POST", body, headers: isKey ? { Authorization: `Bearer ${key}` } : {}, signal });
+    if (response.ok) return new Response(await response.blob());
     const answer = await response.json();
-    if (response.ok) {
-      byId("error").hidden = true;
-      byId("results").replaceChildren(...resultsOf(answer));
-    } else if (response.status === 401) {
+    if (response.status === 401) {
       byId("access").hidden = false;
       fail(key ? "That is not this server's key" : "This server needs its API key", "Enter it under API key.");
       byId("key").focus();
     } else {
       fail(response.status < 500 ? "Something needs changing" : "The server could not answer", answer.detail, answer.failures);
     }
-  } catch (error) {
-    if (own.signal.aborted) return;
-    fail("No answer came", `Check that the server is running, and choose again any file that has changed. (${error.message})`);
+  } catch {
+    if (signal?.aborted) return;
+    fail("No answer came", "Check that the server is running, and choose again any file that has changed.");
+    checkHealth();
+  }
+}
+
+/** Some part of the results, for the files and options as they stand now. */
+function part(name, signal) {
+  const body = new FormData();
+  for (const [field, value] of [...typed(), ["part", name]]) body.append(field, value.trim());
+  for (const [kind, files] of Object.entries(chosen)) for (const file of files) body.append(kind, file);
+  return post("v1/report", body, signal);
+}
+
+async function download(name) {
+  const content = await (await part(name))?.blob();
+  if (!content) return;
+  const href = URL.createObjectURL(content);
+  html("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60000);
+}
+
+/** Put each dropped file in the slot that its contents call for. They wait if the server does not say. */
+async function sortDropped(signal) {
+  const files = [...dropped], body = new FormData();
+  for (const file of files) body.append("files", file);
+  const kinds = await (await post("v1/kinds", body, signal))?.json();
+  if (!kinds || signal.aborted) return false;
+  dropped = [];
+  const groups = Map.groupBy(files, (_, at) => kinds[at]);
+  for (const kind of new Set(["prices", ...kinds])) if (groups.has(kind)) choose(kind, groups.get(kind));
+  return true;
+}
+
+async function run() {
+  request?.abort();
+  const { signal } = (request = new AbortController());
+  lastSent = JSON.stringify([typed(), byId("key").value.trim()]);
+  byId("progress").hidden = false;
+  byId("results").classList.add("stale");
+  const sorted = dropped.length === 0 || (await sortDropped(signal));
+  if (signal.aborted) return;
+  byId("welcome").hidden = Boolean(chosen.prices) || !sorted;
+  byId("run").disabled = !byId("welcome").hidden;
+  const report = sorted && chosen.prices && (await (await part("page", signal))?.json());
+  if (signal.aborted) return;
+  if (report || !byId("welcome").hidden) {
+    byId("error").hidden = true;
+    byId("results").replaceChildren(...(report ? resultsOf(report) : []));
   }
   byId("progress").hidden = true;
   byId("results").classList.remove("stale");
@@ -138,14 +174,14 @@ async function run() {
 
 function choose(kind, files) {
   const slot = form.querySelector(`.slot[data-kind=${kind}]`), about = slot.querySelector("span");
-  if (simulated && kind === "prices") {
-    simulated = false;
-    for (const other of Object.keys(chosen)) choose(other, []);
+  if (kind === "prices") {
+    const example = simulated.splice(0);
+    for (const [other, [file]] of Object.entries(chosen)) if (example.includes(file)) choose(other, []);
   }
   if (chosen[kind]) {
     // What settled one file could silently misread the next.
-    const settled = `[data-reads=${kind}] [name]${kind === "prices" ? ", [name=calendar], [name=jumps]" : ""}`;
-    for (const control of form.querySelectorAll(settled)) control.value = "";
+    const own = { prices: ["calendar", "jumps", "origin", "as_of"], weights: ["nav", "unpriced", "proxy", "what_if"] }[kind] ?? [];
+    for (const control of [...form.querySelectorAll(`[data-reads=${kind}] [name]`), ...own.map((name) => form[name])]) control.value = "";
   }
   files = files.slice(0, slot.querySelector("input").multiple ? undefined : 1);
   if (files.length > 0) chosen[kind] = files;
@@ -189,11 +225,8 @@ document.addEventListener("drop", (event) => {
   if (files.length === 0) return;
   event.preventDefault();
   dragging(event, false);
-  // Outside the slots, a file's name says what it holds.
-  const hints = { news: /news|headline/i, events: /event|earning/i, weights: /weight|holding|position/i, holidays: /holiday/i };
-  const kindOf = (file) => slot?.dataset.kind ?? Object.keys(hints).find((kind) => hints[kind].test(file.name)) ?? "prices";
-  const groups = Map.groupBy(files, kindOf);
-  for (const kind of ["prices", ...Object.keys(hints)]) if (groups.has(kind)) choose(kind, groups.get(kind));
+  if (slot) choose(slot.dataset.kind, files);
+  else dropped.push(...files);
   run();
 });
 
@@ -212,22 +245,27 @@ function example() {
     rows.push([date(day), ...closes.map((close) => close.toFixed(2))].join(","));
   }
   for (const kind of Object.keys(chosen)) choose(kind, []);
-  form.reset();
+  for (const control of form.querySelectorAll("[name]")) control.value = control.options?.[0].value ?? control.defaultValue;
   choose("prices", [new File([rows.join("\n")], "simulated-prices.csv")]);
   choose("events", [new File([`symbol,date,timing\nBOLT,${date(friday + 18)},amc\n`], "simulated-earnings.csv")]);
-  choose("weights", [new File(["symbol,weight\nACME,0.4\nBOLT,0.25\nCORE,0.35\n"], "simulated-weights.csv")]);
+  choose("weights", [new File(["symbol,value\nACME,400000\nBOLT,250000\nCORE,300000\nCash,50000\n"], "simulated-positions.csv")]);
   controlOf("--calendar").value = "24/5";
-  simulated = true;
+  simulated = Object.values(chosen).flat();
   run();
 }
 byId("example").addEventListener("click", example);
 
-const warm = (async () => {
-  for (;;) {
-    const health = await fetch("health").then((response) => response.json()).catch(() => ({}));
-    const ready = health.status === "ready";
-    byId("health").textContent = ready ? health.model : (health.status ?? "not connected");
-    if (ready) return byId("health").classList.add("ready");
-    await new Promise((resume) => setTimeout(resume, 1000));
-  }
+let warmed;
+const warm = new Promise((resolve) => (warmed = resolve));
+
+async function checkHealth() {
+  const health = await fetch("health", { signal: AbortSignal.timeout(5000) }).then((response) => response.json()).catch(() => ({}));
+  const ready = health.status === "ready";
+  byId("health").textContent = ready ? health.model : (health.status ?? "not connected");
+  byId("health").className = ready ? "ready" : health.status ? "" : "down";
+  if (ready) warmed();
+  return ready;
+}
+(async function watch() {
+  setTimeout(watch, (await checkHealth()) ? 5000 : 1000);
 })();
