@@ -17,7 +17,7 @@ logger = logging.getLogger("dualcast")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", default="dualcast-demo.png", metavar="FILE", help="(default: %(default)s)")
-    parser.add_argument("--model", metavar="DIR", help="a checkpoint (default: the bundled dualcast-mini)")
+    parser.add_argument("--model", help="dualcast-mini-paper or a checkpoint (default: dualcast-mini)")
 
 
 def demo_prices() -> pd.DataFrame:

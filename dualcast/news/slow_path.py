@@ -51,6 +51,7 @@ class Revised(NamedTuple):
     items: pd.DataFrame | None
     model_written: bool = False
     """Whether the backbone wrote the rationale. Otherwise it is a template, filled in from the move."""
+    at_odds: bool = False
     written: Sequence[int] = ()
     """The text tokens that it wrote, even if a template took their place."""
 

@@ -186,9 +186,11 @@ class WriterPath(SlowPath):
                 move = Move.even(shift * spread, 1.0 if greedy else factor)
             text = self.chat.decode(written.reply.rationale) + " ..." * (not written.reply.closed)
             agrees = not contradicts(text, *(own.offsets(horizon)[-1] for own in (move, proposed)))
-            if not agrees:
+            # The paper's model is there to be studied, so its words always stand.
+            if not (kept := agrees or not self.config.blend):
                 text = describe_move(move.within(horizon), proposed.within(horizon))
-            revised.append(Revised(move, raw[held], text, digest.items, agrees, written.reply.rationale))
+            said = kept, kept and not agrees, written.reply.rationale
+            revised.append(Revised(move, raw[held], text, digest.items, *said))
         return revised
 
     def signal(self, question: Question, written: Written, scale: np.ndarray) -> Signal:

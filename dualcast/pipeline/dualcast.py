@@ -444,5 +444,5 @@ def _revision(
     first, final = np.divide(now, was, out=np.ones(2), where=(was > 0) & (move.factors != 1).any()).tolist()
     items = no_news() if revised.items is None else revised.items
     fast, raw, moved = (prices_from(last, path) for path in paths)
-    said = revised.rationale, items, first, asked, revised.model_written
+    said = revised.rationale, items, first, asked, revised.model_written, revised.at_odds
     return Revision(history.item_id, float(last), fast, raw, moved, final, *said)

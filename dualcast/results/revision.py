@@ -36,11 +36,15 @@ class Revision:
     model_written: bool = False
     """Whether the rationale is a writer's own text, which may be wrong. It ends in an ellipsis if it ran out
     of tokens."""
+    at_odds: bool = False
+    """Whether that text may point against the revision. Only the paper's recipes keep such a text."""
 
     @property
     def label(self) -> str:
         """What stands before the rationale, so that a template is never taken for the model's words."""
-        return "the model's rationale" if self.model_written else "summary"
+        if not self.model_written:
+            return "summary"
+        return "the model's rationale" + ", which may point the other way" * self.at_odds
 
     @property
     def moved(self) -> bool:
