@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dualcast.cli.reading import add_reading_arguments, show
 from dualcast.cli.train import read_sets
-from dualcast.grammar import JUMPS
+from dualcast.grammar import JUMPS, PRECISIONS
 from dualcast.ops.backends import needs_torch
 
 
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--jumps", choices=JUMPS, help="at a jump like a split, adjust the earlier prices or keep it as real")
     add("--seed", type=int, default=0, help="for the choice of series and for sampling (default: 0)")
     add("--device", help="such as cpu or cuda")
+    add("--precision", choices=PRECISIONS, default="auto", help="of the backbone (default: the model's own)")
     add("--backbone", metavar="DIR", help="a copy of the backbone's weights")
     add_reading_arguments(parser)
 
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
     output, model = (
         Path(args.output).expanduser(),
-        load_model(args.model, device=args.device, backbone=args.backbone),
+        load_model(args.model, device=args.device, precision=args.precision, backbone=args.backbone),
     )
     names = "peers", "windows", "start", "end", "allow_in_sample", "calendar", "jumps", "seed", "device"
     results = reproduce(model, *read_sets(args), output, **{name: getattr(args, name) for name in names})

@@ -151,7 +151,8 @@ class ComputeConfig(Validated):
     bfloat16: bool = True
     """Where the hardware has it."""
     int8: bool = False
-    """On a CPU without bfloat16, the slow path's stages too take the frozen products in int8."""
+    """On a CPU, the slow path's examples and rollouts take the frozen products in int8, whatever the model's
+    default. So do its gradients, where there is no bfloat16."""
 
 
 class Recipe(Validated):

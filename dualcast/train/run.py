@@ -94,7 +94,8 @@ def carry_out(
             slow := [stage for stage in plan.stages if stage in ("sft", "grpo")]
         ):
             fitted = start.adapters["sft"].blend if start and plan.adapter else None
-            checkpoint = SlowRun(job, job.model(checkpoint), plan.windows).train(slow, plan.adapter, fitted)
+            model = job.model(checkpoint, "int8" if recipe.compute.int8 and job.int8 else "auto")
+            checkpoint = SlowRun(job, model, plan.windows).train(slow, plan.adapter, fitted)
         world.first(lambda: _publish(checkpoint, output))
     logger.info("wrote %s", output)
     if start and "fast" in plan.stages:
