@@ -125,6 +125,18 @@ def test_a_rationale_that_points_against_its_revision_gives_way(revising, prices
     assert "news means" in wrong.rationale and "It will" not in wrong.rationale and not wrong.model_written
 
 
+def test_the_papers_model_keeps_its_words_and_says_when_they_point_the_other_way(
+    revising, prices, monkeypatch
+):
+    config = replace(revising.config, slow=replace(revising.config.slow, blend=False))
+    model = DualCast(replace(revising.checkpoint, config=config), revising.backbone)
+    for text, rises in ("It will rise.", True), ("It will fall.", False):
+        monkeypatch.setattr(model.writer.chat, "decode", lambda ids, text=text: text)
+        revision = model.forecast(prices, news=SOME).revisions["walk00"]
+        assert revision.model_written and revision.rationale.startswith(text)
+        assert ("the other way" in repr(revision)) == ((revision.final[-1] > revision.fast[-1]) != rises)
+
+
 def test_a_dated_prompt_names_the_series_the_horizon_and_each_items_age(revising, prices):
     slow = replace(revising.config.slow, dated=True, news_tokens=200)
     model = DualCast(

@@ -26,6 +26,7 @@ from dualcast.evaluate.windows import Windows
 from dualcast.forecaster import Forecaster, History, Provenance
 from dualcast.grammar import PATCH
 from dualcast.ops.backends import needs_torch
+from dualcast.storage import bundled_folder
 
 BUNDLED = "dualcast"
 PROMPTED = "prompted"
@@ -172,10 +173,10 @@ def _load(source: str, options: dict[str, str], seed: int, device: str | None) -
 
 
 def _checkpoint(source: str, options: dict[str, str], seed: int, device: str | None) -> Forecaster:
-    from dualcast.model.checkpoint import bundled_folder, holds_model
+    from dualcast.model.checkpoint import holds_model, locate
 
-    name = f"{BUNDLED}-mini" if source.lower() == BUNDLED else source
-    bundled = None if holds_model(Path(source)) else bundled_folder(name)
+    bundled = locate(None) if source.lower() == BUNDLED else bundled_folder(source)
+    bundled = None if holds_model(Path(source)) else bundled
     if not (bundled or "/" in source or (source and Path(source).is_dir())):
         choices = ", ".join([BUNDLED, f"{BUNDLED}-mini-paper", *BASELINES, PROMPTED, *PEERS])
         raise InputError(f"unknown model {source!r}: give one of {choices}, a checkpoint or module:attribute")

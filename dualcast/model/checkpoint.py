@@ -210,18 +210,13 @@ def locate_kind(source: str | os.PathLike[str] | None, kind: str) -> Path:
     return folder
 
 
-def bundled_folder(name: str) -> Path | None:
-    """That of dualcast-mini or dualcast-mini-paper."""
-    return next((own for own in BUNDLED.parent.glob("dualcast-*") if own.name == name.lower()), None)
-
-
 def locate(source: str | os.PathLike[str] | None) -> Path:
     if source is None:
         return BUNDLED
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
-    if bundled := bundled_folder(str(source)):
+    if bundled := storage.bundled_folder(str(source)):
         return bundled
     is_hub_id = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
     if not is_hub_id or folder.parent.is_dir():
