@@ -24,11 +24,15 @@ def tail_weights(paths: int, levels: np.ndarray) -> np.ndarray:
 def measures(returns: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """VaR, ES and volatility [3, ..., level] of simple returns [..., path]."""
     weights = tail_weights(returns.shape[-1], levels)
-    ordered = np.partition(returns, min(len(weights), returns.shape[-1] - 1))
-    ordered[..., : len(weights)].sort()
+    ordered = returns
+    if (returns[..., 1:] < returns[..., :-1]).any():  # A series' own paths come sorted.
+        ordered = np.partition(returns, min(len(weights), returns.shape[-1] - 1))
+        ordered[..., : len(weights)].sort()
     shortfall = np.einsum("...r,rl->...l", ordered[..., : len(weights)], weights)
-    volatility = np.broadcast_to(ordered.std(-1, keepdims=True), shortfall.shape)
-    return np.stack([0 - sorted_quantiles(ordered, 1 - levels), 0 - shortfall, volatility])
+    centred = returns - returns.mean(-1, keepdims=True)
+    volatility = np.sqrt(np.vecdot(centred, centred) / returns.shape[-1])[..., None]
+    quantiles = sorted_quantiles(ordered, 1 - levels)
+    return np.stack([0 - quantiles, 0 - shortfall, np.broadcast_to(volatility, shortfall.shape)])
 
 
 @dataclass(frozen=True, eq=False)
