@@ -9,6 +9,11 @@ from dualcast.errors import InputError
 from dualcast.features.seasonality import bar_scales
 
 
+@pytest.fixture(scope="module")
+def prices(samples):
+    return read_prices(samples / "books/prices.csv")
+
+
 @pytest.mark.parametrize(
     ("name", "count", "last"),
     [
