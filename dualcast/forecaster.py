@@ -114,7 +114,7 @@ class Provenance:
         """Whether it has seen each stamp's day or a later one. Bars with no dates may be from any time."""
         if stamps.dtype.kind != "M":
             return np.ones(len(stamps), bool)
-        return stamps.tz_localize(None).to_numpy("M8[D]") <= np.datetime64(self.last_day)  # type: ignore[attr-defined]
+        return stamps.tz_localize(None).to_numpy("M8[D]") <= np.datetime64(self.last_day)
 
 
 class Forecaster(Protocol):

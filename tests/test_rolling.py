@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dualcast import DualCast, RollingRisk, read_prices
+from dualcast import _C, DualCast, RollingRisk, read_prices
 from dualcast.cli import main
 from dualcast.data import Panel
 from dualcast.data.walk import Origins
@@ -101,6 +101,15 @@ def test_news_and_events_move_the_rows_as_they_do_a_single_forecast(mini, name, 
     moves = (table["0.01"] / plain["0.01"] - 1).abs()
     assert moves.max() > 0.01 or as_of == "close"
     check_rows(mini, table, prices, [table["origin"][moves.idxmax()], DAYS[-1]], 1, **options)
+
+
+@pytest.mark.parametrize("size", [1e-6, 0.01, 0.2])
+def test_volatility_is_that_of_the_paths_from_cash_to_the_wildest_coin(mini, select_isa, size):
+    prices, options = bars("AAA", DAYS, 0, size), {"paths": 100, "jumps": "keep"}
+    for isa in _C.isa(), "portable":
+        select_isa(isa)
+        table = mini.rolling(prices, 200, start=DAYS[-1], **options)
+        check_rows(mini, table, prices, DAYS[-1:], 200, **options)
 
 
 def test_intraday_rows_and_those_of_a_model_on_torch(mini, revising, walks, headlines):

@@ -161,7 +161,7 @@ class BookTest:
         quiet, size = None if self.world.leads else True, _ORIGINS_AT_ONCE * self.world.size
         with tqdm(None, "portfolio", len(origins), False, unit="origin", disable=quiet) as bar:
             for bars in np.split(origins, range(size, len(origins), size)):
-                days = []
+                days: list[_Morning] = []
                 for origin in bars.tolist():
                     try:
                         days += filter(None, [self._day(origin, contexts, outcomes)])
