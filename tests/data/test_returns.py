@@ -71,3 +71,13 @@ def test_a_malformed_row_stops_only_the_origins_that_may_see_it(tmp_path, column
     for origin in None, str(DAYS[row % 60].date()):
         with pytest.raises(InputError, match=cell):
             histories_at(path, origin, 97)
+
+
+@pytest.mark.parametrize("cell", ["101.5", "12..5x"])
+def test_a_wide_file_is_read_up_to_an_origin(tmp_path, cell):
+    table = INDEX.astype(str)
+    table.iloc[50, 1] = cell
+    table.to_csv(path := tmp_path / "wide.csv")
+    histories = histories_at(path, "2024-02-26", 97).histories
+    np.testing.assert_array_equal([own.close for own in histories], INDEX[:"2024-02-26"].T)
+    assert not histories_at(path, "2020-01-01", 97).histories

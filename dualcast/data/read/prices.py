@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from itertools import compress
@@ -368,11 +369,16 @@ def _table_bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
             report.note(f"in {wanted[0]!r}, what cannot be read is taken as unknown: {error}")
             return values
 
-    def closes(wanted: list[str], late: np.ndarray) -> np.ndarray:
-        if stamps is None or not late.any():
+    def closes(wanted: list[str]) -> np.ndarray:
+        if stamps is None or options.until is None:
             return numbers(wanted)
-        close = numbers(wanted, strict=False).copy()
-        close[:, ~late], close[:, late & np.isnat(stamps.wall)] = numbers(wanted, ~late), np.nan
+        if not (undated := np.isnat(stamps.wall)).any():
+            with suppress(InputError):
+                return numbers(wanted)
+        late, close = _after(options.until, stamps, codes), numbers(wanted, strict=False).copy()
+        close[:, late & undated] = np.nan
+        if not late.all():
+            close[:, ~late] = numbers(wanted, ~late)
         return close
 
     is_number = cache(
@@ -386,8 +392,7 @@ def _table_bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
     elif column := returns_column(names, options):
         options = replace(options, price_column=column)
     layout = price_layout(candidates, options, report)
-    late = _after(options.until, stamps, codes, len(cells))
-    close = _closes(cells, layout.prices, partial(closes, late=late), report, bool(options.values))
+    close = _closes(cells, layout.prices, closes, report, bool(options.values))
     if ids in ([], [""]):
         # Binance names its files like BTCUSDT-1h-2024-01, one for each month.
         own = table.name.split("-")[0] if "opentime" in map(key, times) else table.name
@@ -438,20 +443,15 @@ def _decimal_mark(
     return "." if not continental and (mark == "." or table.delimiter == ",") else None
 
 
-def _after(origin: Any, stamps: Stamps | None, series: np.ndarray | None, rows: int) -> np.ndarray:
+def _after(origin: Any, stamps: Stamps, series: np.ndarray | None) -> np.ndarray:
     """The rows that surely follow an origin. One with no date is judged by its neighbours in its series."""
-    if (
-        origin is None
-        or stamps is None
-        or np.isnat((last := written_stamps(pd.Series([str(origin)]))).wall[0])
-    ):
-        return np.zeros(rows, bool)
-    limit, wall = last.wall[0], pd.Series(stamps.wall)
+    last, wall = written_stamps(pd.Series([str(origin)])), pd.Series(stamps.wall)
+    limit = last.wall[0]
     if last.at_midnight[0] and not (stamps.at_midnight | wall.isna()).all():
         limit = limit + DAY
     if any(own.zone_names is not None or not np.isnat(own.offset).all() for own in (last, stamps)):
         limit = limit + DAY
-    each = wall.groupby(np.zeros(rows) if series is None else series)
+    each = wall.groupby(np.zeros(len(wall)) if series is None else series)
     neighbours = pd.concat([each.ffill(), each.bfill()], axis=1).min(axis=1)
     return np.where(wall.isna(), neighbours >= limit, wall > limit)
 
