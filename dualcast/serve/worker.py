@@ -114,7 +114,7 @@ def warm_up(engine: "Engine") -> None:
     calls = [
         Call("forecast", json.dumps(EXAMPLE).encode(), accept=ARROW),
         Call("forecast", json.dumps(EXAMPLE | known).encode(), accept=CSV),
-        Call("risk", json.dumps(EXAMPLE | {"weights": "equal"}).encode()),
+        Call("risk", json.dumps(EXAMPLE | {"weights": "equal", "given": {"ACME": -0.01}}).encode()),
         Call("report", f"{form}--b--\r\n".encode(), FORM, boundary="b"),
     ]
     if getattr(engine.model.config, "adapters", ()):

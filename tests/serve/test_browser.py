@@ -199,13 +199,19 @@ def test_any_series_is_found_and_shown_in_its_markets_time(page, bars):
 
 def test_a_book_is_stressed_and_has_its_record_and_report(page, mini, bars):
     prices = bars(["KO", "SPY"], stamps=simulated.days(60))
+    page.get_by_text("More options").click()
+    page.fill("[name=calendar]", "XNYS")  # So few dates would have every market's calendar worked out.
     page.fill("[name=given]", "SPY=-10%")
     page.fill("[name=nav]", "2m")
     page.fill("[name=base]", "USD")
     drop(page, "main", prices=prices.to_csv(index=False), book="symbol,value\nKO,1500000\n")
     expect(page.locator("#supposed")).to_have_text("Given SPY -10.00% by step 1")
     book = pd.DataFrame({"symbol": ["KO"], "value": [1.5e6]})
-    risk = mini.forecast(prices, 10, paths=4096).given({"SPY": -0.1}).risk_report(book, base="USD", nav=2e6)
+    risk = (
+        mini.forecast(prices, 10, paths=4096, calendar="XNYS")
+        .given({"SPY": -0.1})
+        .risk_report(book, base="USD", nav=2e6)
+    )
     expect(page.locator(".tiles b").first).to_have_text(f"{2e6 * risk.held.figures[0, 0, 0]:,.0f} USD")
     page.get_by_role("button", name="Show the past VaR").click()
     expect(page.locator("#record line.loss")).to_have_count(60 - 16)
