@@ -25,7 +25,7 @@ class Stream:
     ) -> None:
         """The arguments are a `Pipeline`, and those of its `prepare` that are the same at every update."""
         self._model, self._feed, self._terms = model, Feed(model.context), (horizon, [*quantiles], request)
-        self._known = (
+        self._known: dict[str, Any] = (
             known if known["holidays"] is None else known | {"holidays": as_holidays(known["holidays"])}
         )
         self._logged: list[str] = []

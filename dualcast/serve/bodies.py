@@ -303,10 +303,10 @@ def _from_files(form: Any, limits: Limits) -> Inputs:
             )
         for name in _BOOKS:
             if name in files:
-                own = partial(
-                    scan_weights, files[name], column=form.weights_column, **_read_options(form, "weights_")
-                )
-                inputs.books[name] = with_own_options("weights", own).log()
+                options = _read_options(form, "weights_") | {"column": form.weights_column}
+                inputs.books[name] = with_own_options(
+                    "weights", partial(scan_weights, files[name], **options)
+                ).log()
             elif getattr(form, name, None) == "equal":
                 inputs.books[name] = as_book("equal")
     return inputs

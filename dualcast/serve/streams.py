@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from dualcast.data.feed import Feed
-from dualcast.display import terminal_text
+from dualcast.display import named_reasons
 from dualcast.errors import InputError
 from dualcast.serve import bodies
 from dualcast.serve.bodies import Inputs, Parsed
 from dualcast.serve.wire import BODIES_HELD, SEND_LESS, STREAM_LOST, Call, Limits, RefusedError
 
-_OF_ONE_MESSAGE = {"prices": [], "news": None, "events": None, "drop": []}
+_OF_ONE_MESSAGE: dict[str, Any] = {"prices": [], "news": None, "events": None, "drop": []}
 
 
 class Streams:
@@ -36,14 +36,14 @@ class Streams:
         options, limits, before = parsed.options, self._limits, self._open.get(call.stream)
         feed = before[0] if before else Feed(self._context)
         inputs = feed.read(bodies.read, parsed, limits)
-        for item_id, reason in inputs.failures.items():
-            raise InputError(f"{terminal_text(item_id)}: {reason}")
+        if inputs.failures:
+            raise InputError(f"some bars cannot be read: {named_reasons(inputs.failures)}")
         if parsed.table is None:
             unnumbered = all(series.timestamp is None for series in options.prices)
         else:
             unnumbered = "timestamp" not in parsed.table.column_names
-        tables = map(inputs.known.get, ("news", "events"))
-        restore = feed.add(inputs.panel, *tables, vars(options).get("drop", ()), unnumbered=unnumbered)
+        news, events = map(inputs.known.get, ("news", "events"))
+        restore = feed.add(inputs.panel, news, events, vars(options).get("drop", ()), unnumbered=unnumbered)
         lasting = _OF_ONE_MESSAGE | ({"as_of": before[1].as_of} if before else {})
         self._open[call.stream] = feed, options.model_copy(update=lasting), (size := feed.nbytes)
 

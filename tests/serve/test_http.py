@@ -25,6 +25,7 @@ from websockets.sync.client import connect
 
 from bench.load import series_of, started
 from dualcast.serve.schema import EXAMPLE
+from tests.serve.test_answers import rows as records
 
 GUIDE = (Path(__file__).parents[2] / "docs" / "serving.md").read_text("utf-8")
 MOE = Path(__file__).parents[1] / "train" / "runs-0.1" / "moe-finished"
@@ -121,7 +122,7 @@ def test_many_clients_get_the_librarys_answers(server, mini, bars):
     with ThreadPoolExecutor(8) as clients:
         for seed, rows in enumerate(clients.map(ask, range(len(books)))):
             expected = mini.forecast(books[seed], 4 + seed % 2, paths=4096).risk_report("equal")
-            assert rows == expected.to_frame().to_dict("records")
+            assert rows == records(expected.to_frame())
 
 
 def test_waiting_requests_are_one_batch_and_a_full_queue_refuses_at_once(server):
@@ -261,9 +262,8 @@ def test_the_guides_examples_run(server, mini, bars, tmp_path, monkeypatch):
     ] * 2
     mini.forecast("AAPL.csv", 8, news="news.csv", as_of="open").save("expected.csv")
     assert Path("forecast.csv").read_text() == Path("expected.csv").read_text()
-    assert json.loads(last)["risk"] == mini.forecast("prices.csv", 10, paths=4096).risk_report(
-        "book.csv"
-    ).to_frame().to_dict("records")
+    risk = mini.forecast("prices.csv", 10, paths=4096).risk_report("book.csv")
+    assert json.loads(last)["risk"] == records(risk.to_frame())
 
     names = {}
     for block in re.findall(r"^```python\n(.*?)^```", text, re.M | re.S):

@@ -33,7 +33,7 @@ def wall_clock(moments: np.ndarray, zone: tzinfo) -> np.ndarray:
     if len(ticks) < 200 * len(spans):
         return instants(pd.DatetimeIndex(ticks, dtype=zoned).tz_localize(None))
     starts, offsets = _offsets(zoned, spans)
-    edges = ticks.searchsorted(starts)
+    edges: np.ndarray = np.asarray(ticks.searchsorted(starts))
     return (ticks + offsets[:-1].repeat(edges[1:] - edges[:-1])).view(moments.dtype)
 
 
