@@ -4,21 +4,15 @@ from importlib.util import find_spec
 
 import numpy as np
 import psutil
-import pytest
 import torch
 
 from bench import bolt, prices
 from bench.harness import OURS
 from bench.test_forecast import OPENVINO
+from bench.test_jobs import _on_a_cpu  # noqa: F401
 
 TABLE = "forecasts"
 BLOCKS = 5
-
-
-@pytest.fixture(autouse=True)
-def _on_a_cpu(settings):
-    if settings.device.type != "cpu":
-        pytest.skip("dualcast-mini is timed on a CPU")
 
 
 def in_turn(function, arguments):
