@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,8 @@ from scipy.signal import lfilter
 
 from dualcast import DualCast
 from dualcast.cli import main
-from dualcast.model.checkpoint import BUNDLED
+from dualcast.model.checkpoint import BUNDLED, Checkpoint
+from dualcast.train.recipe import load_recipe
 from tests.ops.test_forecast import whole
 
 
@@ -55,6 +57,16 @@ def test_the_demo_forecasts_simulated_prices_and_draws_them(tmp_path, capsys):
         for part in ("Simulated Bank", "Simulated Oil, slow path", "[invented]", "a lower price")
     )
     assert "summary: The news means" in shown and "rationale" not in shown
+
+
+def test_the_papers_model_is_small_follows_its_recipe_and_writes_in_the_demo(tmp_path, capsys):
+    folder, recipe = BUNDLED.with_name("dualcast-mini-paper"), load_recipe("mini-paper").model
+    assert sum(file.stat().st_size for file in folder.iterdir()) < 8e6
+    saved = Checkpoint.load(folder.name).config
+    assert (saved.vocabulary, saved.sampling, saved.slow) == (recipe.vocabulary, recipe.sampling, recipe.slow)
+    assert saved.adapters == ("sft", "grpo") and saved.exit_layer is None
+    assert main(["demo", "--model", folder.name, "--plot", str(tmp_path / "demo.png")]) == 0
+    assert re.search(r"the model's rationale[^:]*: (\w+\W+){5}", capsys.readouterr().out)
 
 
 def test_overnight_news_moves_the_next_bar_the_right_way_under_any_name(mini):

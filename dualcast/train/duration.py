@@ -85,7 +85,7 @@ def _cut_down(recipe: Recipe, windows: int) -> Recipe:
         return replace(schedule, steps=_STEPS, batch=batch, validate_every=_STEPS, checkpoint_every=_STEPS)
 
     def slow(config: Slow | None, **counts: int) -> Slow | None:
-        return config and replace(config, schedule=few(config.schedule), **counts)  # type: ignore[arg-type]
+        return config and replace(config, schedule=few(config.schedule), **counts)
 
     fast, tokenizer = recipe.fast, recipe.tokenizer
     return replace(

@@ -48,10 +48,11 @@ def findings(results: Scores) -> ScoreTable:
 
     def beats(name: str, rival: str) -> list[Cell]:
         among = [cards[name]["against"][rival]["mape"] for cards in settings if rival in cards]
-        verdicts = (
-            count(lambda own, v=v: own["verdict"] == v, among) for v in (Verdict.BETTER, Verdict.WORSE)
-        )  # type: ignore[misc]
-        return [count(lambda own: own["difference"] < 0, among), *verdicts]
+        return [
+            count(lambda own: own["difference"] < 0, among),
+            count(lambda own: own["verdict"] == Verdict.BETTER, among),
+            count(lambda own: own["verdict"] == Verdict.WORSE, among),
+        ]
 
     def is_lowest(cards: Scores) -> bool:
         return all(cards[SLOW]["mape"] <= cards[name]["mape"] for name in results["rivals"])
