@@ -1,6 +1,6 @@
 """Portfolio VaR and ES on daily shares, pooled over equal-weight, single-sector and long-short books.
 
-    python bench/risk.py DATA/{us,cn}_daily --start 2023-07-01 --end 2024-06-30 --vary joint._DEGREES=8
+    python bench/risk.py DATA/{us,cn}_daily --start 2023-07-01 --end 2024-06-30 --vary anchor._TRUST=0.5
     python bench/risk.py DATA/{us,cn,jp}_daily --start 2024-07-01 --save
     python bench/risk.py
 
@@ -10,8 +10,8 @@ third prints the tables of docs/risk-accuracy.md from that file.
 
 import argparse
 import json
-from copy import copy
-from importlib import import_module
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -65,31 +65,10 @@ def choose_books(market: Panel, first: int) -> dict[tuple[str, int, int], Book]:
     return books
 
 
-class Varied:
-    """The model with one constant changed. Every variant of a day shares that day's forecast."""
-
-    def __init__(self, model: Any, change: str, made: dict[int, Any]) -> None:
-        self.model, self.change, self.made, self.context_on = model, change, made, model.context_on
-
-    def joint(self, histories: list[Any], horizon: int, earlier: Any) -> "Varied":
-        key = hash((histories[0].timestamps[-1], histories[0].item_id))
-        if key not in self.made:
-            if len(self.made) > 8:
-                del self.made[next(iter(self.made))]
-            self.made[key] = self.model.joint(histories, horizon, earlier)
-        self.paths = copy(self.made[key])
-        return self
-
-    def at(self, steps: np.ndarray) -> np.ndarray:
-        if "=" not in self.change:
-            return self.paths.at(steps)
-        target, value = self.change.split("=")
-        module, name = target.split(".")
-        with patch.object(import_module(f"dualcast.results.{module}"), name, json.loads(value)):
-            return self.paths.at(steps)
-
-
-def score_set(folder: str, model: Any, args: argparse.Namespace) -> tuple[Records, list[Any], pd.Index, int]:
+def score_set(folder: str, args: argparse.Namespace) -> tuple[Records, list[Any], pd.Index, int]:
+    for change in args.vary:
+        target, value = change.split("=")
+        patch(f"dualcast.results.{target}", json.loads(value)).start()
     prices = read_prices(Path(folder, "prices.parquet"))
     # A set ends where most of its series do.
     prices = prices[prices["timestamp"] <= prices.groupby("item_id")["timestamp"].max().mode().max()]
@@ -99,8 +78,7 @@ def score_set(folder: str, model: Any, args: argparse.Namespace) -> tuple[Record
     first = market.first_bar_from(args.start)
     books = choose_books(market, first)
     test = BookTest(market, list(books.values()), np.array(STEPS), WindowBuilder(jumps="keep"), 97)
-    made: dict[int, Any] = {}
-    models = {change: Varied(model, change, made) for change in ["dualcast", *args.vary]}
+    models = {"dualcast": DualCast.from_pretrained(args.model).forecaster(mode="fast")}
     records = test.run(models, test.origins(range(first, len(market.stamps)), args.origins))
     return records, list(books), market.stamps, len(test.held)
 
@@ -125,8 +103,9 @@ def digest(records: Records) -> dict[str, Any]:
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    model = DualCast.from_pretrained(args.model).forecaster(mode="fast")
-    sets = {Path(folder).name: score_set(folder, model, args) for folder in args.sets}
+    with ProcessPoolExecutor(len(args.sets)) as pool:
+        scored = pool.map(partial(score_set, args=args), args.sets)
+        sets = {Path(folder).name: own for folder, own in zip(args.sets, scored, strict=True)}
     days = np.unique(np.concatenate([stamps[own.origin] for own, _, stamps, _ in sets.values()]))
     calendar = np.unique(np.concatenate([stamps for _, _, stamps, _ in sets.values()]))
     parts = [
