@@ -1,12 +1,13 @@
 """A book's scenarios, on markets whose dependence is known."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from dualcast import DualCast
+from dualcast import DualCast, TextMoE
 from dualcast.errors import InputError
 from dualcast.results.scenarios import book_scenarios, parts_at
 from tests.test_joint import forecast_of, long, on_sessions, one_factor, prices_of, two_markets
@@ -36,6 +37,13 @@ def test_only_the_positions_count_and_in_any_order(model):
     for forecast in batch, pickle.loads(pickle.dumps(batch)):
         assert np.array_equal(scenarios_of(forecast, book).returns, alone)
     assert np.array_equal(scenarios_of(batch, dict(reversed(book.items()))).returns, alone[::-1])
+
+
+def test_a_text_moe_is_anchored_too_after_pickling():
+    model = TextMoE.from_pretrained(Path(__file__).parent / "train" / "runs-0.1" / "moe-finished")
+    forecast = pickle.loads(pickle.dumps(model.forecast(two_classes(), 10)))
+    assert total_of(forecast, {"A": 1, "B": -1})[1].std() < 0.1 * forecast.scenarios()["A"].std()
+    assert forecast.given({"A": -0.2}).scenarios(1)["B"].mean() == pytest.approx(-0.2, abs=0.03)
 
 
 def test_a_lone_position_keeps_its_own_returns():
@@ -73,6 +81,13 @@ def test_a_coins_weekend_counts_even_past_the_horizon(model):
     short, far = (total_of(model.forecast(prices, horizon), book, [1]).std() for horizon in (1, 16))
     assert short == pytest.approx(far, rel=0.1)
     assert far > 1.5 * model.forecast(prices, 1).scenarios()["BTC"].std()
+
+
+def test_a_close_after_as_of_is_never_used(model):
+    markets = (on_sessions(own, code) for own, code in zip(two_markets(), ("XTKS", "XNYS"), strict=True))
+    forecast = model.forecast(long(*markets), 1, as_of="2024-06-14T16:00+09:00")
+    with pytest.raises(InputError, match="before its last bar's end"):
+        forecast.risk({"A.T": 0.5, "C": 0.5})
 
 
 def test_one_markets_holiday_lengthens_the_step_for_the_other():

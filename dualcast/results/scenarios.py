@@ -104,7 +104,7 @@ class _Book(NamedTuple):
 
         bar = weights * margins.sizes[:, 0] / margins.events[:, 0]
         shifts, known = catch_up(self.pasts, self.cohort, dependence, bar, config)
-        values += shifts.astype(np.float32)[:, None, None]
+        values[shifts != 0] += shifts[shifts != 0, None, None]
         returns, past = simple_returns(values[:, wanted]), self._past(exposure)
         anchor = Anchor.of(weights, past, steps, np.tensordot(weights, returns, 1), exposure, known)
         if given:
