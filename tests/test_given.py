@@ -10,6 +10,7 @@ import pytest
 from dualcast import DualCast
 from dualcast.cli import main
 from dualcast.errors import InputError
+from dualcast.results.conditioning import widening_share
 from tests.test_joint import KNOWN, forecast_of, one_factor, prices_of, with_known_correlations
 from tests.test_scenarios import total_of
 
@@ -42,6 +43,13 @@ def test_the_spread_grows_with_the_move_where_it_did_before():
     for size in 0, 3, 10:
         spread = log_returns(forecast.given({"S0000": np.expm1(-0.01 * size)}), 1)[:, 1:].std(0).mean()
         assert spread == pytest.approx(0.01 * np.sqrt(0.75 * (4 + size**2) / 5), rel=0.2)
+
+
+def test_a_small_book_widens_with_a_fat_tailed_move_too():
+    for seed in range(4):
+        scales = np.sqrt(3 / np.random.default_rng(seed + 10).chisquare(5, (600, 1)))
+        past = (scales * one_factor(600, 2, 0.3, seed))[-150:].T
+        assert 0.05 < widening_share(past, np.array([0])) <= 0.5  # It is 0.25.
 
 
 def test_a_move_stays_in_later_steps_and_is_shared_among_earlier_ones():

@@ -37,6 +37,7 @@ class Walks:
     persistence: np.ndarray
     seasonality: SeasonalityConfig = field(default_factory=SeasonalityConfig)
     number: int = 1024
+    moves: dict = field(default_factory=dict)
 
     def marginals(self, rows, steps, kept):
         return Marginals.of(self.log_returns(steps[-1])[rows], steps, kept)

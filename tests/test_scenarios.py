@@ -1,6 +1,7 @@
 """A book's scenarios, on markets whose dependence is known."""
 
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 from dualcast import DualCast, TextMoE
 from dualcast.errors import InputError
+from dualcast.model.move import Move
 from dualcast.results.scenarios import book_scenarios, parts_at
 from tests.test_joint import forecast_of, long, on_sessions, one_factor, prices_of, two_markets
 
@@ -154,6 +156,16 @@ def test_the_anchor_keeps_an_event_and_can_leave_it_out():
     plain, due = total_of(forecast_of(prices), book)[0].std(), forecast_of(prices, sizes=sizes, events=events)
     assert total_of(due, book)[0].std() == pytest.approx(np.hypot(plain, 0.01 * np.sqrt(15)), rel=0.1)
     assert total_of(due, book, events=False)[0].std() == pytest.approx(plain, rel=0.05)
+
+
+def test_the_anchor_keeps_the_news_of_one_position_in_a_hedged_book():
+    sizes, found = np.full((16, 1), 0.01), []
+    sizes[0] *= 8
+    for seed in range(6):  # One history's recent weeks are too few to go by.
+        forecast = forecast_of(prices := prices_of(one_factor(100, 16, 0.2, seed)), horizon=1, sizes=sizes)
+        forecast = replace(forecast, source=replace(forecast.source, moves={0: Move.even(factor=8)}))
+        found.append(total_of(forecast, {name: (-1) ** at for at, name in enumerate(prices)}, [1]).std())
+    assert np.mean(found) == pytest.approx(0.01 * np.sqrt(0.8 * 79 + 0.2 * 49), rel=0.1)
 
 
 def test_parts_add_up_and_follow_the_covariances():

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 
 from dualcast.display import terminal_table, terminal_text
+from dualcast.model.move import Move
 from dualcast.moe.checkpoint import Calibration, MoeCheckpoint
 from dualcast.moe.network import Network
 from dualcast.moe.rollout import MoeWindow, roll_out, stack
@@ -81,6 +82,10 @@ class MoeOutlook:
     @property
     def persistence(self) -> np.ndarray:
         return np.zeros(len(self.centre))
+
+    @property
+    def moves(self) -> dict[int, Move]:
+        return {}
 
     @property
     def number(self) -> int:

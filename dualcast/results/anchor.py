@@ -7,11 +7,12 @@ A *size* is a mean absolute deviation, which a few wild paths move less than the
 """
 
 from functools import lru_cache
+from itertools import repeat
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from dualcast.results.market import student_quantiles
+from dualcast.results.market import Margins, student_quantiles
 
 _RECENT, _LONG = 10.0, 250.0  # Half-lives in bars. 5 to 15 score much the same for the first.
 _LEVERAGE = 0.4  # A fall counts this much more, and a rise this much less.
@@ -31,17 +32,20 @@ class Exposure(NamedTuple):
     usual: np.ndarray
     events: np.ndarray
     """[step]: the square of the size that the positions' own events add to the book."""
+    widened: np.ndarray
+    """[position, step]: the weights times the factors of their news, which the history does not show."""
 
     @classmethod
-    def of(
-        cls, ordered: np.ndarray, weights: np.ndarray, usual_shares: np.ndarray, twins: np.ndarray
-    ) -> Self:
-        """From each position's sorted log returns [position, step, path]. Twins share their events."""
-        stride = max(ordered.shape[-1] // _MEASURED, 1)
-        sizes = weights[:, None] * _size(np.expm1(ordered[..., stride // 2 :: stride].clip(max=50)))
+    def of(cls, margins: Margins, steps: int, weights: np.ndarray, twins: np.ndarray) -> Self:
+        """From the first so many columns, while they are sorted. Twins share their events."""
+        stride = max(margins.values.shape[-1] // _MEASURED, 1)
+        sizes = weights[:, None] * _size(
+            np.expm1(margins.values[:, :steps, stride // 2 :: stride].clip(max=50))
+        )
+        usual, plain = (margins.share_without(own)[:, :steps] for own in (margins.events, margins.news))
         events = np.zeros(sizes.shape)
-        np.add.at(events, twins, sizes * np.sqrt(1 - usual_shares.clip(max=1)))
-        return cls(sizes * np.sqrt(usual_shares), np.square(events).sum(0))
+        np.add.at(events, twins, sizes * np.sqrt(1 - usual.clip(max=1)))
+        return cls(sizes * np.sqrt(usual), np.square(events).sum(0), weights[:, None] / np.sqrt(plain))
 
 
 class Anchor(NamedTuple):
@@ -71,7 +75,9 @@ class Anchor(NamedTuple):
         usual = np.sqrt(np.maximum(sizes**2 - exposure.events, 1e-4 * sizes**2))
         # Nothing can cancel in a book that is one position, and all may in one of two equal ones.
         breadth = (2 - 2 * np.square(exposure.usual / gross).sum(0)).clip(0, 1) * (past.shape[1] > _RECENT)
-        gaps = np.log(gross * [_undiversified(weights, past, step) for step in steps.tolist()] / usual)
+        gaps = np.log(
+            gross * list(map(_undiversified, exposure.widened.T, repeat(past), steps.tolist())) / usual
+        )
         usual *= np.exp(breadth * _believed(gaps, _TRUST, _WIDE))
         wanted = np.sqrt(np.maximum(usual**2 - known, usual**2 / 4) + exposure.events)
         fading = np.exp(-np.square(sizes / np.abs(weights).sum().clip(1e-100) / _COMPOUNDING))

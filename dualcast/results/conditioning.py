@@ -14,6 +14,8 @@ from dualcast.seasonality_config import SeasonalityConfig
 _RIDGE = 0.01  # Of a series' variance, at least, is its own. So near copies may be given different moves.
 _BARS_A_CONDITION = 8
 _EVIDENCE = 2.5  # Standard errors from which large moves are believed to widen the other series.
+_NORMAL_SIZE, _TAILS = 0.78, 5.0
+"""A normal sample's mean size is seldom under the first. The second turns a t's shortfall into its share."""
 
 
 class Given(NamedTuple):
@@ -62,9 +64,11 @@ def widening_share(past: np.ndarray, given: np.ndarray) -> float:
     # Ranks keep one wild day from deciding.
     ranks = distances.argsort().argsort() - (len(distances) - 1) / 2
     terms = ranks * (energy - energy.mean())
-    if terms.sum() <= _EVIDENCE * np.sqrt(terms @ terms):
-        return 0.0
-    return float(min(terms.sum() / (ranks @ distances), 0.5))
+    share, error = np.array([terms.sum(), np.sqrt(terms @ terms)]) / max(ranks @ distances, 1e-12)
+    if share <= _EVIDENCE * error:
+        # A few series seldom show it. The given ones' own tails then decide, as far as the others allow.
+        share = min(_TAILS * (_NORMAL_SIZE - np.abs(shocks).mean()), share + _EVIDENCE * error)
+    return float(np.clip(share, 0, 0.5))
 
 
 def _precision(shocks: np.ndarray) -> np.ndarray:

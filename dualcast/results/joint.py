@@ -4,7 +4,7 @@ A model draws every series with the same random numbers, so its own paths say no
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -16,6 +16,7 @@ from dualcast.data.panel import Panel, Windows
 from dualcast.display import named_reasons
 from dualcast.features.seasonality import bar_scales, own_event_factors
 from dualcast.grammar import MAX_HORIZON
+from dualcast.model.move import Move
 from dualcast.ops.forecast import Marginals
 from dualcast.results.conditioning import Given, condition, widening_share
 from dualcast.results.dependence import Dependence, dependence_of
@@ -40,6 +41,10 @@ class PathSource(Protocol):
     @property
     def persistence(self) -> np.ndarray:
         """[series]: the share of a step's return that the next repeats."""
+
+    @property
+    def moves(self) -> Mapping[int, Move]:
+        """By row, what news has done to the paths."""
 
     @property
     def seasonality(self) -> SeasonalityConfig | None:
@@ -143,10 +148,14 @@ class Joint:
         if not np.array_equal(within, np.tile(wanted, (len(rows), 1))):
             values = values[np.arange(len(rows))[:, None], wanted.searchsorted(within)]
 
-        scales, events = np.ones((2, len(rows), last), np.float32)
+        scales, events, news = np.ones((3, len(rows), last), np.float32)
         reach = slice(0, min(last, MAX_HORIZON))
         if config:
             events[:, reach] = own_event_factors(held, reach.stop, config)
+        moves = self.source.moves
+        for at in np.flatnonzero(np.isin(rows, list(moves))):
+            factors = moves[rows[at]].factors[:last]
+            news[at, : len(factors)] = factors
         if last > self.horizon:
             # A coin needs 14 bars for a share's 10. The further ones are as wide as their place in the week.
             if config:
@@ -160,7 +169,7 @@ class Joint:
             beyond = bars > within
             centres = values[beyond].mean(-1, keepdims=True)
             values[beyond] = centres + (values[beyond] - centres) * widening[beyond, None]
-        return Margins(values, bars, sizes, events, self.source.persistence[rows])
+        return Margins(values, bars, sizes, events, news, self.source.persistence[rows])
 
     @cached_property
     def _dependences(self) -> list[Dependence | None]:

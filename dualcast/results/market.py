@@ -41,18 +41,21 @@ class Margins(NamedTuple):
     sizes: np.ndarray
     """[series, step]: the mean size of each step's shock, up to the last of those."""
     events: np.ndarray
-    """[series, step]: the factor by which the series' own events have raised that."""
+    news: np.ndarray
+    """[series, step]: the factors by which the series' own events, and its news, have raised that."""
     persistence: np.ndarray
     """[series]"""
 
-    @property
-    def usual_shares(self) -> np.ndarray:
-        """[series, column]: the share of the variance that the series would have without its own events."""
-        whole, usual = (np.square(own).cumsum(1) for own in (self.sizes, self.sizes / self.events))
-        return np.take_along_axis(usual / whole, self.bars - 1, 1)
+    def share_without(self, factors: np.ndarray) -> np.ndarray:
+        """[series, column]: the share of the variance that would be left without `events`, or `news`."""
+        whole, left = (np.square(own).cumsum(1) for own in (self.sizes, self.sizes / factors))
+        return np.take_along_axis(left / whole, self.bars - 1, 1)
 
     def without_events(self) -> "Margins":
-        narrowing, centres = np.sqrt(self.usual_shares)[..., None], self.values.mean(-1, keepdims=True)
+        narrowing, centres = (
+            np.sqrt(self.share_without(self.events))[..., None],
+            self.values.mean(-1, keepdims=True),
+        )
         values = np.where(narrowing < 1, centres + (self.values - centres) * narrowing, self.values)
         return self._replace(values=values, sizes=self.sizes / self.events, events=np.ones_like(self.events))
 

@@ -98,7 +98,7 @@ class _Book(NamedTuple):
         if values.shape[-1] == 1:
             return simple_returns(values)
         dependence = dependence_of(self.lender, self.lenders, config)
-        exposure = Exposure.of(values[:, wanted], weights, margins.usual_shares[:, wanted], dependence.twins)
+        exposure = Exposure.of(margins, len(steps), weights, dependence.twins)
         ticks = closing_ticks(self.cohort, int(margins.bars.max()))
         join(margins, np.arange(len(values)), dependence, ticks, (self.joint.seed, 0))
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dualcast.data import Windows
+from dualcast.model.move import Move
 from dualcast.ops.forecast import Marginals
 from dualcast.pipeline.base import Outcome, Pipeline, PreparedRequest
 from dualcast.results.joint import PathSource
@@ -98,6 +99,11 @@ class _OwnPaths:
     @property
     def persistence(self) -> np.ndarray:
         return self.source.persistence[self.rows]
+
+    @property
+    def moves(self) -> dict[int, Move]:
+        first, stop = self.rows.start, self.rows.stop
+        return {row - first: move for row, move in self.source.moves.items() if first <= row < stop}
 
     @property
     def seasonality(self) -> SeasonalityConfig | None:
