@@ -48,7 +48,7 @@ def test_the_spread_grows_with_the_move_where_it_did_before():
 def test_a_small_book_widens_with_a_fat_tailed_move_too():
     for seed in range(4):
         scales = np.sqrt(3 / np.random.default_rng(seed + 10).chisquare(5, (600, 1)))
-        past = (scales * one_factor(600, 2, 0.3, seed))[-150:].T
+        past = (scales * one_factor(600, 2, 0.3, seed))[-512:].T
         assert 0.05 < widening_share(past, np.array([0])) <= 0.5  # It is 0.25.
 
 

@@ -52,7 +52,11 @@ def widening_share(past: np.ndarray, given: np.ndarray) -> float:
     """
     given = np.unique(given)
     returns = past[:, ~np.isnan(past[given]).any(0)]
-    if len(given) == len(returns) or returns.shape[1] < _BARS_A_CONDITION * (len(given) + 3):
+    if (
+        not returns[given].any()
+        or len(given) == len(returns)
+        or returns.shape[1] < _BARS_A_CONDITION * (len(given) + 3)
+    ):
         return 0.0
     known, returns = ~np.isnan(returns), np.nan_to_num(returns)
     returns /= np.sqrt(np.square(returns).sum(1, keepdims=True) / known.sum(1, keepdims=True).clip(1) + 1e-24)
@@ -67,7 +71,8 @@ def widening_share(past: np.ndarray, given: np.ndarray) -> float:
     share, error = np.array([terms.sum(), np.sqrt(terms @ terms)]) / max(ranks @ distances, 1e-12)
     if share <= _EVIDENCE * error:
         # A few series seldom show it. The given ones' own tails then decide, as far as the others allow.
-        share = min(_TAILS * (_NORMAL_SIZE - np.abs(shocks).mean()), share + _EVIDENCE * error)
+        size = np.abs(shocks).mean() / np.sqrt(np.square(shocks).mean())
+        share = min(_TAILS * (_NORMAL_SIZE - size), share + _EVIDENCE * error)
     return float(np.clip(share, 0, 0.5))
 
 
