@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -84,7 +84,7 @@ def _cut_down(recipe: Recipe, windows: int) -> Recipe:
         batch = min(schedule.batch, max(schedule.at_once(1), windows // 4))
         return replace(schedule, steps=_STEPS, batch=batch, validate_every=_STEPS, checkpoint_every=_STEPS)
 
-    def slow(config: Slow | None, **counts: int) -> Slow | None:
+    def slow(config: Slow | None, **counts: Any) -> Slow | None:
         return config and replace(config, schedule=few(config.schedule), **counts)
 
     fast, tokenizer = recipe.fast, recipe.tokenizer
@@ -130,7 +130,7 @@ def _work(plan: Plan) -> dict[str, dict[str, float]]:
     if plan.windows is not None and (sft := recipe.sft):
         known, held = len(plan.windows.training), min(recipe.news_windows, len(plan.windows.validation))
         examples = min(sft.examples, known, math.inf if recipe.model.slow.reader else items(sft.schedule))
-        weighed = {"weighing": held, "rewarding": held}
+        weighed: dict[str, float] = {"weighing": held, "rewarding": held}
         work["sft"] = {
             "sft examples": examples,
             "sft": items(sft.schedule),
