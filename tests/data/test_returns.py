@@ -23,6 +23,8 @@ LONG = RETURNS.reset_index().melt("date", var_name="ticker", value_name="RET")
         ((100 * RETURNS).reset_index(), "percent-returns"),
         (RETURNS.map("{:.1%}".format).reset_index(), "returns"),
         (RETURNS.map("{:.1%}".format).reset_index(), "percent-returns"),
+        (RETURNS.map(lambda size: f"({-size:.1%})" if size < 0 else f"{size:.1%}").reset_index(), "returns"),
+        (pd.concat([LONG[:1].assign(date=DAYS[0] - DAYS.freq, RET="C"), LONG]), "returns"),
         (LONG.assign(PRC=50.0, VOL=0), "returns"),
         (LONG.rename(columns={"RET": "daily return"}), "returns"),
     ],
@@ -50,12 +52,44 @@ def test_numbers_that_are_no_such_returns_are_refused(table, said):
         read_prices(table, values="returns")
 
 
+def test_log_returns_and_intraday_ones_have_their_own_limits():
+    with pytest.raises(InputError, match="return of -99 at 2024-01-08"):
+        read_prices(RETURNS.mask(RETURNS == 0, -99), values="log-returns")
+    minutes = RETURNS.set_axis(pd.date_range("2024-01-02 10:00", periods=60, freq="5min"))
+    assert len(read_prices(minutes, values="returns")) == 120
+    with pytest.raises(InputError, match="--values percent-returns"):
+        read_prices(5 * minutes, values="returns")
+
+
+def test_an_array_of_returns_becomes_an_index():
+    np.testing.assert_allclose(read_prices(RETURNS["KO"].to_numpy(), values="returns")["close"], INDEX["KO"])
+
+
+@pytest.mark.parametrize("yearly", [False, True])
+def test_kenneth_frenchs_monthly_file_is_read_as_it_comes(tmp_path, yearly):
+    months = pd.date_range("2019-01-01", periods=60, freq="MS")
+    table = (100 * RETURNS).set_axis(months.strftime("%Y%m")).set_axis(["Mkt-RF", "SMB"], axis=1)
+    table.iloc[:7, 1] = -99.99
+    years = table[-5:].set_axis([f"  {year}" for year in range(2019, 2024)])
+    parts = ["Missing data are indicated by -99.99 or -999.\n", table.to_csv(float_format="%8.2f")]
+    parts += [" Annual Factors: January-December ", years.to_csv(float_format="%8.2f")] * yearly
+    (path := tmp_path / "factors.csv").write_text("\n".join([*parts, "Copyright 2024 Kenneth R. French"]))
+    wide = read_prices(path, values="percent-returns").pivot(
+        index="timestamp", columns="item_id", values="close"
+    )
+    assert wide.index.equals(months)
+    np.testing.assert_allclose(wide["Mkt-RF"], INDEX["KO"])
+    np.testing.assert_allclose(wide["SMB"], 100 * (1 + RETURNS["PEP"][7:]).cumprod().reindex(DAYS))
+
+
 def test_returns_that_are_given_as_prices_are_told_the_option():
     for returns in RETURNS, 100 * RETURNS, RETURNS["KO"].to_numpy():
         failures = histories_at(returns, None, 97).failures
         assert failures and all("--values returns" in reason for reason in failures.values())
-    with pytest.raises(InputError, match="--values returns"):
-        read_prices(LONG)
+    typed = LONG.set_axis(["timestamp", "item_id", "ret"], axis=1)
+    for table in LONG, typed, typed.assign(volume=5), RETURNS.map("{:.1%}".format):
+        with pytest.raises(InputError, match="--values returns"):
+            read_prices(table)
 
 
 @pytest.mark.parametrize("newest_first", [False, True])

@@ -24,6 +24,7 @@ from dualcast.data.read.cells import (
     text_of,
 )
 from dualcast.data.read.dates import (
+    counts_months,
     counts_time,
     looks_like_stamp,
     may_be_dates,
@@ -167,10 +168,15 @@ def _unnamed_stamps(cells: pd.DataFrame, report: FileReport) -> list[str]:
             or counts_time(numbers)
         )
     ]
+    found = found or [name for name in cells.columns[:1] if _holds_months(cells[name])]
     found = [name for name in found if not re.search(_STORED, key(name))] or found
     if found and (found[0] != cells.columns[0] or re.search(_STORED, key(found[0]))):
         report.note(f"the times were taken from {found[0]!r}; --time-column chooses another column")
     return found
+
+
+def _holds_months(cells: pd.Series) -> bool:
+    return matches(as_text(cells.head(1)), r"\d{6}").any() and counts_months(_numbers(cells))
 
 
 def stamp_cells(cells: pd.DataFrame, columns: list[str], report: FileReport) -> pd.Series:
@@ -212,6 +218,8 @@ def dated_rows(cells: pd.DataFrame, stamps: pd.Series, report: FileReport) -> np
     dated = (
         stamps.notna().to_numpy() if stamps.dtype.kind in "Miuf" else matches(as_text(stamps), r"(?s).*\d.*")
     )
+    if _holds_months(stamps):  # Kenneth French's files end with each year's total.
+        dated = dated & ~matches(as_text(stamps), r"\d{4}")
     if not dated.all():
         rest = cells[~dated]
         filled = np.any([matches(as_text(rest[name]), "(?s).+") for name in rest], axis=0)

@@ -153,6 +153,14 @@ def counts_time(numbers: np.ndarray) -> bool:
     return bool(steady or ((wall == wall.astype("M8[m]")).all() and (steps.any() or len(numbers) < 3)))
 
 
+def counts_months(numbers: np.ndarray) -> bool:
+    """Whether they run like 202411, 202412, 202501, as no price does."""
+    numbers = numbers[(numbers > 180_000) & (numbers < 220_000)]
+    year, month = np.divmod(numbers, 100)
+    steps = np.diff(np.unique(12 * year + month))
+    return bool(len(steps) > 5 and np.isin(month, range(1, 13)).all() and np.mean(steps == 1) > 0.9)
+
+
 def _damaged(numbers: np.ndarray) -> bool:
     """28.06.2024 becomes 28.062024 in a spreadsheet that takes the first dot for the decimal mark."""
     numbers = numbers[np.isfinite(numbers)]

@@ -44,7 +44,13 @@ from dualcast.data.read.columns import Candidates, Layout, id_column, price_layo
 from dualcast.data.read.dates import require_dates, written_stamps
 from dualcast.data.read.frames import FIELDS, Bars, assemble, in_order, is_clean, without_repeats
 from dualcast.data.read.options import FileReport, Reading, ReadOptions, listing
-from dualcast.data.read.returns import compounded, parse_returns, returns_column, without_percent
+from dualcast.data.read.returns import (
+    bare_returns,
+    compounded,
+    parse_returns,
+    refuse_percentages,
+    returns_column,
+)
 from dualcast.data.read.sources import Source
 from dualcast.data.read.tables import Table, in_pandas, only_numbers_rows, read_tables, table_from_frame
 from dualcast.data.stamps import DAY, Stamps, instants
@@ -61,13 +67,13 @@ Numbers = Callable[[list[str]], np.ndarray]
 """Gives the columns of those names as float64, [column, row]."""
 
 
-def read_prices(source: Source | pd.DataFrame | pd.Series, **options: Any) -> pd.DataFrame:
-    """Read a file, several files, a folder or a frame. Options are the fields of `ReadOptions`.
+def read_prices(source: Source | pd.DataFrame | pd.Series | np.ndarray, **options: Any) -> pd.DataFrame:
+    """Read a file, several files, a folder, a frame or an array. Options are the fields of `ReadOptions`.
 
     Rows are sorted by item_id, then oldest first. Daily and slower bars have plain dates. After item_id,
     timestamp and close come open, high, low, volume and traded_close, where the files have them.
     """
-    if isinstance(source := in_pandas(source), pd.DataFrame | pd.Series):
+    if isinstance(source := in_pandas(source), pd.DataFrame | pd.Series | np.ndarray):
         return as_prices(source, **options)
     return _logged(scan_prices(source, **options))
 
@@ -311,6 +317,7 @@ def _plan(
     doubtful = ("time", "time_of_day", "id", "week_starts_on_sunday")
     if any(has_role(name, *doubtful) and not (is_ticker(name) and len(name) < 5) for name in numbers):
         return None
+    returns_column(numbers, _DEFAULTS)  # It refuses a table of nothing but returns.
     return next(iter(times), None), next(iter(ids), None), numbers
 
 
@@ -381,9 +388,7 @@ def _table_bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
             close[:, ~late] = numbers(wanted, ~late)
         return close
 
-    is_number = cache(
-        lambda name: is_numeric(without_percent(cells[name]) if options.values else cells[name])
-    )
+    is_number = cache(lambda name: is_numeric(bare_returns(cells[name]) if options.values else cells[name]))
     candidates = Candidates(
         names, is_number, sample, next(iter(times), None), id_name is not None, table.pairs
     )
@@ -391,6 +396,8 @@ def _table_bars(table: Table, options: ReadOptions, report: FileReport) -> Bars:
         options = replace(options, price_column=chosen(cells, options.price_column))
     elif column := returns_column(names, options):
         options = replace(options, price_column=column)
+    elif not options.values:
+        refuse_percentages(cells, names)
     layout = price_layout(candidates, options, report)
     close = _closes(cells, layout.prices, closes, report, bool(options.values))
     if ids in ([], [""]):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from dualcast.data.read.cells import as_text, key, matches, named, text_of
+from dualcast.data.read.cells import as_text, has_role, key, matches, named, text_of
 from dualcast.data.read.options import ReadOptions
 from dualcast.errors import InputError
 
@@ -15,8 +15,13 @@ _NAME = re.compile(
     r"(log|simple|total|daily|weekly|monthly|adj)*(ret|returns?)|pctch(g|ange)|change(percent|%)|涨跌幅"
 )
 _BASE = 100.0
-_LARGEST_DAILY, _LARGEST_SLOWER = 0.1, 0.3
-"""Of the median size of a return. The wildest coins reach half of that, and percentages far more."""
+_LARGEST = {pd.Timedelta(hours=12): 0.03, pd.Timedelta(days=5): 0.1}
+_LARGEST_SLOWER = 0.3
+"""Of the median return, by the length of a bar. The wildest coins reach half, and percentages far more."""
+_PERCENT = r"%(\)?)$"
+_MISSING_CODES, _MISSING_LETTERS = (-99.99, -999), "[BC]"
+"""Kenneth French's marks of a missing return, and CRSP's."""
+_LEAST_LOG = -20
 
 
 def returns_column(names: list[str], options: ReadOptions) -> str | None:
@@ -24,38 +29,59 @@ def returns_column(names: list[str], options: ReadOptions) -> str | None:
     found = [name for name in names if _NAME.fullmatch(key(name))]
     if not found or options.price_column is not None or options.wide:
         return None
-    if options.values is None and len(found) == len(names) and not named("price", names):
+    others = (name for name in names if name not in found and not has_role(name, "volume", "not_price"))
+    if options.values is None and not any(others) and not named("price", names):
         raise InputError(f"{found[0]!r} holds returns, not prices; read it with {REMEDY}")
     if options.values is not None and len(found) > 1:
         raise InputError(f"{found[0]!r} and {found[1]!r} both hold returns; choose one with --price-column")
     return found[0] if options.values else None
 
 
-def without_percent(cells: pd.Series) -> pd.Series:
-    return cells if cells.dtype.kind in "iuf" else text_of(cells).str.removesuffix("%")
+def refuse_percentages(cells: pd.DataFrame, names: list[str]) -> None:
+    """Of a table that is to be read as prices."""
+    if names and all(_are_percentages(cells[name].tail(30)).any() for name in names):
+        raise InputError(f"{names[0]!r} holds percentages, not prices; read returns with --values returns")
+
+
+def _are_percentages(cells: pd.Series) -> np.ndarray:
+    return (
+        np.zeros(len(cells), bool) if cells.dtype.kind in "iuf" else matches(as_text(cells), ".*" + _PERCENT)
+    )
+
+
+def bare_returns(cells: pd.Series) -> pd.Series:
+    """Without percent signs, or letters that stand for no return."""
+    if (
+        cells.dtype.kind in "iuf"
+        or not (marked := matches(as_text(cells), f".*{_PERCENT}|{_MISSING_LETTERS}")).any()
+    ):
+        return cells
+    return cells.mask(
+        marked, text_of(cells).str.replace(f"{_PERCENT}|^{_MISSING_LETTERS}$", r"\1", regex=True).array
+    )
 
 
 def parse_returns(cells: pd.Series, values: str, parse: Callable[[pd.Series], np.ndarray]) -> np.ndarray:
     """In the unit that `values` names. A cell may say that it is a percentage."""
-    if cells.dtype.kind in "iuf" or not (marked := matches(as_text(cells), r".*%")).any():
-        return parse(cells)
-    unit = 1 if values == "percent-returns" else 0.01
-    return parse(without_percent(cells)) * np.where(marked, unit, 1)
+    numbers, marked = parse(bare_returns(cells)), _are_percentages(cells)
+    missing = np.isin(numbers.round(4), _MISSING_CODES) & ~marked
+    return np.where(missing, np.nan, numbers * np.where(marked & (values != "percent-returns"), 0.01, 1))
 
 
 def compounded(frame: pd.DataFrame, values: str) -> pd.DataFrame:
     """From a frame whose closes are returns. The rest of each bar is left out."""
     returns, stamps = frame["close"] / (100 if values == "percent-returns" else 1), frame["timestamp"]
-    daily = stamps.dtype.kind == "M" and stamps.diff().abs().median() < pd.Timedelta(days=5)
-    if (usual := returns.abs().median()) > (_LARGEST_DAILY if daily else _LARGEST_SLOWER):
+    bar = stamps.diff().abs().median() if stamps.dtype.kind == "M" else pd.NaT
+    largest = next((size for limit, size in _LARGEST.items() if bar < limit), _LARGEST_SLOWER)
+    if (usual := returns.abs().median()) > largest:
         raise InputError(
             f"as {values}, the usual move would be {usual:.0%}. If the numbers are percentages, pass "
             "--values percent-returns; if they are prices, leave --values out"
         )
-    if values != "log-returns" and (impossible := returns < -1).any():
+    if (impossible := returns < (_LEAST_LOG if values == "log-returns" else -1)).any():
         item_id, stamp, given = frame.loc[impossible.idxmax(), ["item_id", "timestamp", "close"]]
         raise InputError(
-            f"{item_id!r} has a return of {given:g} at {stamp}, which is a loss of more than everything; "
+            f"{item_id!r} has a return of {given:g} at {stamp}, which no price can have; "
             "empty that cell if it marks a missing value, or pass --values percent-returns"
         )
     with np.errstate(all="ignore"):
