@@ -19,7 +19,9 @@ from dualcast.cli import main
 from dualcast.data import Panel
 from dualcast.data.walk import Origins
 from dualcast.errors import CheckpointError, InputError
+from dualcast.forecaster import risk_paths
 from dualcast.model.checkpoint import locate
+from dualcast.pipeline.loading import load_model
 
 DAYS = exchange_calendars.get_calendar("XNYS").sessions_in_range("2023-01-03", "2024-09-30").as_unit("us")
 LEVELS = ["0.01", "0.5", "0.99"]
@@ -208,7 +210,8 @@ def test_each_row_of_risk_is_the_single_reports_beside_the_loss_that_followed(mi
     closes = prices.pivot(index="timestamp", columns="item_id", values="close")
     assert table["origin"].unique().tolist() == DAYS[-16::5].tolist()
     for origin, rows in table.groupby("origin"):
-        single = mini.forecast(prices, 3, origin=origin, **known).risk(BOOK, [0.9, 0.99], [1, 3])
+        single = mini.forecast(prices, 3, origin=origin, paths=risk_paths([0.99]), **known)
+        single = single.risk(BOOK, [0.9, 0.99], [1, 3])
         pd.testing.assert_frame_equal(rows[list(single)].reset_index(drop=True), single, check_exact=True)
     for row in table.itertuples():
         held = pd.Series(BOOK if row.item_id == "portfolio" else {row.item_id: 1.0})
@@ -233,9 +236,35 @@ def test_a_books_losses_tile_the_days_and_hold_its_currency(mini):
     closes = prices.pivot(index="timestamp", columns="item_id", values="close").loc[days]
     values = (closes.shift(-1) / closes)[["AAA", "BTC-USD"]] @ [600, 400] / closes["EURUSD"].shift(-1)
     np.testing.assert_allclose(rows["loss"], ((1000 / closes["EURUSD"] - values) / 25)[:-1])
-    single = mini.forecast(prices, 1, origin=days[1]).risk(book, [0.99], **terms)
+    single = mini.forecast(prices, 1, origin=days[1], paths=risk_paths([0.99])).risk(book, [0.99], **terms)
     assert rows["var"].iloc[1] == single["var"].iloc[-1]
     assert len(RollingRisk(mini.rolling_risk(prices, book, last=3, **terms)).days) == 3
+
+
+def test_across_a_halt_every_position_is_valued_when_it_ends(mini):
+    prices = pd.concat([bars("AAA", DAYS, 1).drop(range(len(DAYS) - 9, len(DAYS) - 4)), bars("BBB", DAYS, 2)])
+    table = mini.rolling_risk(prices, BOOK, start=DAYS[-11], end=DAYS[-4], steps=[1, 2], paths=128)
+    rows = table.query("item_id == 'portfolio'")
+    assert rows["origin"].tolist() == DAYS[[-11, -11, -10, -10, -4, -4]].tolist()
+    assert rows["timestamp"].tolist() == DAYS[[-10, -4, -4, -3, -3, -2]].tolist()
+    closes = prices.pivot(index="timestamp", columns="item_id", values="close")
+    growth = closes.loc[rows["timestamp"]].to_numpy() / closes.loc[rows["origin"]].to_numpy()
+    np.testing.assert_allclose(rows["loss"], (1 - growth) @ list(BOOK.values()))
+
+
+def test_the_chart_of_intraday_risk_has_no_gaps_and_names_its_zone():
+    origins = pd.DatetimeIndex(
+        ["2024-09-27 15:55", "2024-09-27 16:00", "2024-09-30 09:35"], tz="America/New_York"
+    )
+    table = pd.DataFrame(
+        {"item_id": "AAA", "origin": origins, "step": 1, "level": 0.99, "var": 0.02, "es": 0.03}
+    )
+    table = table.assign(loss=[0, 0.05, np.nan], breach=pd.array([False, True, None]), in_sample=False)
+    (axes,) = RollingRisk(table).plot().axes
+    var, _, breaches = axes.lines
+    assert list(var.get_xdata()) == [0, 1, 2] and breaches.get_xydata().tolist() == [[1, 0.05]]
+    assert axes.xaxis.get_major_formatter()(2.0) == "2024-09-30\n09:35"
+    assert axes.get_title("right") == "New York time"
 
 
 def test_a_portfolio_is_left_out_where_a_position_fails(mini):
@@ -306,6 +335,9 @@ def test_the_commands_write_the_same_table_in_parts(mini, tmp_path, monkeypatch,
     assert main(f"risk prices.parquet --weights book.csv {span} -o r.csv --plot r.png".split()) == 0
     assert "portfolio: 3 origins from 2024-09-09 to 2024-09-11" in capsys.readouterr().out
     assert len(pd.read_csv("r.csv")) == 3 * 4 * 4 and Path("r.png").stat().st_size > 5000
+    terms = {"start": "2024-09-09", "end": "2024-09-11", "levels": [0.975, 0.99], "steps": [1, 10]}
+    table = mini.rolling_risk("prices.parquet", "book.csv", **terms)
+    np.testing.assert_allclose(pd.read_csv("r.csv")[["var", "es"]], table[["var", "es"]])
     for wrong in "--every 2", f"{span} --origin 2024-09-03", f"{span} --plot f.png":
         assert main(f"forecast prices.parquet {wrong}".split()) == 1
 
@@ -317,6 +349,13 @@ def test_a_model_pickles_as_its_place_and_refuses_another_there(mini, tmp_path):
     other.write(folder)
     with pytest.raises(CheckpointError, match="no longer holds the model"):
         pickle.loads(saved)
+
+
+def test_a_model_from_the_hub_pickles_as_its_id(tmp_path, monkeypatch):
+    cache = shutil.copytree(locate(None), tmp_path / "snapshot")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(cache))
+    saved = pickle.dumps(load_model("desk/own-model"))
+    assert b"desk/own-model" in saved and b"snapshot" not in saved
 
 
 def test_two_dask_workers_give_the_single_process_table(mini):

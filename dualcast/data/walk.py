@@ -178,4 +178,7 @@ class BookOutcomes:
         if (ends <= self._seen[series]).any():
             return None
         self._seen[series], rows = ends, outcomes.rows(series, ends, bars)
-        return exposures.returns(outcomes.returns(ends, rows)), outcomes.panel.ticks[rows].max(0)
+        ticks = outcomes.panel.ticks[rows].max(0)
+        # While one series is halted the others trade on, and a hedge must be valued when what it hedges is.
+        latest = np.stack([outcomes.panel.rows_from(tick + 1)[series] - 1 for tick in ticks.tolist()], axis=1)
+        return exposures.returns(outcomes.returns(ends, np.where(rows < 0, rows, latest))), ticks

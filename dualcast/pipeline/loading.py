@@ -10,12 +10,11 @@ from dualcast.pipeline.base import Pipeline
 
 def load_model(source: str | os.PathLike[str] | None = None, **options: Any) -> Pipeline:
     """A DualCast or a TextMoE, whichever the folder or Hub id holds. The options are `from_pretrained`'s."""
-    folder = locate(source)
-    if kind_in(folder) == "TextMoE":
+    if kind_in(locate(source)) == "TextMoE":
         with needs_torch("FTS-Text-MoE"):
             from dualcast.pipeline.text_moe import TextMoE
 
-        return TextMoE.from_pretrained(folder, **options)
+        return TextMoE.from_pretrained(source, **options)
     from dualcast.pipeline.dualcast import DualCast
 
-    return DualCast.from_pretrained(folder, **options)
+    return DualCast.from_pretrained(source, **options)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import pandas as pd
 
-from dualcast.data.stamps import stamp_text
+from dualcast.data.stamps import stamp_text, zone_name
 from dualcast.display import chart_fonts, chart_text, terminal_table, terminal_text
 from dualcast.errors import InputError
 from dualcast.results.portfolio import PORTFOLIO, percent
@@ -82,27 +83,31 @@ class RollingRisk:
         return "\n\n".join("\n".join(lines) for lines in blocks if lines)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
-        """Each origin's loss against its VaR and ES, saved if there is a path."""
-        from matplotlib.ticker import PercentFormatter
+        """Each origin's loss against its VaR and ES, saved if there is a path. Nights leave no gaps."""
+        from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-        from dualcast.results.chart import _BLUE, _GREY, _ORANGE, _Chart, save_chart
+        from dualcast.results.chart import _BLUE, _GREY, _ORANGE, _Chart, _labels, save_chart
 
-        days, breaches, level = self.days, self.breaches, percent(self.level)
+        days, level = self.days.reset_index(drop=True), percent(self.level)
+        breaches, origins = days[days["breach"]], pd.Index(days["origin"])
         figure = _Chart(figsize=(10, 4.6), dpi=120, layout="constrained")
-        axes, at = figure.add_subplot(), days["origin"]
+        axes, at = figure.add_subplot(), np.arange(len(days))
         if len(seen := at[days["in_sample"]]):
-            axes.axvspan(
-                seen.iloc[0], seen.iloc[-1], color="#f3f0e8", label="dates that the model learned from"
-            )
+            axes.axvspan(seen[0], seen[-1], color="#f3f0e8", label="dates that the model learned from")
         axes.vlines(at, 0, days["loss"], color=_GREY, linewidth=0.7, alpha=0.7, label="loss")
         axes.plot(at, days["var"], color=_BLUE, linewidth=1.3, label=f"{level} VaR")
         axes.plot(at, days["es"], color=_BLUE, linewidth=0.7, alpha=0.5, label=f"{level} ES")
         label = f"breach ({len(breaches):,})"
-        axes.plot(breaches["origin"], breaches["loss"], "o", color=_ORANGE, markersize=4.5, label=label)
+        axes.plot(breaches.index, breaches["loss"], "o", color=_ORANGE, markersize=4.5, label=label)
         title = (
             f"{chart_text(self.item_id)}: loss over {self.step} bar{'s' * (self.step > 1)} from each origin"
         )
         axes.set_title(title, loc="left", fontsize=11, fontfamily=chart_fonts())
+        if zone := zone_name(origins):
+            axes.set_title(f"{zone} time", loc="right", fontsize=8, color=_GREY)
+        labels = dict(enumerate(_labels(origins)))
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: labels.get(x, "")))
         axes.set_xlabel(self._light_text(), loc="left", fontsize=9)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.margins(x=0.005)
@@ -122,7 +127,9 @@ class RollingRisk:
     def _light_text(self) -> str:
         zone, count, days = self.traffic_light()
         if zone is None:
-            return f"Basel's traffic light needs {BASEL_DAYS} days of the 99% VaR at step 1, and has {days}"
+            return (
+                f"Basel's traffic light needs {BASEL_DAYS} origins of the 99% VaR at step 1, and has {days}"
+            )
         return (
             f"Basel's traffic light: {zone}, with {count} breach{'es' * (count != 1)} of the 99% VaR in the "
             f"last {days} origins"
