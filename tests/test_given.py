@@ -10,7 +10,7 @@ import pytest
 from dualcast import DualCast
 from dualcast.cli import main
 from dualcast.errors import InputError
-from dualcast.results.conditioning import widening_share
+from dualcast.results.conditioning import widening_shares
 from tests.test_joint import KNOWN, forecast_of, one_factor, prices_of, with_known_correlations
 from tests.test_scenarios import total_of
 
@@ -49,7 +49,58 @@ def test_a_small_book_widens_with_a_fat_tailed_move_too():
     for seed in range(4):
         scales = np.sqrt(3 / np.random.default_rng(seed + 10).chisquare(5, (600, 1)))
         past = (scales * one_factor(600, 2, 0.3, seed))[-512:].T
-        assert 0.05 < widening_share(past, np.array([0])) <= 0.5  # It is 0.25.
+        assert 0.05 < widening_shares(past, np.array([0]), pooled=True)[0][1] <= 0.5  # It is 0.25.
+
+
+def fat_tailed(series, seed=0):
+    scales = np.sqrt(3 / np.random.default_rng(seed + 10).chisquare(5, (600, 1)))
+    return prices_of(scales * one_factor(600, series, 0.5, seed))
+
+
+@pytest.mark.parametrize("held", ["S0000", "S0001"])
+def test_a_book_of_one_position_has_that_series_own_figures_in_any_batch(held):
+    prices = fat_tailed(8)
+    prices.iloc[:-30, 1] = np.nan  # Newly listed, so it shows less widening than the rest.
+    for batch in prices, prices.iloc[:, :2]:
+        table = sampled(batch).given({"S0000": -0.08}).risk({held: 1}, [0.99]).set_index("item_id")
+        own, book = (table.loc[name, "volatility"].to_numpy() for name in (held, "portfolio"))
+        assert own == pytest.approx(book, rel=0.1, abs=1e-6)
+
+
+def test_later_bars_widen_as_the_market_reacts_and_that_fades():
+    forecast = sampled(fat_tailed(2), horizon=100).given({"S0000": np.expm1(-0.08)})
+    for step in 10, 100:
+        variance = (1 + 0.08 * 63 * 0.96 ** np.arange(step - 1)).sum()
+        assert log_returns(forecast, step)[:, 0].std() == pytest.approx(0.01 * np.sqrt(variance), rel=0.1)
+
+
+def test_a_move_elsewhere_does_not_widen_an_earnings_night():
+    events = pd.DataFrame({"item_id": ["S0001"], "timestamp": ["2024-06-14"], "timing": ["after_close"]})
+    prices, sizes = fat_tailed(2), np.full((2, 10), 0.01)
+    sizes[1, 0] *= 4
+    plain, due = (
+        own.given({"S0000": -0.06}) for own in (sampled(prices), sampled(prices, sizes=sizes, events=events))
+    )
+    expected = np.hypot(log_returns(plain, 1)[:, 1].std(), 0.01 * np.sqrt(15))
+    assert log_returns(due, 1)[:, 1].std() == pytest.approx(expected, rel=0.12)
+    assert np.log1p(total_of(due, {"S0001": 1})[0]).std() == pytest.approx(expected, rel=0.12)
+
+
+@pytest.mark.parametrize("moves", [{"S0000": -0.6}, {"S0000": -0.5, "S0001": 0.5}])
+def test_a_long_book_loses_no_more_than_its_positions_whatever_is_given(moves):
+    book = {"S0002": 0.5, "S0003": 0.5}
+    forecast = sampled(fat_tailed(4), sizes=0.04).given(moves)
+    table = forecast.risk(book, [0.99], [10]).set_index("item_id")
+    assert total_of(forecast, book).min() >= -1
+    assert table.loc["portfolio", "es"] < 1.1 * table.loc[list(book), "es"].mean()
+    assert log_returns(forecast, 1)[:, 2].std() < 0.04 * np.sqrt(1 + 0.5 * 99)
+
+
+def test_the_shares_of_a_loss_that_is_certain_are_the_positions_own_losses():
+    forecast = sampled(fat_tailed(2))
+    for move in -0.2, -0.05, 0.1:
+        report = forecast.given({"S0000": move, "S0001": 3 * move}).risk_report({"S0000": 0.5, "S0001": 0.5})
+        assert report.held.shares[:, 0, 0] == pytest.approx([0.25, 0.75], abs=1e-5)
 
 
 def test_a_move_stays_in_later_steps_and_is_shared_among_earlier_ones():

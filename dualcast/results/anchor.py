@@ -80,9 +80,13 @@ class Anchor(NamedTuple):
         )
         usual *= np.exp(breadth * _believed(gaps, _TRUST, _WIDE))
         wanted = np.sqrt(np.maximum(usual**2 - known, usual**2 / 4) + exposure.events)
-        fading = np.exp(-np.square(sizes / np.abs(weights).sum().clip(1e-100) / _COMPOUNDING))
-        smoothing = breadth * fading * usual**2 / (usual**2 + exposure.events)
+        smoothing = breadth * _linearity(sizes, weights) * usual**2 / (usual**2 + exposure.events)
         return cls(weights, wanted / sizes, smoothing, _skew(weights @ past))
+
+    def stressed(self, returns: np.ndarray) -> Self:
+        """For conditional returns [position, step, path], which may be far wider than the usual ones."""
+        linearity = _linearity(_size(np.tensordot(self.weights, returns, 1)), self.weights)
+        return self._replace(smoothing=self.smoothing * linearity)
 
     def apply(self, returns: np.ndarray) -> None:
         """Move each position's simple returns [position, step, path] by its regression on the book's."""
@@ -100,6 +104,11 @@ class Anchor(NamedTuple):
 
 def _size(returns: np.ndarray) -> np.ndarray:
     return np.abs(returns - returns.mean(-1, keepdims=True)).mean(-1, dtype=np.float64)
+
+
+def _linearity(sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """1 for a book's small sizes, and 0 for those at which compounding shapes its returns."""
+    return np.exp(-np.square(sizes / np.abs(weights).sum().clip(1e-100) / _COMPOUNDING))
 
 
 def _believed(gaps: np.ndarray, least: float, wide: float) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Some returns given others: moves that a user supposes, and moves that later markets have already made."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -8,12 +8,14 @@ from dualcast.data.alignment import Cohort
 from dualcast.data.panel import Windows
 from dualcast.features.seasonality import event_returns
 from dualcast.results.dependence import Dependence
-from dualcast.results.market import blocks_of
+from dualcast.results.market import MEMORY, REACTION, Margins, blocks_of
 from dualcast.seasonality_config import SeasonalityConfig
 
 _RIDGE = 0.01  # Of a series' variance, at least, is its own. So near copies may be given different moves.
 _BARS_A_CONDITION = 8
 _EVIDENCE = 2.5  # Standard errors from which large moves are believed to widen the other series.
+_MOST_SHARE = 0.5
+_FURTHEST = 10.0  # Standard deviations. No history tells what a larger move does to the spread.
 _NORMAL_SIZE, _TAILS = 0.78, 5.0
 """A normal sample's mean size is seldom under the first. The second turns a t's shortfall into its share."""
 
@@ -26,54 +28,94 @@ class Given(NamedTuple):
     log_return: float
 
 
-def condition(values: np.ndarray, drawn: np.ndarray, wanted: np.ndarray, sensitivity: float) -> None:
+class Widening(NamedTuple):
+    """What grows with the size of the given moves, as shares of the variance [series, column]."""
+
+    during: np.ndarray
+    """The share that falls in the time of those moves. What a series' own events add does not count."""
+    sensitivity: np.ndarray
+    """[series, 1]: how much of that grows, where the moves do not explain it."""
+    after: np.ndarray
+    """What grows in later bars. It fades as the simulated market's scale does."""
+
+    @classmethod
+    def of(
+        cls,
+        margins: Margins,
+        ticks: np.ndarray,
+        past: np.ndarray,
+        given: np.ndarray,
+        steps: np.ndarray,
+        *,
+        pooled: bool,
+    ) -> Self:
+        """`ticks` are as `closing_ticks` gives them. For `past` and `pooled`, see `widening_shares`."""
+        ages = ticks[:, 1:] - ticks[given, steps].max()
+        whole, ordinary = np.square(margins.sizes).cumsum(1), np.square(margins.sizes / margins.events)
+        during, after = (
+            np.take_along_axis((ordinary * part).cumsum(1) / whole, margins.bars - 1, 1)
+            for part in (ages <= 0, (ages > 0) * (REACTION + MEMORY) ** (ages - 1).clip(0))
+        )
+        shares, tails = widening_shares(past, given, pooled=pooled)
+        return cls(during, shares[:, None], min(tails, REACTION) * after)
+
+
+def condition(values: np.ndarray, drawn: np.ndarray, wanted: np.ndarray, widening: Widening) -> None:
     """Move `values` [series, column, path] to where they would be if `drawn` [given, path] were `wanted`.
 
     Every path keeps its residual from a regression on the given returns, so those may lie far outside the
-    paths. The residuals widen with the size of the move, by the `sensitivity` of `widening_share`.
+    paths. The residuals widen with the size of the move.
     """
     means, spreads = drawn.mean(1, dtype=np.float64), drawn.std(1, dtype=np.float64)
     # A price that never moves tells nothing about the others.
     units = np.divide(1, spreads, out=np.zeros_like(spreads), where=spreads > 1e-7)
     shocks, target = (drawn - means[:, None]) * units[:, None], (wanted - means) * units
     precision = _precision(shocks)
-    widening = np.sqrt(1 + sensitivity * (target @ precision @ target / len(target) - 1))
+    excess = min(target @ precision @ target / len(target), _FURTHEST**2) - 1
     for block in blocks_of(values):
         centres = values[block].mean(-1, dtype=np.float64, keepdims=True)
         centred = values[block] - centres
         slopes = centred @ shocks.T @ precision / shocks.shape[1]
-        values[block] = centres + (slopes @ target)[..., None] + widening * (centred - slopes @ shocks)
+        residuals = centred - slopes @ shocks
+        left = (np.vecdot(residuals, residuals) / (np.vecdot(centred, centred) + 1e-24)).clip(1e-12)
+        during, sensitivity, after = (own[block] for own in widening)
+        growing = (sensitivity * (during - 1 + left).clip(0) + after) / left
+        factors = np.sqrt(1 + excess * growing.clip(max=_MOST_SHARE))
+        values[block] = centres + (slopes @ target)[..., None] + factors[..., None] * residuals
 
 
-def widening_share(past: np.ndarray, given: np.ndarray) -> float:
-    """The share of the others' residual variance that grew with the given series' squared moves.
+def widening_shares(past: np.ndarray, given: np.ndarray, *, pooled: bool) -> tuple[np.ndarray, float]:
+    """The share [series] of the residual variance that grew with the given series' squared moves.
 
     From `past` returns [series, bar]. It is 0 in a normal market, and 1 / (degrees - 1) for Student's t.
+    All the series tell one share. Unless `pooled`, each then departs from it as its own bars demand.
+    The second result is the share that the given series' own tails suggest.
     """
-    given = np.unique(given)
+    given, shares = np.unique(given), np.zeros(len(past))
     returns = past[:, ~np.isnan(past[given]).any(0)]
-    if (
-        not returns[given].any()
-        or len(given) == len(returns)
-        or returns.shape[1] < _BARS_A_CONDITION * (len(given) + 3)
-    ):
-        return 0.0
+    if not returns[given].any() or returns.shape[1] < _BARS_A_CONDITION * (len(given) + 3):
+        return shares, 0.0
     known, returns = ~np.isnan(returns), np.nan_to_num(returns)
     returns /= np.sqrt(np.square(returns).sum(1, keepdims=True) / known.sum(1, keepdims=True).clip(1) + 1e-24)
     shocks, others, known = returns[given], np.delete(returns, given, 0), np.delete(known, given, 0)
+    tails = max(_TAILS * (_NORMAL_SIZE - np.abs(shocks).mean() / np.sqrt(np.square(shocks).mean())), 0.0)
     solved = _precision(shocks) @ shocks
-    squares = np.square(others - others @ solved.T @ shocks / shocks.shape[1]) * known
-    squares /= squares.sum(1, keepdims=True) / known.sum(1, keepdims=True).clip(1) + 1e-24
-    energy, distances = squares.sum(0) / known.sum(0).clip(1), (solved * shocks).mean(0)
+    energy = np.square(others - others @ solved.T @ shocks / shocks.shape[1]) * known
+    energy /= energy.sum(1, keepdims=True) / known.sum(1, keepdims=True).clip(1) + 1e-24
     # Ranks keep one wild day from deciding.
+    distances = (solved * shocks).mean(0)
     ranks = distances.argsort().argsort() - (len(distances) - 1) / 2
-    terms = ranks * (energy - energy.mean())
-    share, error = np.array([terms.sum(), np.sqrt(terms @ terms)]) / max(ranks @ distances, 1e-12)
-    if share <= _EVIDENCE * error:
-        # A few series seldom show it. The given ones' own tails then decide, as far as the others allow.
-        size = np.abs(shocks).mean() / np.sqrt(np.square(shocks).mean())
-        share = min(_TAILS * (_NORMAL_SIZE - size), share + _EVIDENCE * error)
-    return float(np.clip(share, 0, 0.5))
+
+    def judged(energy: np.ndarray, prior: float | np.ndarray) -> np.ndarray:
+        """A few series seldom show it. The `prior` then decides, as far as they allow."""
+        terms = ranks * (energy - energy.mean(-1, keepdims=True)) / max(ranks @ distances, 1e-12)
+        found, doubt = terms.sum(-1), _EVIDENCE * np.sqrt(np.vecdot(terms, terms))
+        return np.where(found > doubt, found, np.minimum(prior, found + doubt)).clip(0, _MOST_SHARE)
+
+    shares[:] = common = judged(energy.sum(0) / known.sum(0).clip(1), tails)
+    if not pooled:
+        shares[np.delete(np.arange(len(past)), given)] = judged(energy, common)
+    return shares, tails
 
 
 def _precision(shocks: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from dualcast.features.seasonality import bar_scales, own_event_factors
 from dualcast.grammar import MAX_HORIZON
 from dualcast.model.move import Move
 from dualcast.ops.forecast import Marginals
-from dualcast.results.conditioning import Given, condition, widening_share
+from dualcast.results.conditioning import Given, Widening, condition
 from dualcast.results.dependence import Dependence, dependence_of
 from dualcast.results.market import Margins, blocks_of, join, threads
 from dualcast.seasonality_config import SeasonalityConfig
@@ -111,22 +111,31 @@ class Joint:
 
     def _conditional(self, wanted: np.ndarray) -> np.ndarray:
         given, steps, returns = map(np.array, zip(*self.conditions, strict=True))
-        values = self._joined(columns := np.union1d(wanted, steps))
+        columns = np.union1d(wanted, steps)
+        values = self._joined(columns, margins := self._margins_at(columns))
         places = given, columns.searchsorted(steps)
         for cohort in self.cohorts:
             if (among := np.isin(given, rows := cohort.rows)).any():
-                past, own = shared_returns(self.pasts, cohort)[rows], values[rows]
-                share = widening_share(past, rows.searchsorted(given[among]))
-                condition(own, values[places][among], returns[among], share)
-                values[rows] = own
+                past, ticks = (
+                    shared_returns(self.pasts, cohort)[rows],
+                    closing_ticks(cohort, int(columns[-1])),
+                )
+                own = Margins(values[rows], *(part[rows] for part in margins[1:]))
+                supposed = rows.searchsorted(given[among]), steps[among]
+                widening = Widening.of(own, ticks, past, *supposed, pooled=False)
+                condition(own.values, values[places][among], returns[among], widening)
+                values[rows] = own.values
         values[places] = returns[:, None]
         return values if len(columns) == len(wanted) else values[:, columns.searchsorted(wanted)]
 
-    def _joined(self, wanted: np.ndarray) -> np.ndarray:
-        source, every = self.source, np.arange(len(self.histories))
-        if len(every) == 1:
+    def _margins_at(self, wanted: np.ndarray) -> Margins:
+        return self.margins(np.arange(len(self.histories)), np.tile(wanted, (len(self.histories), 1)))
+
+    def _joined(self, wanted: np.ndarray, margins: Margins | None = None) -> np.ndarray:
+        source = self.source
+        if len(self.histories) == 1:
             return source.marginals(slice(0, 1), wanted, source.number).paths(wanted)
-        margins = self.margins(every, np.tile(wanted, (len(every), 1)))
+        margins = margins or self._margins_at(wanted)
         for number, (cohort, dependence) in enumerate(zip(self.cohorts, self._dependences, strict=True)):
             rows, seed = cohort.rows, (self.seed, number)
             if dependence is None or source.number == 1:

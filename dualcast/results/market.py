@@ -19,7 +19,7 @@ from dualcast.results.dependence import Dependence
 
 _DEGREES = 5.0
 """Of the Student's t whose one scale all series share, so that they crash together. 10 scores the same."""
-_REACTION, _MEMORY, _LEVERAGE = 0.08, 0.88, 0.6
+REACTION, MEMORY, _LEVERAGE = 0.08, 0.88, 0.6
 """That scale follows a GJR-GARCH, whose clustering is about that of a model's own paths."""
 _WILDEST = 5.0  # Of its variance. A wilder path would leap from the lowest value to the highest.
 _POOL = 32
@@ -186,7 +186,7 @@ def _factor_shocks(
         shocks[0] = leading * np.sqrt(variance / np.mean(variance * mixing))
         shocks = _balanced(shocks, total)
         energy = (shocks[0] ** 2 * (1 - _LEVERAGE * np.sign(shocks[0])) + scale**2) / 2
-        variance = np.minimum(1 - _REACTION - _MEMORY + _REACTION * energy + _MEMORY * variance, _WILDEST)
+        variance = np.minimum(1 - REACTION - MEMORY + REACTION * energy + MEMORY * variance, _WILDEST)
 
         seen = shocks + late
         if hours.any():

@@ -20,7 +20,7 @@ from dualcast.errors import InputError
 from dualcast.features.seasonality import event_returns
 from dualcast.ops.backends import ONE_BLAS_THREAD
 from dualcast.results.anchor import Anchor, Exposure
-from dualcast.results.conditioning import Given, catch_up, condition, widening_share
+from dualcast.results.conditioning import Given, Widening, catch_up, condition
 from dualcast.results.dependence import dependence_of
 from dualcast.results.joint import Joint, simple_returns
 from dualcast.results.market import Margins, join
@@ -107,14 +107,17 @@ class _Book(NamedTuple):
         values[shifts != 0] += shifts[shifts != 0, None, None]
         returns, past = simple_returns(values[:, wanted]), self._past(exposure)
         anchor = Anchor.of(weights, past, steps, np.tensordot(weights, returns, 1), exposure, known)
-        if given:
-            rows, by, moves = map(np.array, zip(*given, strict=True))
-            which, columns = (fixed := margins.bars[rows] == by[:, None]).nonzero()
-            condition(values, values[rows, fixed.argmax(1)], moves, widening_share(past, rows))
-            values[rows[which], columns] = moves[which, None]
-            returns = simple_returns(values[:, wanted])
-        anchor.apply(returns)
-        return returns
+        if not given:
+            anchor.apply(returns)
+            return returns
+        rows, by, moves = map(np.array, zip(*given, strict=True))
+        which, columns = (fixed := margins.bars[rows] == by[:, None]).nonzero()
+        widening = Widening.of(margins, ticks, past, rows, by, pooled=True)
+        condition(values, values[rows, fixed.argmax(1)], moves, widening)
+        values[rows[which], columns] = moves[which, None]
+        returns = simple_returns(values[:, wanted])
+        anchor.stressed(returns).apply(returns)
+        return returns.clip(min=-1, out=returns)
 
     def _past(self, exposure: Exposure) -> np.ndarray:
         """Without the events of large positions, which say nothing about ordinary bars."""
@@ -137,5 +140,8 @@ def parts_at(parts: np.ndarray, totals: np.ndarray) -> np.ndarray:
     """
     means = parts.mean(-1)
     centred = parts.sum(0) - means.sum(0)[:, None]
-    slopes = np.einsum("rsp,sp->rs", parts, centred) / np.square(centred).sum(-1).clip(1e-200)
+    squares = np.square(centred).sum(-1)
+    # A sum that is certain, as when every move is given, varies by rounding alone.
+    certain = squares <= 1e-24 * centred.shape[-1] * np.square(means).sum(0)
+    slopes = np.einsum("rsp,sp->rs", parts, centred) / np.where(certain, np.inf, squares)
     return means[..., None] + slopes[..., None] * (totals - means.sum(0)[:, None])
