@@ -176,7 +176,7 @@ def _unnamed_stamps(cells: pd.DataFrame, report: FileReport) -> list[str]:
 
 
 def _holds_months(cells: pd.Series) -> bool:
-    return matches(as_text(cells.head(1)), r"\d{6}").any() and counts_months(_numbers(cells))
+    return any(matches(as_text(cells.head(1)), r"\d{6}")) and counts_months(_numbers(cells))
 
 
 def stamp_cells(cells: pd.DataFrame, columns: list[str], report: FileReport) -> pd.Series:
