@@ -33,7 +33,7 @@ class Book:
     kind: Measure | Literal["equal"] = "weight"
     """That of most lines. "equal" adds as much of every series."""
     worth: tuple[float, str] | None = None
-    """The net value and its currency, where the file has values beside weights."""
+    """The net value and its currency, where the file states it or has values beside weights."""
     currency: str = ""
     """The base currency that the file states."""
     notes: Sequence[str] = field(default=(), compare=False)

@@ -14,6 +14,8 @@ from dualcast.errors import InputError
 
 Measure = Literal["weight", "value", "shares"]
 MOST_LEVERAGE = 10.0
+MOST_STATED_LEVERAGE = 20.0
+"""Beyond it, a net value in a file is that of one of the fund's shares, or is in another unit."""
 _LEAST_MOVE = -1 + 1e-12
 
 

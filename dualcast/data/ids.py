@@ -15,11 +15,11 @@ from dualcast.data.calendar.markets import hinted_market
 _DAY = np.timedelta64(1, "D")
 _NEVER = np.datetime64("9999", "us")
 _VENUES = {
-    "US": "O N OQ UW UN UQ NASDAQ NYSE AMEX ARCA", "L": "LN LON LSE", "T": "JT TYO", "DE": "GY GR ETR XETRA",
-    "PA": "FP EPA", "AS": "NA AMS", "MI": "IM", "MC": "SM", "TO": "CN CT TSX", "AX": "AU ASX", "SS": "CH",
-    "HK": "HKG HKEX", "NS": "IN NSE", "TW": "TT",
+    "US": "O N OQ UW UN UQ NASDAQ NYSE AMEX ARCA XNAS XNYS ARCX", "L": "LN LON LSE XLON", "T": "JT TYO XTKS",
+    "DE": "GY GR ETR XETRA XETR", "PA": "FP EPA XPAR", "AS": "NA AMS XAMS", "MI": "IM", "MC": "SM",
+    "TO": "CN CT TSX", "AX": "AU ASX", "SS": "CH", "HK": "HKG HKEX XHKG", "NS": "IN NSE", "TW": "TT",
 }  # fmt: skip
-"""How Bloomberg, Reuters and Google mark the exchanges that these suffixes stand for."""
+"""How Bloomberg, Reuters, Google and ISO 10383 mark the exchanges that these suffixes stand for."""
 _SUFFIX_OF = {venue: suffix for suffix, venues in _VENUES.items() for venue in venues.split()}
 
 
@@ -38,6 +38,7 @@ def listing_of(item_id: str) -> tuple[str, str | None]:
     for form in (
         r"(?P<id>.+)(?:\.| (?=\w\w))(?P<at>\w+)",
         r"(?P<at>\w+):(?P<id>.+)",
+        r"(?P<id>.+):(?P<at>\w+)",
         r"(?P<at>S[HZ])\.?(?P<id>\d+)",
     ):
         found = re.fullmatch(form, ticker)

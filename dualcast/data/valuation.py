@@ -18,7 +18,15 @@ from dualcast.data.currencies import (
     unit_of_axis,
     unit_of_id,
 )
-from dualcast.data.exposures import MOST_LEVERAGE, Exposures, Line, Match, refuse_faults, share_text
+from dualcast.data.exposures import (
+    MOST_LEVERAGE,
+    MOST_STATED_LEVERAGE,
+    Exposures,
+    Line,
+    Match,
+    refuse_faults,
+    share_text,
+)
 from dualcast.data.panel import Windows
 from dualcast.display import named_reasons, terminal_text
 from dualcast.errors import InputError
@@ -217,13 +225,18 @@ class Valuation:
         self, nav: float | None, sizes: np.ndarray, funded: np.ndarray, weighed: np.ndarray
     ) -> tuple[float | None, str]:
         """The amount that weights are shares of, and its name."""
-        if stated := nav or (self._worth and self._in_base(*self._worth)):
+        cash = np.array([own.line.kind == "cash" for own in self._matches], bool)
+        stated = nav or (self._worth and self._in_base(*self._worth))
+        if stated and not nav and np.nansum(np.abs(funded[~cash & ~weighed])) > MOST_STATED_LEVERAGE * stated:
+            self._tell(
+                f"The file's net value of {stated:,.2f} is too small for the fund's; --nav states that"
+            )
+        elif stated:
             return float(stated), "net value"
         if weighed.all():
             return None, "value"
         if weighed.any():
             raise InputError("the book has both weights and amounts, so it needs the fund's value as --nav")
-        cash = np.array([own.line.kind == "cash" for own in self._matches], bool)
         net, gross = np.nansum(funded), np.nansum(np.abs(sizes[~cash]))
         if net > 0 and net >= gross * (1 / MOST_LEVERAGE if cash.any() else _LEAST_NET):
             return float(net), "net value"

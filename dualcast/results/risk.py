@@ -146,8 +146,13 @@ class Risk(RiskTables):
         """A trade changes neither the book's value nor its currency."""
         before = self.held.exposures
         assert self.book is not None
-        if self.book.unpriced == "omit":  # That is meant for the book, and would hide a misspelled trade.
-            Book(trades).needs(self.joint.histories.item_ids, self.failures)
+        # Omission and stand-ins are meant for the book, and would hide a misspelled trade.
+        matches = Book(trades).matched(self.joint.histories.item_ids, self.failures)[0]
+        stood_in = {line.name for line in self.book.lines} if self.book.proxies else ()
+        if faults := {
+            line.name: line.fault for line, *_ in matches if line.fault and line.name not in stood_in
+        }:
+            raise InputError(f"a trade needs a forecast, and these have none: {named_reasons(faults)}")
         lines, said = [*self.book.lines, *trades], [*notes, *self.book.notes]
         book = replace(self.book, lines=lines, notes=said, nav=before.value, currency=before.base)
         return self._of_book(book, basis=before.basis)

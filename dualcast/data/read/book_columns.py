@@ -2,14 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from dualcast.data.currencies import CODES, SIGNS, WRITTEN, code_in, code_of
-from dualcast.data.read.book_tables import AMOUNTS, NUMBER, role_of
+from dualcast.data.read.book_balances import NUMBER
+from dualcast.data.read.book_tables import AMOUNTS, role_of
 from dualcast.data.read.cells import chosen, key, marks_shown, parse_amounts, roles
 from dualcast.data.read.columns import holds_tickers
 from dualcast.data.read.options import ReadOptions, listing
@@ -79,16 +81,23 @@ class Columns:
         if name is None:
             return np.full(len(self), np.nan)
         if name not in self._numbers:
-            cells = [
-                re.sub(r"^(.*\d)-$", r"-\1", WRITTEN.sub("", re.sub("[%％]", "", cell[:100])).strip())
-                if isinstance(cell, str) else cell
-                for cell in self._table.cells[name]
-            ]  # fmt: skip
-            numbers = parse_amounts(
-                pd.Series(cells, self.numbering, object), self._options.decimal, self._settle, False
-            )
-            self._numbers[name] = np.where(np.isfinite(numbers), numbers, np.nan) * self._scale(name)
+            self._numbers[name] = self._parsed(self._table.cells[name], self.numbering) * self._scale(name)
         return self._numbers[name]
+
+    def amount(self, label: str, cell: str) -> float:
+        """One from elsewhere in the file, with this table's decimal mark and its own label's unit."""
+        return float(self._parsed([cell], [0])[0] * _scale_of(label))
+
+    def _parsed(self, cells: Iterable[Any], numbering: Sequence[int]) -> np.ndarray:
+        bare = [
+            re.sub(r"^(.*\d)-$", r"-\1", WRITTEN.sub("", re.sub("[%％]", "", cell[:100])).strip())
+            if isinstance(cell, str) else cell
+            for cell in cells
+        ]  # fmt: skip
+        numbers = parse_amounts(
+            pd.Series(bare, numbering, object), self._options.decimal, self._settle, False
+        )
+        return np.where(np.isfinite(numbers), numbers, np.nan)
 
     def units(self, role: str) -> list[str]:
         """Each amount's currency: by its heading, its own cell, or a column of currencies."""
@@ -196,15 +205,20 @@ class Columns:
         return shown.pop()
 
     def _scale(self, name: str) -> float:
-        """What a heading like `value ($000)` or `value (EURm)` multiplies its cells by."""
-        heading = re.sub("(?i)" + "|".join(CODES), " ", name).lower()
-        for scale, words in _SCALES.items() if role_of(name) != "weight" else ():
-            if re.search(rf"(?<![a-z\d])({words})(?![a-z\d])", heading):
-                if (twice := self.says(r"(?i).*\d ?(?:k|m[mn]?|bn?|万|亿)\W*", [name])).any():
-                    raise InputError(f"{self.cell(name, twice)} has a unit, as its heading does; keep one")
-                return scale
-        return 1
+        scale = _scale_of(name) if role_of(name) != "weight" else 1
+        if scale > 1 and (twice := self.says(r"(?i).*\d ?(?:k|m[mn]?|bn?|万|亿)\W*", [name])).any():
+            raise InputError(f"{self.cell(name, twice)} has a unit, as its heading does; keep one")
+        return scale
 
     def _codes(self, *wanted: str) -> list[str]:
         """A code that is not known is still another currency, which needs a rate."""
         return [code_of(cell) or cell[:20].upper() for cell in self.first(*wanted)]
+
+
+def _scale_of(name: str) -> float:
+    """What a heading like `value ($000)` or `value (EURm)` multiplies its cells by."""
+    heading = re.sub("(?i)" + "|".join(CODES), " ", name).lower()
+    found = (
+        own for own, words in _SCALES.items() if re.search(rf"(?<![a-z\d])({words})(?![a-z\d])", heading)
+    )
+    return next(found, 1)

@@ -6,16 +6,16 @@ from functools import cached_property, lru_cache
 import numpy as np
 import pandas as pd
 
-from dualcast.data.currencies import CODES, WRITTEN
+from dualcast.data.currencies import CODES, code_in
+from dualcast.data.read.book_balances import CASH, NET_VALUE, TOTAL, Balance, is_money, label_key
 from dualcast.data.read.book_columns import BLANK, Columns
 from dualcast.data.read.book_tables import role_of
 from dualcast.data.read.cells import BOOK_WORDS, clean_id, key
 from dualcast.data.read.options import listing
 from dualcast.errors import InputError
 
-_CASH, _CASH_CLASS, _CASH_FUND, _TOTAL = (
-    re.compile(BOOK_WORDS["cells"][name], re.VERBOSE) for name in ("cash", "cash_class", "cash_fund", "total")
-)
+_CASH_CLASS, _CASH_FUND = (re.compile(BOOK_WORDS["cells"][name]) for name in ("cash_class", "cash_fund"))
+_DATE = r"\d{1,4}([-/.])\w{1,3}\1\d{2,4}"
 _ALSO_TICKERS = {"COP", "NOK", "PEN"}
 _SHORT_SALE = r"(?i)(?:sell|sold)[ _-]?short|short[ _-]?(?:sale|sell|position)|sshort"
 _SHORT = rf"{_SHORT_SALE}|short|s|ss|sh|sell|sold|sld|空|空头|卖出?"
@@ -48,13 +48,14 @@ def is_plain_id(name: str) -> bool:
 
 def _is_cash(name: str) -> bool:
     """`Cash`, `USD Cash` or `JPY`; a sweep, marked **; or a money-market fund, whose ticker ends in XX."""
-    plain = key(WRITTEN.sub("", name.replace("&", " and ")))
     coded = name.upper() in CODES - _ALSO_TICKERS
-    return bool(coded or _CASH.fullmatch(plain) or re.fullmatch(r"\w+\*\*|[A-Z]{3}XX", name))
+    return bool(coded or CASH.fullmatch(label_key(name)) or re.fullmatch(r"\w+\*\*|[A-Z]{3}XX", name))
 
 
 def _is_total(name: str) -> bool:
-    return bool(_TOTAL.fullmatch(key(name))) or name in ("Sum", "sum")  # SUM is a ticker.
+    if name.upper() in ("SUM", "NAV"):  # These are tickers too.
+        return not name.isupper()
+    return bool(TOTAL.fullmatch(key(name)) or NET_VALUE.fullmatch(label_key(name)))
 
 
 class Rows(Columns):
@@ -99,7 +100,29 @@ class Rows(Columns):
         kinds[self._totals()] = "total"
         kinds[self._noted | (self.cash[0] & self._blank)] = "note"
         kinds[self._summed_lots(kinds)] = "lot"
+        kinds[self._headings(kinds)] = "total"
         return kinds
+
+    @cached_property
+    def counted(self) -> np.ndarray:
+        return np.isin(self.kinds, ("position", "future", "option", "cash"))
+
+    @cached_property
+    def net_values(self) -> list[Balance]:
+        """From rows of totals, or a column that is the same throughout."""
+        if (name := self.columns.get("value")) is None:
+            return []
+        units = self.units("value")
+        found = [
+            Balance(self.numbering[at], f"{self.ids[at]} ({name})", self.text[name][at], units[at])
+            for at in np.flatnonzero((self.kinds == "total") & np.isfinite(self.numbers("value")))
+        ]
+        found += [
+            Balance(self.numbering[0], label, cells[0], code_in(f"{label} {cells[0]}"))
+            for label, cells in self.text.items()
+            if len(cells) > 1 and len({*cells}) == 1 and is_money(cells[0])
+        ]
+        return [own for own in found if NET_VALUE.fullmatch(label_key(own.label))]
 
     @cached_property
     def cash(self) -> tuple[np.ndarray, np.ndarray]:
@@ -109,8 +132,9 @@ class Rows(Columns):
         by_name = self.says(_CASH_FUND, labels, reduced=True)
         unnamed = self.says(BLANK, [self.id_column])
         at_par = np.isclose(self.numbers("value"), self.numbers("shares"), 1e-4) & (self.numbers("value") > 0)
-        sure = unnamed & (by_id | by_class | by_name | at_par | self.says(r"(?i).*\bcash\b.*", labels))
         called = np.array([_is_cash(name) for name in self.first("name", "description")], bool)
+        worded = called | by_name | self.says(r"(?i).*\bcash\b.*", labels)
+        sure = unnamed & (by_id | by_class | worded | at_par)
         sure |= by_id & (by_class | called | self.says("(?i)forex|fx", self.of("class")))
         # A unit of a money-market fund is worth one, but a share of an ETF of bills is not.
         counted = self.columns.keys() == {"shares"} and ~np.isclose(self.numbers("price"), 1)
@@ -150,7 +174,7 @@ class Rows(Columns):
         column = [self.id_column]
         lone = np.sum([~self.says(BLANK, [name]) for name in self.text], axis=0) <= 1
         ticker = self.says(r"[^a-z\s]{1,14}(?: \w{1,2})?(?: Equity)?|[a-z.]{1,5}", column)
-        title = lone & ~ticker & (2 * ticker.sum() >= (~self._blank & ~self.says(_TOTAL, column, True)).sum())
+        title = lone & ~ticker & (2 * ticker.sum() >= (~self._blank & ~self.says(TOTAL, column, True)).sum())
         sentence = self.says(r"(?s)\S*(?:\s+\S+){3,}.*", column)
         return self._blank & (
             title | sentence | self.says(BLANK, column) | self.says(r"(?i)(longs?|shorts?)( \w+)?", column)
@@ -169,7 +193,7 @@ class Rows(Columns):
         """By its id; or with no ticker, by a word in any cell, or by being the sum of the rows above."""
         unnamed = self.says(BLANK, [self.id_column])
         worded = self.says(r"(?i)(?:sub|grand )?totals?\b.*|.*\btotals?:?", self.text) | self.says(
-            _TOTAL, self.text, True
+            TOTAL, self.text, True
         )
         totals = np.array(list(map(_is_total, self.ids)), bool)
         totals |= (
@@ -191,7 +215,7 @@ class Rows(Columns):
         return totals
 
     def _summed_lots(self, kinds: np.ndarray) -> np.ndarray:
-        """The rows that a summary row of their id already counts."""
+        """The rows that a summary row of their id already counts, or that have a date in place of an id."""
         names, ids = self.text.keys() - {self.id_column}, np.array(self.ids, object)
         counted = ~np.isin(kinds, ("total", "note"))
         summary = counted & self.says("(?i)summary|aggregate|(?:sub)?total", names)
@@ -203,7 +227,18 @@ class Rows(Columns):
                 raise InputError(
                     f"the lots of {listing([item_id])} do not add up to its summary; keep either"
                 )
-        return lots
+        dated = self.says(_DATE, [self.id_column])
+        return lots | (dated & ~dated[:1])
+
+    def _headings(self, kinds: np.ndarray) -> np.ndarray:
+        """Rows like a sector's: words and an amount, which is the sum of the fuller rows under it."""
+        details = self.of("ticker", "id", "name", "description", "code", "price", "shares")
+        filled = sum((~self.says(BLANK, [name]) for name in details), np.zeros(len(self), int))
+        bare = (filled == 1) & (kinds == "position") & self.says(r".*[a-z].*|.{7,}", [self.id_column])
+        amounts = np.nan_to_num(self.numbers("value" if "value" in self.columns else "weight"))
+        groups, under = bare.cumsum(), (filled > 1) & (kinds == "position")
+        sums = np.bincount(groups, amounts * under)[groups]
+        return bare & (sums != 0) & np.isclose(sums, amounts, 1e-3)
 
     def _options_held(self) -> np.ndarray:
         described = [self.id_column, *self.of("name", "description")]

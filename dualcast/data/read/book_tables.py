@@ -2,15 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice, pairwise, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from dualcast.data.currencies import WRITTEN, code_of
+from dualcast.data.currencies import CODES, WRITTEN, code_in, code_of
+from dualcast.data.read.book_balances import NUMBER, Balance, balances_in, is_balance, is_money
 from dualcast.data.read.cells import BOOK_WORDS, has_role, key
 from dualcast.data.read.delimited import HEAD_ROWS, read_ragged
 from dualcast.data.read.options import FileReport, ReadOptions, check_shape, listing
@@ -19,13 +20,19 @@ from dualcast.data.read.tables import Table, format_of, load_table, named_table,
 from dualcast.errors import InputError
 
 AMOUNTS = ("weight", "value", "notional", "shares")
-NUMBER = re.compile(r"\W{0,4}\d[\d.,'’\s]*([eE][+-]?\d+)?[kKmM\W]{0,3}")
 MOST_ROWS, MOST_TABLES = 200_000, 1000
 _MOST_LOTS = 8  # With more dated rows for each id, a file is taken for prices.
 _LARGEST_GUESS = 2**22  # Bytes. A larger file is a book only if it is said to be.
 
 _COLUMNS = {role: re.compile(pattern, re.VERBOSE) for role, pattern in BOOK_WORDS["columns"].items()}
 _IDS = ("ticker", "code", "name", "description")
+
+
+class Statement(NamedTuple):
+    tables: Sequence[Table]
+    """Those of positions, each with the lines above it as its notes."""
+    balances: Sequence[Balance] = ()
+    base: str = ""
 
 
 def role_of(name: str) -> str:
@@ -42,14 +49,13 @@ def _role_of(name: str) -> str:
     return "id" if has_role(name, "id") else "price" if has_role(name, "price") and len(name) > 2 else ""
 
 
-def book_tables(document: Document, options: ReadOptions, report: FileReport) -> tuple[list[Table], str]:
-    """Those of positions, each with the lines above it as its notes, and any base currency that is stated."""
+def book_tables(document: Document, options: ReadOptions, report: FileReport) -> Statement:
     rows: list[list[Any]]
     delimiter, form = None, format_of(document)
-    if form == "json" and (frame := _json_book(document, options)) is not None:
-        return [table_from_frame(frame, "")], ""
+    if form == "json" and (statement := _json_book(document, options)):
+        return statement
     if form in ("json", "parquet"):
-        return [load_table(document, options)], ""
+        return Statement([load_table(document, options)])
     if form == "workbook":
         rows = read_sheet(document.content, options.sheet, report.notes, "positions", _holds_positions)
     else:
@@ -63,18 +69,39 @@ def book_tables(document: Document, options: ReadOptions, report: FileReport) ->
     spans = list(zip(starts, [*starts[1:], len(rows)], strict=True))
     if len({tuple(text[start]) for start in starts}) > 1:
         kept = [span for span in spans if _lists_positions(text[span[0]])] or spans[:1]
+        if text[starts[0]][1:2] == ["Header"]:
+            # Other sections list the same shares again, as lent or pledged, but without their cost.
+            kept = [span for span in kept if "costbasis" in key("".join(text[span[0]][-7:]))] or kept
         if passed := [start + 1 for start, stop in spans if (start, stop) not in kept]:
             report.note(f"the tables at rows {listing(passed)} hold no positions".replace("'", ""))
         spans = kept
-    bases = [code_of(b) for row in text[:HEAD_ROWS] for a, b in pairwise(row) if key(a) == "basecurrency"]
-    return [_table(rows, text, *span, delimiter) for span in spans], max(bases, default="")
+    # What stands above the first account's table stands above the others too.
+    labels = {own.label for own in balances_in(text, range(starts[0]))}
+    spans = [(start, _end(text, start, stop, labels)) for start, stop in spans]
+    edges = [0, *(max(edge, 0) for span in spans for edge in span), len(rows)]
+    outside = (at for start, stop in zip(edges[::2], edges[1::2], strict=True) for at in range(start, stop))
+    return _statement([_table(rows, text, *span, delimiter) for span in spans], text, outside)
+
+
+def _end(text: list[list[str]], start: int, stop: int, labels: set[str]) -> int:
+    """Where a table ends, if rows with those labels may introduce the next."""
+    if labels and stop < len(text) and len(text[stop]) > 2:
+        while stop > start + 1 and not any(text[stop - 1][2 if labels & {*text[stop - 1][:1]} else 1 :]):
+            stop -= 1
+    return stop
+
+
+def _statement(tables: Sequence[Table], text: list[list[str]], outside: Iterable[int]) -> Statement:
+    pairs = (pair for row in text[:HEAD_ROWS] for pair in pairwise(row))
+    bases = [code_of(cell) for label, cell in pairs if role_of(label) == "base_currency"]
+    return Statement(tables, balances_in(text, outside), max(bases, default=""))
 
 
 def is_book(document: Document, options: ReadOptions) -> bool:
     """Whether a file holds positions. Prices, news and events have times, and many rows for each id."""
     with suppress(InputError):
         if len(document.content) < _LARGEST_GUESS:
-            cells = book_tables(document, options, FileReport(""))[0][0].cells
+            cells = book_tables(document, options, FileReport("")).tables[0].cells
             roles = {name: role_of(name) for name in cells}
             ids = max(
                 (cells[name].astype(str).nunique() for name in cells if roles[name] in ("id", *_IDS)),
@@ -104,7 +131,7 @@ def _headers(text: list[list[str]]) -> list[int]:
         if (
             (len(known) > 1 and (sized or starts))
             or (starts and text[at] == text[starts[0]])
-            or (not starts and {*known} & {*AMOUNTS} and any(text[at][1:]))
+            or (not (starts and any(text[at - 1])) and {*known} & {*AMOUNTS} and any(text[at][1:]))
         ):
             starts.append(at)
     wide = [at for at, row in enumerate(text) if sum(map(bool, row)) > 1]
@@ -137,6 +164,14 @@ def _table(
                 f"row {at + 1} has more fields than the header; quote each value that holds {delimiter!r}"
             )
     body = [(rows[at] + [""] * len(names))[: len(names)] for at in filled]
+    roles = list(map(role_of, names))
+    for at, row in zip(filled, body, strict=True) if "value" in roles else ():
+        # A balance's one amount is its value, in whichever column it was put, unless it counts a currency.
+        if sum(map(bool, text[at])) < len(names) and any(map(is_balance, filter(None, text[at][:3]))):
+            sums = [place for place, cell in enumerate(text[at][: len(names)]) if is_money(cell)]
+            foreign = code_in(" ".join(text[at])) in CODES
+            if len(sums) == 1 and roles[sums[0]] not in ("weight", "value", "notional") and not foreign:
+                row[roles.index("value")], row[sums[0]] = row[sums[0]], ""
     cells = pd.DataFrame(body, [at + 1 for at in filled], range(len(names)), dtype=object)
     # A broker's date or account may lie between a title and its header, but no row of another table.
     above = (row for row in reversed(text[: max(start, 0)]) if any(row))
@@ -144,19 +179,29 @@ def _table(
     return named_table(cells, names, "", [" ".join(row).strip() for row in titles], delimiter)
 
 
-def _json_book(document: Document, options: ReadOptions) -> pd.DataFrame | None:
+def _json_book(document: Document, options: ReadOptions) -> Statement | None:
     """The shapes that only a portfolio has. It has no times, by which the other readers find records."""
     with suppress(ValueError, RecursionError):
         value = json.loads(
             document.content.decode(options.encoding or json.detect_encoding(document.content))
         )
         if records := list(_records(value, {})):
-            return pd.DataFrame(records, dtype=object)
+            text = list(_fields(value))
+            table = table_from_frame(pd.DataFrame(records, dtype=object), "")
+            return _statement([table], text, range(len(text)))
         if isinstance(value, dict) and not any(isinstance(own, list | dict) for own in value.values()):
             # An id that is given twice is two lots.
             pairs = json.loads(document.content, object_pairs_hook=list)
-            return pd.DataFrame(pairs, columns=["item_id", "weight"], dtype=object)
+            frame = pd.DataFrame(pairs, columns=["item_id", "weight"], dtype=object)
+            return Statement([table_from_frame(frame, "")])
     return None
+
+
+def _fields(value: Any) -> Iterator[list[str]]:
+    """The name and value of whatever is in no list and no position."""
+    if isinstance(value, dict) and {*map(role_of, value)}.isdisjoint(("shares", "ticker", "code")):
+        for name, part in value.items():
+            yield from _fields(part) if isinstance(part, dict | list) else [[name, str(part)]]
 
 
 def _records(value: Any, known: dict[str, Any]) -> Iterator[dict[str, Any]]:

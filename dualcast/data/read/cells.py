@@ -55,7 +55,11 @@ def _key(name: str) -> str:
 
 
 _ALIASES = tomllib.loads(Path(__file__).with_name("aliases.toml").read_text("utf-8"))
-BOOK_WORDS: dict[str, dict[str, str]] = _ALIASES.pop("book")
+BOOK_WORDS: dict[str, dict[str, str]] = {
+    # Decomposed and without voicing marks, as `key` leaves Korean and Japanese.
+    part: {role: unicodedata.normalize("NFKD", words).replace("\u3099", "") for role, words in own.items()}
+    for part, own in _ALIASES.pop("book").items()
+}
 
 
 def _ranks() -> dict[str, dict[str, int]]:

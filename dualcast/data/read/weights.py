@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,20 +11,26 @@ import pandas as pd
 
 from dualcast.data.book import Book
 from dualcast.data.currencies import CODES, code_in
-from dualcast.data.exposures import MOST_LEVERAGE, Line, Measure
+from dualcast.data.exposures import Line, Measure
+from dualcast.data.read.book_balances import NUMBER
+from dualcast.data.read.book_capital import (
+    PERCENT,
+    net_value,
+    of_another_whole,
+    stated_cash,
+    weights_of,
+    worth_of,
+)
 from dualcast.data.read.book_rows import OPTION_SYMBOL, Rows, is_plain_id
-from dualcast.data.read.book_tables import AMOUNTS, NUMBER, book_tables, check_rows, role_of
+from dualcast.data.read.book_tables import AMOUNTS, Statement, book_tables, check_rows, role_of
 from dualcast.data.read.cells import key
 from dualcast.data.read.options import MAX_ID_LENGTH, FileReport, ReadOptions, listing
 from dualcast.data.read.sources import Source, blamed_on, documents_in
-from dualcast.data.read.tables import Table, in_pandas, table_from_frame
+from dualcast.data.read.tables import in_pandas, table_from_frame
 from dualcast.errors import InputError
 
-_PERCENT = r".*[%％]\)?"
-_PERCENTAGES = 20.0, 500.0
-"""Limits on the sum of bare percentages, shorts counted as positive."""
+_LEAST_FUND = 1e5  # Beside weights alone, a smaller net value may be that of one of the fund's shares.
 _SHARES_AN_OPTION = 100.0  # Of one that has a US exchange's symbol.
-_COUNTED = ("position", "future", "option", "cash")
 
 
 def read_weights(source: Source, *, column: str | None = None, **options: Any) -> Book:
@@ -38,8 +45,7 @@ def scan_weights(source: Source, *, column: str | None = None, **options: Any) -
         raise InputError(f"{source}: a portfolio is one file, and this holds {len(documents)}")
     report = FileReport(documents[0].label)
     with blamed_on(report.label):
-        tables, base = book_tables(documents[0], settings, report)
-        return _book(tables, settings, report, column, base)
+        return _book(book_tables(documents[0], settings, report), settings, report, column)
 
 
 def as_book(data: Any, **terms: Any) -> Book:
@@ -61,7 +67,7 @@ def as_book(data: Any, **terms: Any) -> Book:
 
 def _frame_book(frame: pd.DataFrame) -> Book:
     check_rows(len(frame))
-    return _book([table_from_frame(frame, "weights")], ReadOptions(), FileReport("weights"))
+    return _book(Statement([table_from_frame(frame, "weights")]), ReadOptions(), FileReport("weights"))
 
 
 def _table_book(pairs: Sequence[tuple[Any, Any]], name: str = "weight") -> Book:
@@ -100,28 +106,24 @@ def _pairs_book(pairs: Sequence[tuple[Any, Any]]) -> Book:
     return _table_book(pairs)
 
 
-def _book(
-    tables: Sequence[Table],
-    options: ReadOptions,
-    report: FileReport,
-    column: str | None = None,
-    base: str = "",
-) -> Book:
+def _book(statement: Statement, options: ReadOptions, report: FileReport, column: str | None = None) -> Book:
+    tables, balances, base = statement
     if len(tables) == 1 and _is_one_row(cells := tables[0].cells):
-        return _book(
-            [table_from_frame(cells.T.set_axis(["weight"], axis=1).rename_axis("item_id"), "")],
-            options,
-            report,
-        )
+        turned = table_from_frame(cells.T.set_axis(["weight"], axis=1).rename_axis("item_id"), "")
+        return _book(Statement([turned]), options, report)
     if not (parts := [Rows(table, options, column) for table in tables if len(table.cells)]):
         raise InputError("the portfolio is empty")
     notes: list[str] = []
     _name_amounts(parts)
     accounts = any(len({*rows.text[name]} - {""}) > 1 for rows in parts for name in rows.of("account"))
-    weights = _weights(parts, accounts or len(parts) > 1, notes)
-    worth = None if weights is None else _worth(parts, weights)
+    weights = weights_of(parts, accounts or len(parts) > 1, notes)
+    worth = None if weights is None else worth_of(parts, weights)
     contracts = any(np.isin(rows.kinds, ("future", "option")).any() for rows in parts)
-    if weights is None or (contracts and all("value" in rows.columns for rows in parts)):
+    net, cash = net_value(parts, balances, base, notes), stated_cash(parts, balances, base, notes)
+    valued = all("value" in rows.columns for rows in parts)
+    if weights and valued and column is None and of_another_whole(parts, weights, worth, net, cash):
+        weights = worth = None
+    if weights is None or (contracts and valued):
         weights = [None] * len(parts)
     each = [_lines(rows, own, bool(worth)) for rows, own in zip(parts, weights, strict=True)]
     _refuse_false_lots(parts)
@@ -134,14 +136,17 @@ def _book(
     ]:
         report.note(f"these rows are taken as cash: {listing(dict.fromkeys(funds))}")
 
-    kind = _measure(parts[0], weights[0])
+    if (kind := _measure(parts[0], weights[0])) != "weight":
+        lines, worth = lines + cash, net or worth
+    elif net and not worth and net[0] >= _LEAST_FUND:
+        worth = net
     columns = parts[0].columns
     name = columns.get(kind) or columns["notional"]
     report.columns = {"id": [parts[0].id_column], kind: [name]}
     if len(parts) > 1 or len(columns) > 1:
         report.note(f"the positions are read from the column {listing([name])}")
-    stated = code_in(columns.get("value", "")) or max(parts[0].first("base_currency"), key=CODES.__contains__)
-    return Book(lines, kind, worth, base or stated * (kind == "value" or bool(worth)), notes, [report])
+    named = code_in(columns.get("value", "")) or max(parts[0].first("base_currency"), key=CODES.__contains__)
+    return Book(lines, kind, worth, base or named * (kind == "value" or bool(worth)), notes, [report])
 
 
 def _is_one_row(cells: pd.DataFrame) -> bool:
@@ -150,10 +155,6 @@ def _is_one_row(cells: pd.DataFrame) -> bool:
         name.startswith("(column") or role_of(name) in ("shares", "id", "ticker") for name in cells
     )
     return len(cells) == 1 and titled and all(NUMBER.fullmatch(str(cell).strip()) for cell in cells.iloc[0])
-
-
-def _counted(rows: Rows) -> np.ndarray:
-    return np.isin(rows.kinds, _COUNTED)
 
 
 def _name_amounts(parts: Sequence[Rows]) -> None:
@@ -165,7 +166,9 @@ def _name_amounts(parts: Sequence[Rows]) -> None:
         whole = not (np.nan_to_num(counts) % 1).any()
         if np.isclose(counts * rows.numbers("price"), rows.numbers("value"), 0.01).any():
             role = "shares"
-        elif rows.says(_PERCENT, [name]).any():
+        elif np.isclose(rows.numbers("shares") * rows.numbers("price"), counts, 0.01).any():
+            role = "value"
+        elif rows.says(PERCENT, [name]).any():
             role = "weight"
         elif code_in(name) or any(map(code_in, rows.text[name])):
             role = "value"
@@ -174,95 +177,6 @@ def _name_amounts(parts: Sequence[Rows]) -> None:
         del rows.columns["amount"]
         if role != "weight" or not rows.columns:
             rows.columns.setdefault(role, name)
-
-
-def _weights(parts: Sequence[Rows], pooled: bool, notes: list[str]) -> list[Any] | None:
-    """Each table's, as fractions. None if the book is better read from its values or counts."""
-    if not all("weight" in rows.columns for rows in parts):
-        if lone := [rows for rows in parts if rows.columns.keys() == {"weight"}]:
-            raise InputError(
-                f"the table at row {lone[0].numbering[0]} has only weights, and another has none"
-            )
-        return None
-    valued = all(rows.columns.keys() & {"value", "notional"} for rows in parts)
-    name, amounts = parts[0].columns["weight"], [rows.numbers("weight") for rows in parts]
-    of_account = re.search("account|acct", key(name))
-    gaps = any(
-        (_counted(rows) & np.isnan(own) & (np.abs(rows.numbers("value")) > 0)).any()
-        for rows, own in zip(parts, amounts, strict=True)
-    )
-    if valued and (gaps or (pooled and of_account)):
-        return None
-    known = np.concatenate(
-        [own[_counted(rows) & ~np.isnan(own)] for rows, own in zip(parts, amounts, strict=True)]
-    )
-    percent = False
-    for rows, own in zip(parts, amounts, strict=True):
-        marked = rows.says(_PERCENT, [rows.columns["weight"]]) & _counted(rows)
-        if marked.any() and (plain := ~marked & _counted(rows) & (np.abs(own) > 0)).any():
-            raise InputError(
-                f"{rows.cell(rows.columns['weight'], plain)} has no % sign, and other amounts have one"
-            )
-        percent |= marked.any()
-    unit = 100 if percent else _weight_unit(name, known, notes)
-    if (pooled and of_account) or ((pooled or of_account) and known.sum() > 1.05 * unit):
-        if valued:
-            return None
-        raise InputError(f"{name!r} holds the weights of several accounts; give their values")
-    return [own / unit for own in amounts]
-
-
-def _weight_unit(name: str, amounts: np.ndarray, notes: list[str]) -> float:
-    """What stands for the whole, among bare numbers."""
-    gross, net, named = np.abs(amounts).sum(), amounts.sum(), role_of(name) == "weight"
-    if re.search(r"(?i)(?<![a-z])(bps?|basis.?points?)\b", name):
-        return 10_000
-    # A spreadsheet holds 60% as 0.6, whatever its heading says.
-    if re.search(r"(?i)%|pct|percent", name):
-        if gross > 3:
-            return 100
-        if abs(net) > 1.05:
-            raise InputError(
-                f"{name!r} adds up to {net:g}, which may be {net:g}% or {net:.0%}; write each amount with %"
-            )
-        largest = np.abs(amounts).max(initial=0)
-        notes.append(
-            f"{listing([name])} is read as fractions, so that {largest:g} is {largest:.0%}; if not, "
-            "write each amount with %"
-        )
-    # 5 and 4 may be percentages. Many small weights may add up to as much, and so may a levered pair.
-    largest = np.abs(amounts).max(initial=0)
-    modest = largest < 1 or (largest <= 2 and abs(net) <= 2)
-    if gross <= (MOST_LEVERAGE if named and modest else 2 if not (named or (amounts % 1).any()) else 3):
-        return 1
-    if abs(net - 100) <= 1 or (named and _PERCENTAGES[0] <= gross <= _PERCENTAGES[1]):
-        return 100
-    raise InputError(
-        f"the amounts add up to {gross:,.6g}, so their unit is unclear; write them with %, "
-        "or call their column value or shares"
-    )
-
-
-def _worth(parts: Sequence[Rows], weights: Sequence[np.ndarray]) -> tuple[float, str] | None:
-    """The value of the whole, if the weights are the values' shares of one."""
-    held = [np.isin(rows.kinds, ("position", "cash")) for rows in parts]
-    values = np.abs(
-        np.concatenate([rows.numbers("value")[own] for rows, own in zip(parts, held, strict=True)])
-    )
-    shares = np.abs(np.concatenate([weight[own] for weight, own in zip(weights, held, strict=True)]))
-    units = {
-        unit for rows, own in zip(parts, held, strict=True) for unit in np.array(rows.units("value"))[own]
-    }
-    if not (shares.sum() > 0 and values.sum() > 0 and len(units - {""}) < 2):
-        return None
-    whole = values.sum() / shares.sum()
-    # Weights are rounded, often to a hundredth of a percent.
-    if not np.allclose(values / whole, shares, rtol=0.01, atol=6e-4):
-        return None
-    signed = np.concatenate(
-        [rows.numbers("value")[_counted(rows) & (rows.kinds != "future")] for rows in parts]
-    ).sum()
-    return float(signed if np.isclose(signed, whole, 0.005) else whole), str(max(units))
 
 
 def _measure(rows: Rows, weights: np.ndarray | None) -> Measure:
@@ -292,7 +206,7 @@ def _lines(rows: Rows, weights: np.ndarray | None, one_unit: bool) -> list[Line]
     units = rows.units("value" if "value" in rows.columns else "notional")
     notional_units = rows.units("notional")
     # A column of currencies may be the prices', beside values that were converted. Counts leave no doubt.
-    by_column = len({*units} - {""}) > 1 and not any(
+    by_column = len({*compress(units, rows.counted)} - {""}) > 1 and not any(
         map(code_in, rows.text.get(rows.columns.get("value", ""), ["$"]))
     )
     by_count = by_column & ~local & (np.abs(shares) > 0) & (measure == "value")
@@ -302,7 +216,7 @@ def _lines(rows: Rows, weights: np.ndarray | None, one_unit: bool) -> list[Line]
             name, float(amounts[at]), measure, kind, units[at], rows.currencies[at], row=rows.numbering[at]
         )
         count, size = float(shares[at]), float(sizes[at]) or np.nan
-        if kind not in _COUNTED:
+        if not rows.counted[at]:
             lines.append(line._replace(amount=0.0))
             continue
         if len(rows.columns) > 1 or rows.of("price"):
@@ -312,7 +226,7 @@ def _lines(rows: Rows, weights: np.ndarray | None, one_unit: bool) -> list[Line]
             price = line.price if line.price > 0 else line.value / count
             line = line._replace(amount=count, measure="shares", price=price)
         if kind == "cash":
-            currency = line.currency or _cash_currency(name, labels[at])
+            currency = _cash_currency(name) or line.currency or _cash_currency(labels[at])
             unit = line.unit or currency * (not one_unit and (measure == "shares" or not line.currency))
             line = line._replace(currency=currency, unit=unit, doubtful=bool(rows.cash[1][at]))
         elif kind == "option":
