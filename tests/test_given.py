@@ -86,6 +86,15 @@ def test_a_move_elsewhere_does_not_widen_an_earnings_night():
     assert np.log1p(total_of(due, {"S0001": 1})[0]).std() == pytest.approx(expected, rel=0.12)
 
 
+def test_the_bars_that_a_late_series_lacks_are_not_widened_by_a_later_move():
+    prices = fat_tailed(2).set_axis(pd.date_range(end="2024-06-14 12:00", periods=600, freq="h", tz="UTC"))
+    level, late = (
+        log_returns(sampled(prices[["S0000"]], prices[["S0001"]].iloc[:end]).given({"S0000": -0.06}), step)
+        for end, step in ((600, 1), (594, 7))
+    )
+    assert late[:, 1].std() == pytest.approx(np.hypot(level[:, 1].std(), 0.01 * np.sqrt(6)), rel=0.15)
+
+
 @pytest.mark.parametrize("moves", [{"S0000": -0.6}, {"S0000": -0.5, "S0001": 0.5}])
 def test_a_long_book_loses_no_more_than_its_positions_whatever_is_given(moves):
     book = {"S0002": 0.5, "S0003": 0.5}

@@ -51,10 +51,11 @@ class Widening(NamedTuple):
     ) -> Self:
         """`ticks` are as `closing_ticks` gives them. For `past` and `pooled`, see `widening_shares`."""
         ages = ticks[:, 1:] - ticks[given, steps].max()
+        begun = ticks[:, 1:] > ticks[given, 0].min()  # A late series' missing bars are over already.
         whole, ordinary = np.square(margins.sizes).cumsum(1), np.square(margins.sizes / margins.events)
         during, after = (
             np.take_along_axis((ordinary * part).cumsum(1) / whole, margins.bars - 1, 1)
-            for part in (ages <= 0, (ages > 0) * (REACTION + MEMORY) ** (ages - 1).clip(0))
+            for part in (begun & (ages <= 0), (ages > 0) * (REACTION + MEMORY) ** (ages - 1).clip(0))
         )
         shares, tails = widening_shares(past, given, pooled=pooled)
         return cls(during, shares[:, None], min(tails, REACTION) * after)
