@@ -278,11 +278,11 @@ class Forecast:
             close, median = history.close[-1], self.median[at, -1]
             stamps = shown.axis(at).local(history.timestamps[-1:].append(ends[at : at + 1]))
             (origin, end), zone = stamp_text(stamps), zone_name(stamps)
-            row = [terminal_text(history.item_id, 30), f"{origin} {zone}".rstrip(), _price(close)]
-            row += [end, _price(median, close), f"{median / close - 1:+.2%}"]
+            row = [terminal_text(history.item_id, 30), f"{origin} {zone}".rstrip(), _price(close), end or ""]
+            row += [_price(median, close), f"{median / close - 1:+.2%}"]
             if self.band is not None and self.rise is not None:
                 row += [" to ".join(_price(edge, close) for edge in self.band[at]), f"{self.rise[at]:.0%}"]
-            rows.append([cell or "" for cell in row])
+            rows.append(row)
         lines = [self.supposed] * bool(self.conditions) + terminal_table(rows)
         if len(self.histories) > most:
             lines.append(f"... and {len(self.histories) - most:,} more series")
