@@ -171,7 +171,7 @@ def duration_of_moe(recipe: MoeRecipe, corpus: Corpus, annotated: Sequence[Annot
                 loop.take_step(stage, optimiser, step, ALONE)
         stage.validate()
     # With text there are twice the windows, and most are read with it and without.
-    checked = (schedule.steps // schedule.validate_every + 2) * recipe.validation_windows
+    checked = math.ceil(schedule.steps / schedule.validate_every) * recipe.validation_windows
     seconds = {
         "training": watch.pace["moe"] * schedule.steps * schedule.batch,
         "validation": watch.pace["validating"] * checked * (3 if examples.has_text else 1),

@@ -127,15 +127,23 @@ class BestTracker(nn.Module):
     def __init__(self, network: Network, held_out: HeldOut) -> None:
         super().__init__()
         self.network, self.best, self.held_out = network, deepcopy(network).requires_grad_(False), held_out
+        self.is_reviewed = False
+        self._kept: Validation | None = None
         self.register_buffer("score", torch.tensor(-torch.inf, dtype=torch.float64, device=network.device))
 
     def review(self) -> list[float]:
         """The gains, averaged over the heads. The network is kept if that with text is the best yet."""
-        gains = Validation.of(self.network, self.held_out).gains().mean(1).tolist()
+        validation, self.is_reviewed = Validation.of(self.network, self.held_out), True
+        gains = validation.gains().mean(1).tolist()
         if gains[1] > self.score:
             self.score.fill_(gains[1])
             self.best.load_state_dict(self.network.state_dict())
+            self._kept = validation
         return gains
+
+    def validation(self) -> Validation:
+        """Of the best network. It is made again only if that was kept before a resume."""
+        return self._kept or Validation.of(self.best, self.held_out)
 
 
 def moe_stage(tracker: BestTracker, examples: Examples, accelerator: Accelerator) -> Stage:

@@ -25,7 +25,7 @@ from dualcast.train.corpus import Corpus
 from dualcast.train.duration import duration_of_moe
 from dualcast.train.estimate import OPTIMISED_BYTES, dry_run
 from dualcast.train.moe.examples import Annotated, Examples, annotate, model_of
-from dualcast.train.moe.fitting import BestTracker, Validation, moe_stage
+from dualcast.train.moe.fitting import BestTracker, moe_stage
 from dualcast.train.output import training_folder
 from dualcast.train.progress import Watch, watched_by
 from dualcast.train.recipe import MoeRecipe, ScheduleConfig
@@ -75,9 +75,9 @@ def train_moe(
 
 
 def _finish(tracker: BestTracker, schedule: ScheduleConfig, corpus: Corpus, output: Path) -> None:
-    tracker.review()  # A run that resumed after its last step has had none.
-    network, held_out = tracker.best, tracker.held_out
-    validation = Validation.of(network, held_out)
+    if not tracker.is_reviewed:  # The run resumed after its last step.
+        tracker.review()
+    network, held_out, validation = tracker.best, tracker.held_out, tracker.validation()
     calibration = validation.calibration(math.ceil(schedule.steps / schedule.validate_every))
     heads = _head_table(validation.gains(), calibration.weights, network.config.reads_news)
     card = _card(network.config, corpus, heads, len(held_out.examples))
