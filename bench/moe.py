@@ -1,6 +1,7 @@
 """What text is worth to FTS-Text-MoE: errors with intervals, and portfolios after costs.
 
     python -m bench.moe real DATA --model DIR --price-only DIR [--peer SPEC ...] [backtest options]
+    python -m bench.moe sizes DATA --model DIR DIR... [backtest options]
     python -m bench.moe planted FOLDER
 
 DATA is a folder with prices.parquet and *news.parquet. `planted` simulates its data in FOLDER and trains
@@ -103,6 +104,14 @@ def real(args: argparse.Namespace) -> dict[str, Any]:
         return evidence(args.data, [*models, *args.peer], **options)
 
 
+def sizes(args: argparse.Namespace) -> dict[str, Any]:
+    """Each model as it forecasts, and with its network's own path."""
+    with tempfile.TemporaryDirectory() as scratch:
+        raw = [f"{unweighted(own, Path(scratch, own.name))},name={RAW}{own.name}" for own in args.model]
+        options = {"start": args.start, "windows": args.windows, "horizons": [1, 16, 64]}
+        return evidence(args.data, [*args.model, *raw], **options) | {"portfolios": []}
+
+
 def on_planted(args: argparse.Namespace) -> dict[str, Any]:
     """Simulated series are independent, so each counts as its own observation."""
     truth, model = planted.write_sets(args.folder, test=800), args.folder / "model"
@@ -167,7 +176,12 @@ def main() -> None:
     add("--as-of", choices=AS_OF)
     add("--news-within", type=int)
     simulated.add_argument("folder", type=Path)
-    for command, work in ((on_prices, real), (simulated, on_planted)):
+    by_size = commands.add_parser("sizes")
+    by_size.add_argument("data", type=Path)
+    by_size.add_argument("--model", type=Path, nargs="+", required=True)
+    by_size.add_argument("--start")
+    by_size.add_argument("--windows", type=int, default=400)
+    for command, work in ((on_prices, real), (by_size, sizes), (simulated, on_planted)):
         command.add_argument("--save", metavar="NAME")
         command.set_defaults(work=work)
     args = parser.parse_args()
