@@ -173,11 +173,10 @@ def _load(source: str, options: dict[str, str], seed: int, device: str | None) -
 
 
 def _checkpoint(source: str, options: dict[str, str], seed: int, device: str | None) -> Forecaster:
-    from dualcast.model.checkpoint import holds_model, locate
+    from dualcast.model.checkpoint import holds_model
 
-    bundled = locate(None) if source.lower() == BUNDLED else bundled_folder(source)
-    bundled = None if holds_model(Path(source)) else bundled
-    if not (bundled or "/" in source or (source and Path(source).is_dir())):
+    is_default = source.lower() in (BUNDLED, f"{BUNDLED}-mini") and not holds_model(Path(source))
+    if not (is_default or bundled_folder(source) or "/" in source or (source and Path(source).is_dir())):
         choices = ", ".join([BUNDLED, f"{BUNDLED}-mini-paper", *BASELINES, PROMPTED, *PEERS])
         raise InputError(f"unknown model {source!r}: give one of {choices}, a checkpoint or module:attribute")
     if unknown := options.keys() - {*_CHECKPOINT_OPTIONS}:
@@ -190,7 +189,7 @@ def _checkpoint(source: str, options: dict[str, str], seed: int, device: str | N
     if not set(withheld) <= _INPUTS.keys():
         raise InputError(f"without takes {', '.join(_INPUTS)}, or several with +; got {'+'.join(withheld)!r}")
 
-    model = _saved(str(bundled or source), options, device)
+    model = _saved(None if is_default else source, options, device)
     if options and model.kind != "DualCast":
         raise InputError(f"{source} is an FTS-Text-MoE, which takes no {', '.join(options)}")
     asked: dict[str, Any] = dict(options)

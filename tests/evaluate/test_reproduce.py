@@ -91,7 +91,7 @@ def test_the_report_has_every_part_and_shows_users_text_as_text(reproduced):
     claims = {row[0].text: row[2].text for row in findings(results).rows}
     wins = [c[SLOW]["mape"] < c[NO_NEWS]["mape"] for c in results["sets"]["told"]["horizons"].values()]
     assert claims["News beats no news"] == f"{sum(wins)} of 3"
-    assert claims["Slow beats Fast"].endswith("of 6")
+    assert claims["Slow is no worse than Fast"].endswith("of 6")
 
 
 def test_a_model_that_does_not_write_and_dates_that_it_saw_are_refused(

@@ -64,7 +64,7 @@ def findings(results: Scores) -> ScoreTable:
     claims = [
         ("Slow beats the other models", "8 of 12", [count(is_lowest, settings), Cell(), Cell()]),
         ("MAPE falls from Fast to SFT to Slow", "12 of 12", [count(falls, settings), Cell(), Cell()]),
-        ("Slow beats Fast", "12 of 12", beats(SLOW, FAST)),
+        ("Slow is no worse than Fast", "12 of 12", beats(SLOW, FAST)),
         ("An untrained adapter beats Fast", "-", beats(UNTRAINED, FAST)),
         ("Slow beats an untrained adapter", "-", beats(SLOW, UNTRAINED)),
         ("Slow beats the last price", "-", beats(SLOW, REFERENCE)),
@@ -114,7 +114,8 @@ def _news(own: Scores) -> ScoreTable:
 
 
 def _against(cards: Scores, name: str, rival: str, score: str, form: str = ".2f") -> Cell:
-    return Cell() if name == rival else comparison(cards[name]["against"][rival][score], form)
+    cell = Cell() if name == rival else comparison(cards[name]["against"][rival][score], form)
+    return Cell(cell.text, "unclear") if cell.verdict == Verdict.UNDETECTED else cell
 
 
 def _cost(sets: Scores) -> ScoreTable:
