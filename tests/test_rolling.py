@@ -159,6 +159,14 @@ def test_no_later_row_of_any_input_changes_a_row(mini, seed, back, jumps):
         pd.testing.assert_frame_equal(first, second, check_exact=True)
 
 
+def test_a_schedule_that_starts_long_after_an_origin_moves_none_of_its_news(mini):
+    prices, options = untidy(0), {"news": announcements(0)["news"], "as_of": "open", "start": DAYS[-14]}
+    far = pd.DataFrame({"item_id": ["AAA", "BBB"], "date": "2025-06-02", "timing": "amc"})
+    pd.testing.assert_frame_equal(
+        mini.rolling(prices, events=far, **options), mini.rolling(prices, **options)
+    )
+
+
 @given(seed=st.integers(0, 999), every=st.integers(1, 5), size=st.integers(1, 40), start=st.integers(0, 50))
 def test_origins_are_each_series_latest_bar_at_every_nth_stamp(seed, every, size, start):
     random = np.random.default_rng(seed)

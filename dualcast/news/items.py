@@ -29,6 +29,7 @@ _WORDS = 40
 _WORD = re.compile(r"[a-z]+|\w")
 _DUE = 2.0
 """An event is due if it multiplies the next bar's variance by this. Earnings do; a Fed meeting does not."""
+_QUARTER = pd.Timedelta(days=100)
 _PERIODS = {"minute": 1 / 60, "hour": 1.0, "day": 24.0, "week": 168.0, "month": 730.0}
 
 
@@ -125,7 +126,11 @@ def case_of(history: History, config: ModelConfig, fresh: bool) -> int:
         table, rows = bar_scales([history, replace(history, events=None)], 0, 1)
         scheduled, plain = table[rows, 0]
         due = scheduled**2 >= _DUE * plain**2
-        events = 2 if due else int(history.events["item_id"].notna().any() or _tells_earnings(history.events))
+        # A schedule that starts after the next report says nothing of tonight either.
+        near = history.events[
+            history.events["timestamp"] < history.timestamps[-1].tz_localize(None) + _QUARTER
+        ]
+        events = 2 if due else int(near["item_id"].notna().any() or _tells_earnings(near))
     return 3 * fresh + events
 
 
