@@ -225,3 +225,14 @@ def test_the_command_refuses(tmp_path, monkeypatch, capsys, options, cause):
     Path("old.csv").write_text("A,1\n")
     assert main(["risk", "prices.csv", *options.split()]) == 1
     assert cause in capsys.readouterr().err and not list(Path().glob("out.*"))
+
+
+def test_a_coins_own_figures_span_the_books_weekend(model):
+    days = pd.date_range(DAYS[0], DAYS[-1])
+    coin = pd.Series(np.exp(np.random.default_rng(0).normal(0, 0.03, len(days)).cumsum()), days)
+    prices = pd.concat({"A": PRICES["A"], "BTC-USD": coin}, names=["item_id", "timestamp"])
+    forecast = model.forecast(prices.rename("close").reset_index(), 3, paths=2048)
+    held = forecast.risk({"A": 0.5, "BTC-USD": 0.5}, levels=[0.975], steps=[1]).set_index("item_id")
+    alone = forecast.risk(None, levels=[0.975], steps=[1, 3]).set_index(["item_id", "step"])
+    assert held["var"]["BTC-USD"] == pytest.approx(alone["var"]["BTC-USD", 3])
+    assert held["var"]["A"] == alone["var"]["A", 1]

@@ -104,9 +104,9 @@ class Portfolio:
         return self._shares(self._losses[1, 1])
 
     def _shares(self, losses: np.ndarray) -> np.ndarray:
-        # A perfect hedge has no shortfall to share out.
+        # A perfect hedge has no shortfall to share out, but for float32's rounding.
         whole = self.figures[1]
-        return losses / np.where(np.abs(whole) > 1e-9 * np.abs(self.components[1]).sum(0), whole, np.nan)
+        return losses / np.where(np.abs(whole) > 1e-4 * np.abs(self.components[1]).sum(0), whole, np.nan)
 
 
 def percent(level: float) -> str:

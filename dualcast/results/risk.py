@@ -138,9 +138,15 @@ class Risk(RiskTables):
 
     def _of_book(self, book: Book, **kept: Any) -> Self:
         exposures = replace(book.at(self.joint.histories, self.failures), **kept)
-        return replace(
-            self, book=book, portfolio=Portfolio.of(self.joint, exposures, self.levels, self.steps)
-        )
+        held, series = Portfolio.of(self.joint, exposures, self.levels, self.steps), self.series
+        # A position's own figures span the book's period, which for a coin may hold a weekend's bars.
+        bars, moves = held.scenarios.periods.bars, held.scenarios.returns
+        if (longer := (bars != self.steps).any(1)).any():
+            rows, series, moves = exposures.rows[longer], series.copy(), moves[longer]
+            if not self.joint.conditions:
+                moves = simple_returns(self.joint.margins(rows, bars[longer]).values)
+            series[:, rows] = measures(moves, self.levels)
+        return replace(self, book=book, portfolio=held, series=series)
 
     def _after(self, trades: Sequence[Line], *notes: str) -> Self:
         """A trade changes neither the book's value nor its currency."""
