@@ -318,3 +318,16 @@ def test_full_precision_gives_nearly_the_same_bands(mini):
     full = DualCast.from_pretrained(device="cpu", precision="full")
     widths = [band_width(model.forecast(real_prices(), 16), 16) for model in (mini, full)]
     np.testing.assert_allclose(*widths, rtol=0.05)
+
+
+@pytest.mark.parametrize("shock", [1, 8])
+def test_a_book_of_close_relatives_has_their_risk_and_no_more_even_in_a_crash(mini, shock):
+    random = np.random.default_rng(0)
+    returns = 0.015 * random.standard_normal(600) * np.r_[np.ones(585), np.full(15, shock)]
+    closes = prices_of(returns + 0.0005 * random.standard_normal((2, 600)))
+    forecast = mini.forecast(
+        pd.DataFrame(closes.T, pd.bdate_range(end="2024-06-28", periods=600), ["A", "B"]), 10, paths=4096
+    )
+    table = forecast.risk({"A": 0.5, "B": 0.5}, levels=[0.99]).set_index(["item_id", "step"])[["var", "es"]]
+    ratios = table.loc["portfolio"] / (table.loc["A"] + table.loc["B"]) * 2
+    assert ratios["es"].between(0.9, 1.005).all() and ratios["var"].between(0.9, 1.03).all()

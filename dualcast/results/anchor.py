@@ -24,6 +24,8 @@ _DEGREES, _SKEW, _MOST_SKEW = 6.0, 0.5, 0.2
 """Of the Student's t that replaces the paths' noisy tails, and the share of past skew that it takes."""
 _COMPOUNDING = 0.15  # A size at which compounding shapes the returns, so that the paths' own shape is kept.
 _MEASURED = 512
+_TAIL, _CONCENTRATED = 0.01, 0.6
+"""A book whose size is under the second share of its positions' sum is far from their sum in that tail too."""
 
 
 class Exposure(NamedTuple):
@@ -55,6 +57,8 @@ class Anchor(NamedTuple):
     smoothing: np.ndarray
     """[step]: how far its shape is replaced by a skewed Student's t."""
     skew: float
+    concentrated: np.ndarray
+    """[step]: whether so little cancels that the new shape could pass the positions' own tails."""
 
     @classmethod
     def of(
@@ -81,7 +85,7 @@ class Anchor(NamedTuple):
         usual *= np.exp(breadth * _believed(gaps, _TRUST, _WIDE))
         wanted = np.sqrt(np.maximum(usual**2 - known, usual**2 / 4) + exposure.events)
         smoothing = breadth * _linearity(sizes, weights) * usual**2 / (usual**2 + exposure.events)
-        return cls(weights, wanted / sizes, smoothing, _skew(weights @ past))
+        return cls(weights, wanted / sizes, smoothing, _skew(weights @ past), wanted > _CONCENTRATED * gross)
 
     def stressed(self, returns: np.ndarray) -> Self:
         """For conditional returns [position, step, path], which may be far wider than the usual ones."""
@@ -91,19 +95,38 @@ class Anchor(NamedTuple):
     def apply(self, returns: np.ndarray) -> None:
         """Move each position's simple returns [position, step, path] by its regression on the book's."""
         shape = _shape(returns.shape[-1], self.skew)
-        for own, scale, smoothing in zip(returns.swapaxes(0, 1), self.scales, self.smoothing, strict=True):
+        steps = zip(returns.swapaxes(0, 1), self.scales, self.smoothing, self.concentrated, strict=True)
+        for own, scale, smoothing, concentrated in steps:
             total = self.weights @ own
             total -= total.mean()
             if (size := np.abs(total).mean()) < 1e-12:  # A perfect hedge, or moves that were all given.
                 continue
-            change = (scale * (1 - smoothing) - 1) * total
-            change[total.argsort()] += scale * smoothing * size * shape
+            plain, smooth = scale * total, np.empty_like(total)
+            smooth[total.argsort()] = scale * size * shape
+            anchored = plain + smoothing * (smooth - plain)
+            if concentrated:
+                anchored = _within(anchored, plain, _shortfall(self.weights[:, None] * own))
+            change = anchored - total
             for row, slope in zip(own, own @ total / (total @ total), strict=True):
                 row += slope * change
 
 
 def _size(returns: np.ndarray) -> np.ndarray:
     return np.abs(returns - returns.mean(-1, keepdims=True)).mean(-1, dtype=np.float64)
+
+
+def _within(anchored: np.ndarray, plain: np.ndarray, most: float) -> np.ndarray:
+    """A book's shortfall is at `most` the sum of its positions'. Its shape gives way before its size."""
+    high, low = _shortfall(anchored), _shortfall(plain)
+    if high <= most:
+        return anchored
+    return plain * (most / low) if low >= most else plain + (anchored - plain) * (most - low) / (high - low)
+
+
+def _shortfall(returns: np.ndarray) -> float:
+    """The sum over rows [..., path] of how far the worst paths lie below the mean."""
+    worst = max(round(_TAIL * returns.shape[-1]), 1)
+    return float(np.sum(returns.mean(-1) - np.partition(returns, worst - 1)[..., :worst].mean(-1)))
 
 
 def _linearity(sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
