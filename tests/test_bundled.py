@@ -331,3 +331,17 @@ def test_a_book_of_close_relatives_has_their_risk_and_no_more_even_in_a_crash(mi
     table = forecast.risk({"A": 0.5, "B": 0.5}, levels=[0.99]).set_index(["item_id", "step"])[["var", "es"]]
     ratios = table.loc["portfolio"] / (table.loc["A"] + table.loc["B"]) * 2
     assert ratios["es"].between(0.9, 1.005).all() and ratios["var"].between(0.9, 1.03).all()
+
+
+@pytest.mark.parametrize("origin", ["2015-08-25", "2018-02-09", "2018-12-24"])
+def test_marginal_figures_are_the_slopes_of_what_if(mini, origin):
+    weights = {"S&P 500": 0.9, "NASDAQ": -0.4, "WTI crude": 0.2}
+    report = mini.forecast(real_prices().ffill(), 10, origin=origin, paths=4096).risk_report(
+        weights, [0.99], [1, 10]
+    )
+    table = report.to_frame().set_index("item_id")
+    for name in weights:
+        more, less = (report.what_if({name: size}).portfolio.figures[:2, :, 0] for size in (0.002, -0.002))
+        own = table.loc[name, ["es"]].to_numpy()
+        misses = table.loc[name, ["marginal_var", "marginal_es"]].to_numpy() - (more - less).T / 0.004
+        assert (np.abs(misses) < 0.1 * own).all(), (name, misses / own)

@@ -7,7 +7,6 @@ A *size* is a mean absolute deviation, which a few wild paths move less than the
 """
 
 from functools import lru_cache
-from itertools import repeat
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -24,8 +23,9 @@ _DEGREES, _SKEW, _MOST_SKEW = 6.0, 0.5, 0.2
 """Of the Student's t that replaces the paths' noisy tails, and the share of past skew that it takes."""
 _COMPOUNDING = 0.15  # A size at which compounding shapes the returns, so that the paths' own shape is kept.
 _MEASURED = 512
+_NUDGE = 1e-3
 _TAIL, _CONCENTRATED = 0.01, 0.6
-"""A book whose size is under the second share of its positions' sum is far from their sum in that tail too."""
+"""A book whose size is under the second share of its positions' sum is far from theirs in that tail too."""
 
 
 class Exposure(NamedTuple):
@@ -33,7 +33,7 @@ class Exposure(NamedTuple):
 
     usual: np.ndarray
     events: np.ndarray
-    """[step]: the square of the size that the positions' own events add to the book."""
+    """[position, step]: its part of the squared size that the positions' own events add to the book."""
     widened: np.ndarray
     """[position, step]: the weights times the factors of their news, which the history does not show."""
 
@@ -45,9 +45,62 @@ class Exposure(NamedTuple):
             np.expm1(margins.values[:, :steps, stride // 2 :: stride].clip(max=50))
         )
         usual, plain = (margins.share_without(own)[:, :steps] for own in (margins.events, margins.news))
-        events = np.zeros(sizes.shape)
-        np.add.at(events, twins, sizes * np.sqrt(1 - usual.clip(max=1)))
-        return cls(sizes * np.sqrt(usual), np.square(events).sum(0), weights[:, None] / np.sqrt(plain))
+        own, shared = sizes * np.sqrt(1 - usual.clip(max=1)), np.zeros(sizes.shape)
+        np.add.at(shared, twins, own)
+        return cls(sizes * np.sqrt(usual), own * shared[twins], weights[:, None] / np.sqrt(plain))
+
+
+class Sizing(NamedTuple):
+    """All that decides the size which a book is given."""
+
+    weights: np.ndarray
+    past: np.ndarray
+    """Simple returns [position, bar]."""
+    steps: np.ndarray
+    sizes: np.ndarray
+    """[position, step]: its part of the size of the simulated book."""
+    exposure: Exposure
+    known: float
+    """The part of that size's square that closes elsewhere have already settled."""
+
+    @classmethod
+    def of(
+        cls,
+        weights: np.ndarray,
+        past: np.ndarray,
+        steps: np.ndarray,
+        returns: np.ndarray,
+        exposure: Exposure,
+        known: float,
+    ) -> Self:
+        """From past log returns [position, bar] and simulated simple ones [position, step, path]."""
+        totals = np.tensordot(weights, returns, 1)
+        totals -= totals.mean(-1, keepdims=True)
+        parts = weights[:, None] * np.vecdot(returns, totals) / np.vecdot(totals, totals).clip(1e-200)
+        return cls(weights, np.expm1(np.nan_to_num(past)), steps, parts * _size(totals), exposure, known)
+
+    def factors(self, nudge: float = 0.0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The anchor's scales, smoothing and concentration, each [step].
+
+        With a `nudge` they are [position, step], for the book with that one weight larger by that share.
+        """
+        exposure, sizes = self.exposure, _sum(self.sizes, nudge).clip(1e-100)
+        gross, events = _sum(np.abs(exposure.usual), nudge).clip(1e-100), _sum(exposure.events, 2 * nudge)
+        usual = np.sqrt(np.maximum(sizes**2 - events, 1e-4 * sizes**2))
+        # Nothing can cancel in a book that is one position, and all may in one of two equal ones.
+        breadth = (2 - 2 * _sum(exposure.usual**2, 2 * nudge) / gross**2).clip(0, 1)
+        breadth *= self.past.shape[1] > _RECENT
+        each = zip(exposure.widened.T, self.steps.tolist(), strict=True)
+        ratios = np.stack([_undiversified(weights, self.past, step, nudge) for weights, step in each], -1)
+        usual *= np.exp(breadth * _believed(np.log(gross * ratios / usual), _TRUST, _WIDE))
+        wanted = np.sqrt(np.maximum(usual**2 - self.known, usual**2 / 4) + events)
+        smoothing = breadth * _linearity(sizes, self.weights) * usual**2 / (usual**2 + events)
+        return wanted / sizes, smoothing, wanted > _CONCENTRATED * gross
+
+    def slopes(self) -> np.ndarray:
+        """[position, step]: what the log of the scale gains for each unit of a position's weight."""
+        more, less = (np.log(self.factors(nudge)[0]) for nudge in (_NUDGE, -_NUDGE))
+        return (more - less) / (2 * _NUDGE * np.where(self.weights, self.weights, np.inf)[:, None])
 
 
 class Anchor(NamedTuple):
@@ -56,36 +109,13 @@ class Anchor(NamedTuple):
     """[step]: the factor on the book's size."""
     smoothing: np.ndarray
     """[step]: how far its shape is replaced by a skewed Student's t."""
-    skew: float
     concentrated: np.ndarray
     """[step]: whether so little cancels that the new shape could pass the positions' own tails."""
+    skew: float
 
     @classmethod
-    def of(
-        cls,
-        weights: np.ndarray,
-        past: np.ndarray,
-        steps: np.ndarray,
-        totals: np.ndarray,
-        exposure: Exposure,
-        known: float,
-    ) -> Self:
-        """From past log returns [position, bar] and the book's simulated returns [step, path].
-
-        `known` is the part of its squared size that closes elsewhere have already settled.
-        """
-        past, sizes = np.expm1(np.nan_to_num(past)), _size(totals).clip(1e-100)
-        gross = np.abs(exposure.usual).sum(0).clip(1e-100)
-        usual = np.sqrt(np.maximum(sizes**2 - exposure.events, 1e-4 * sizes**2))
-        # Nothing can cancel in a book that is one position, and all may in one of two equal ones.
-        breadth = (2 - 2 * np.square(exposure.usual / gross).sum(0)).clip(0, 1) * (past.shape[1] > _RECENT)
-        gaps = np.log(
-            gross * list(map(_undiversified, exposure.widened.T, repeat(past), steps.tolist())) / usual
-        )
-        usual *= np.exp(breadth * _believed(gaps, _TRUST, _WIDE))
-        wanted = np.sqrt(np.maximum(usual**2 - known, usual**2 / 4) + exposure.events)
-        smoothing = breadth * _linearity(sizes, weights) * usual**2 / (usual**2 + exposure.events)
-        return cls(weights, wanted / sizes, smoothing, _skew(weights @ past), wanted > _CONCENTRATED * gross)
+    def of(cls, sizing: Sizing) -> Self:
+        return cls(sizing.weights, *sizing.factors(), _skew(sizing.weights @ sizing.past))
 
     def stressed(self, returns: np.ndarray) -> Self:
         """For conditional returns [position, step, path], which may be far wider than the usual ones."""
@@ -139,22 +169,28 @@ def _believed(gaps: np.ndarray, least: float, wide: float) -> np.ndarray:
     return gaps * (1 - (1 - least) * np.exp(-np.square(gaps / wide)))
 
 
-def _undiversified(weights: np.ndarray, past: np.ndarray, step: int) -> float:
+def _sum(terms: np.ndarray, nudge: float) -> np.ndarray:
+    """Over the first axis. With a `nudge`, once for each term, which is then larger by that share."""
+    return terms.sum(0) + nudge * terms if nudge else terms.sum(0)
+
+
+def _undiversified(weights: np.ndarray, past: np.ndarray, step: int, nudge: float) -> np.ndarray:
     """The book's volatility over the sum of its positions', as it is now, over so many bars."""
 
-    def ratio(returns: np.ndarray, half_life: float, leverage: float = 0.0) -> float:
-        fading, book = 0.5 ** (np.arange(returns.shape[1])[::-1] / half_life), weights @ returns
-        net = weights.sum() / max(np.abs(weights).sum(), 1e-100)
-        whole = (book * (book - leverage * net * np.abs(book))) @ fading
+    def ratio(returns: np.ndarray, half_life: float, leverage: float = 0.0) -> np.ndarray:
+        fading = 0.5 ** (np.arange(returns.shape[1])[::-1] / half_life)
+        book = _sum(weights[:, None] * returns, nudge) if nudge else weights @ returns
+        net = _sum(weights, nudge) / np.maximum(_sum(np.abs(weights), nudge), 1e-100)
+        whole = book**2 @ fading - leverage * net * ((book * np.abs(book)) @ fading)
         parts = (returns * (returns - leverage * np.abs(returns))) @ fading
-        return float((np.sqrt(whole) + 1e-18) / (np.abs(weights) @ np.sqrt(parts) + 1e-18))
+        return (np.sqrt(whole) + 1e-18) / (_sum(np.abs(weights) * np.sqrt(parts), nudge) + 1e-18)
 
     now, bars = ratio(past, max(_RECENT, step), _LEVERAGE), min(step, _LONGEST, past.shape[1] // _LONGEST)
     if bars <= 1:
         return now
     levels = past.cumsum(1)
     reversion = np.log(ratio(levels[:, bars:] - levels[:, :-bars], _LONG) / ratio(past, _LONG))
-    return min(now * float(np.exp(_believed(reversion, 0, _CHANCE))), 1)
+    return np.minimum(now * np.exp(_believed(reversion, 0, _CHANCE)), 1)
 
 
 def _skew(book: np.ndarray) -> float:

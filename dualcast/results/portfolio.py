@@ -13,6 +13,7 @@ from dualcast.results.joint import Joint
 from dualcast.results.scenarios import Scenarios, book_scenarios, parts_at
 
 PORTFOLIO = "portfolio"
+_SMALL = 1e-7
 
 
 def tail_weights(paths: int, levels: np.ndarray) -> np.ndarray:
@@ -88,10 +89,18 @@ class Portfolio:
         """[2, position, step, level]: each one's part of the VaR and of the ES. They add up to those."""
         return self._losses.sum(0)
 
-    @property
+    @cached_property
     def marginals(self) -> np.ndarray:
-        """Like `components`: what the VaR and the ES gain for each unit of weight that is added."""
-        return self.components / np.where(self.weights, self.weights, np.nan)[:, None, None]
+        """Like `components`: what the VaR and the ES gain for each unit of weight that is added.
+
+        A weight also changes the history that the book is anchored to, and so the size of all its scenarios.
+        """
+        exposures, scenarios = self.exposures, self.scenarios
+        spreads = self.figures[:2] + exposures.returns(scenarios.returns).mean(-1)[:, None]
+        # For moves this small, a position's gain is its weight times its series' and its currency's.
+        growth = exposures.parts(_SMALL * scenarios.anchor_slopes()) / _SMALL
+        parts = self.components + spreads[:, None] * growth[..., None]
+        return parts / np.where(self.weights, self.weights, np.nan)[:, None, None]
 
     @property
     def shares(self) -> np.ndarray:

@@ -19,7 +19,7 @@ from dualcast.display import named_reasons
 from dualcast.errors import InputError
 from dualcast.features.seasonality import event_returns
 from dualcast.ops.backends import ONE_BLAS_THREAD
-from dualcast.results.anchor import Anchor, Exposure
+from dualcast.results.anchor import Anchor, Exposure, Sizing
 from dualcast.results.conditioning import Given, Widening, catch_up, condition
 from dualcast.results.dependence import dependence_of
 from dualcast.results.joint import Joint, simple_returns
@@ -33,6 +33,14 @@ class Scenarios(NamedTuple):
     """[position, step, path]: simple returns from each position's last close to the period's end."""
     periods: Periods
     notes: list[str]
+    sizing: Sizing | None
+    """Of the anchor, unless there is only one path."""
+    places: np.ndarray
+    """[position]: its row in that."""
+
+    def anchor_slopes(self) -> np.ndarray:
+        """[position, step]: what the log of the anchor's scale gains for each unit of weight."""
+        return np.zeros(self.returns.shape[:2]) if self.sizing is None else self.sizing.slopes()[self.places]
 
 
 def book_scenarios(
@@ -66,7 +74,7 @@ def book_scenarios(
     lender = pasts if dependence_from is None else _lent(dependence_from, pasts.item_ids)
     book = _Book(pasts, cohort, lender, cohort if lender is pasts else sole_cohort(lender), joint)
     with ONE_BLAS_THREAD:
-        returns = book.returns(
+        returns, sizing = book.returns(
             margins, amounts, steps, sorted(own._replace(row=place[own.row]) for own in given)
         )
 
@@ -79,7 +87,7 @@ def book_scenarios(
     }
     note = f"these late positions are carried forward, with the risk of what they lack: {named_reasons(late)}"
     in_order = np.array_equal(held, np.arange(len(series)))
-    return Scenarios(returns if in_order else returns[held], periods, [note] * bool(late))
+    return Scenarios(returns if in_order else returns[held], periods, [note] * bool(late), sizing, held)
 
 
 class _Book(NamedTuple):
@@ -93,10 +101,10 @@ class _Book(NamedTuple):
 
     def returns(
         self, margins: Margins, weights: np.ndarray, steps: np.ndarray, given: list[Given]
-    ) -> np.ndarray:
+    ) -> tuple[np.ndarray, Sizing | None]:
         values, wanted, config = margins.values, slice(0, len(steps)), self.joint.source.seasonality
         if values.shape[-1] == 1:
-            return simple_returns(values)
+            return simple_returns(values), None
         dependence = dependence_of(self.lender, self.lenders, config)
         exposure = Exposure.of(margins, len(steps), weights, dependence.twins)
         ticks = closing_ticks(self.cohort, int(margins.bars.max()))
@@ -106,10 +114,10 @@ class _Book(NamedTuple):
         shifts, known = catch_up(self.pasts, self.cohort, dependence, bar, config)
         values[shifts != 0] += shifts[shifts != 0, None, None]
         returns, past = simple_returns(values[:, wanted]), self._past(exposure)
-        anchor = Anchor.of(weights, past, steps, np.tensordot(weights, returns, 1), exposure, known)
+        anchor = Anchor.of(sizing := Sizing.of(weights, past, steps, returns, exposure, known))
         if not given:
             anchor.apply(returns)
-            return returns
+            return returns, sizing
         rows, by, moves = map(np.array, zip(*given, strict=True))
         which, columns = (fixed := margins.bars[rows] == by[:, None]).nonzero()
         widening = Widening.of(margins, ticks, past, rows, by, pooled=True)
@@ -117,7 +125,7 @@ class _Book(NamedTuple):
         values[rows[which], columns] = moves[which, None]
         returns = simple_returns(values[:, wanted])
         anchor.stressed(returns).apply(returns)
-        return returns.clip(min=-1, out=returns)
+        return returns.clip(min=-1, out=returns), sizing
 
     def _past(self, exposure: Exposure) -> np.ndarray:
         """Without the events of large positions, which say nothing about ordinary bars."""
