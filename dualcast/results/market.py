@@ -7,7 +7,7 @@ forecast's paths are the start of a longer one's.
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ _FEW = 32
 """Up to so many series, their own shocks are drawn as factors are, and so freed of chance correlations."""
 _AT_ONCE = 2**16
 """Values that are worked on together, so that they stay in the cache."""
+_TICKS_AT_ONCE = 16
 _MOST_KEPT = 2**22  # Random numbers: 16 MB.
 
 
@@ -73,10 +74,19 @@ def join(
     events = np.pad(margins.events[rows], ((0, 0), (1, 1)), constant_values=1)
     sizes, events = (own.repeat(lengths.ravel()).reshape(len(rows), -1) for own in (sizes, events))
     market = _Market(dependence, margins.persistence[rows], margins.values.shape[-1])
+    steps = (
+        (market.step(draw, sizes[:, tick], events[:, tick]), reads == tick)
+        for tick, draw in enumerate(market.draws(seed, int(reads.max()) + 1))
+    )
+
+    def walk(block: slice) -> None:
+        for advance, due in some:
+            _follow(advance, margins.values, rows, due, block)
+
     with threads() as each:
-        for tick, draw in enumerate(market.draws(seed, int(reads.max()) + 1)):
-            advance = market.step(draw, sizes[:, tick], events[:, tick])
-            each(partial(_follow, advance, margins.values, rows, reads == tick), market.blocks)
+        # A block goes through several ticks while it is in the cache.
+        while some := list(islice(steps, _TICKS_AT_ONCE)):
+            each(walk, market.blocks)
 
 
 class _Market:
@@ -94,7 +104,6 @@ class _Market:
                 shocks[row] = mixed
             loadings, self._own_size = np.hstack([loadings, self._own_size[:, None] * shocks]), None
         self._totals = np.zeros((series, paths), np.float32)
-        self._common = np.empty_like(self._totals)
         self._moves = np.zeros((series, paths), np.float32)
         hours, groups = np.unique(dependence.earliness, return_inverse=True)
         # Each closing hour has factors of its own, in columns of its own.
@@ -114,14 +123,17 @@ class _Market:
         """Begin one step. The result moves a block of series on, and gives their sums [series, path]."""
         factors, scale, windows, places, spare = draw
         # What an event adds is the series' own news, and leaves its share of the market's as it was.
-        ordinary, rows = sizes / events, np.flatnonzero(events > 1)
-        common = np.matmul((ordinary[:, None] * self._loadings).astype(np.float32), factors, out=self._common)
-        added = np.sqrt(sizes**2 - ordinary**2)[rows, None]
-        common[rows] += added * windows[spare[self._twins[rows]]] * scale
+        ordinary = sizes / events
+        loadings, added = (
+            (ordinary[:, None] * self._loadings).astype(np.float32),
+            np.sqrt(sizes**2 - ordinary**2),
+        )
         linked = {} if self._own_size is None else self._linked(lambda row: windows[places[row]])
 
         def advance(block: slice) -> np.ndarray:
-            moves = common[block]
+            moves = loadings[block] @ factors
+            if len(rows := np.flatnonzero(events[block] > 1)):
+                moves[rows] += added[block][rows, None] * windows[spare[self._twins[block][rows]]] * scale
             if self._own_size is not None:
                 own = windows[places[block]]
                 for at in np.flatnonzero(self._links[block]).tolist():

@@ -23,7 +23,7 @@ from dualcast.results.anchor import Anchor, Exposure, Sizing
 from dualcast.results.conditioning import Given, Widening, catch_up, condition
 from dualcast.results.dependence import dependence_of
 from dualcast.results.joint import Joint, simple_returns
-from dualcast.results.market import Margins, join
+from dualcast.results.market import Margins, blocks_of, join, threads
 
 _LARGE = 0.05  # A position's share of the sum of their risks.
 
@@ -113,7 +113,9 @@ class _Book(NamedTuple):
         bar = weights * margins.sizes[:, 0] / margins.events[:, 0]
         shifts, known = catch_up(self.pasts, self.cohort, dependence, bar, config)
         values[shifts != 0] += shifts[shifts != 0, None, None]
-        returns, past = simple_returns(values[:, wanted]), self._past(exposure)
+        returns, past = np.empty(values[:, wanted].shape), self._past(exposure)
+        with threads() as each:
+            each(lambda block: simple_returns(values[block, wanted], returns[block]), blocks_of(returns))
         anchor = Anchor.of(sizing := Sizing.of(weights, past, steps, returns, exposure, known))
         if not given:
             anchor.apply(returns)
