@@ -57,7 +57,9 @@ def test_paths_are_made_once_and_only_when_asked_for():
         calls.append(1)
         return Marginals.of(np.zeros((2, steps[-1], 16)), steps, kept)
 
-    source = SimpleNamespace(marginals=marginals, number=16, persistence=np.zeros(2), seasonality=None)
+    source = SimpleNamespace(
+        marginals=marginals, number=16, persistence=np.zeros(2), seasonality=None, moves={}
+    )
     forecast = replace(make_forecast(), source=source)
     forecast.to_frame(), forecast.summary(), forecast.plot()
     assert not calls
