@@ -10,7 +10,7 @@ from dualcast.files import atomic_path
 
 
 def draw(rows: list[Row], target: Path) -> None:
-    rows = [row for row in rows if row.unit == "series"]
+    rows = [row for row in rows if row.rate and row.unit != "origins"]  # Single calls alone.
     works = list(dict.fromkeys(row.work for row in rows))
     figure = Figure(figsize=(8, 0.27 * len(rows) + 0.6 * len(works)), layout="constrained")
     for axes, work in zip(figure.subplots(len(works), squeeze=False)[:, 0], works, strict=True):

@@ -43,7 +43,7 @@ def test_stages_in_turn_give_the_same_model_and_never_overwrite_it(train, tiny_c
     assert train("--stage", "tokenizer") == 0
     assert not (tmp_path / "model" / "model.json").exists()
     assert train() == train("--resume", "--exclude", "walk01") == 1
-    assert re.search("--resume.*\n.*\n.*other data", capsys.readouterr().err)
+    assert re.search("(?s)go on with --resume.*other data", capsys.readouterr().err)
     assert train("--stage", "fast") == 0
     assert train() == train("--resume", "--exclude", "walk01") == 1
     assert train("--resume") == 0
