@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -26,10 +26,6 @@ from dualcast.results.portfolio import PORTFOLIO, Portfolio, measures
 from dualcast.results.risk_tables import RiskTables
 from dualcast.results.saving import TABLE_SUFFIXES, check_output, write_table
 from dualcast.results.stress import replayed
-
-if TYPE_CHECKING:
-    pass
-
 
 _LARGEST_TRADE = 10 * MOST_LEVERAGE
 
